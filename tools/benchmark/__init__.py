@@ -1,0 +1,1 @@
+"""Times paddle-infer against other CPU engines. Run `python -m tools.benchmark --help`."""

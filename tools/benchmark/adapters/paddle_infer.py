@@ -1,0 +1,25 @@
+"""This project's engine, on a checkpoint or an exported folder."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+import paddle_infer
+
+from . import BaseAdapter, Tokens
+
+
+class Adapter(BaseAdapter):
+    def __init__(self, path: str, threads: int, **options: Any) -> None:
+        self._engine = paddle_infer.Engine.from_pretrained(path, threads=threads, **options)
+
+    def generate(self, prompts: list[Tokens], new_tokens: int) -> list[Tokens]:
+        params = paddle_infer.SamplingParams(max_new_tokens=new_tokens, ignore_eos=True)
+        return [result.token_ids for result in self._engine.generate(prompts, params)]
+
+    def logits(self, tokens: Tokens) -> np.ndarray:
+        return self._engine.logits([tokens])[0]
+
+    def describe(self) -> dict[str, Any]:
+        return {"version": getattr(paddle_infer, "__version__", "unreleased"), **asdict(self._engine.info)}

@@ -1,0 +1,70 @@
+"""Results as a grid of bar charts: a row for each model and precision class, a column for each workload."""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from .results import Comparison, Results, Row
+from .workloads import WORKLOADS
+
+OUR_COLOUR, PEER_COLOUR, LIMIT_COLOUR = "#1f62c4", "#aab2bd", "#b4472f"
+STYLE = {
+    "font.size": 9,
+    "svg.fonttype": "none",  # text stays text: small, and searchable
+    "svg.hashsalt": "benchmark",  # the same results give the same file
+}
+
+
+def draw_chart(results: Results, path: Path) -> None:
+    """Writes the format that the path's suffix names; nothing, if no engine was timed."""
+    timed = [each for each in results.comparisons if _timed_rows(each)]
+    if not timed:
+        path.unlink(missing_ok=True)
+        return
+    workloads = [name for name in WORKLOADS if any(name in each.limits for each in timed)]
+    heights = [len(_timed_rows(each)) for each in timed]
+    with matplotlib.rc_context(STYLE):
+        size = (3 + 2.5 * len(workloads), 0.5 + 0.2 * sum(heights) + 0.4 * len(timed))
+        figure = Figure(figsize=size, layout="constrained")
+        figure.suptitle(f"Tokens/s, threads: {results.machine.threads}\n{results.machine.processor}")
+        grid = figure.subplots(len(timed), len(workloads), squeeze=False, height_ratios=heights)
+        for comparison, panels in zip(timed, grid, strict=True):
+            for workload, panel in zip(workloads, panels, strict=True):
+                panel.set_axis_off()
+                if workload in comparison.limits:
+                    _draw_panel(panel, comparison, workload, with_names=panel is panels[0])
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def _timed_rows(comparison: Comparison) -> list[Row]:
+    return [row for row in comparison.rows if row.samples]
+
+
+def _draw_panel(panel: Axes, comparison: Comparison, workload: str, with_names: bool) -> None:
+    rows, limit = _timed_rows(comparison), comparison.limits[workload]
+    speeds = [row.speed(workload) or 0 for row in rows]
+    best_peer = comparison.best_peer_speed(workload)
+    panel.barh(range(len(rows)), speeds, color=[OUR_COLOUR if row.is_ours else PEER_COLOUR for row in rows])
+    panel.axvline(limit, color=LIMIT_COLOUR, linestyle=":", linewidth=1, zorder=0)
+    for position, (row, speed) in enumerate(zip(rows, speeds, strict=True)):
+        label = f"{speed:,.0f}" if speed else "failed"
+        if speed and row.is_ours and best_peer:
+            label += f" ({speed / best_peer:.2f}x)"
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}  # hides the limit's line
+        panel.text(speed + limit * 0.02, position, label, va="center", fontsize=8, bbox=backing)
+        if with_names:
+            panel.text(-limit * 0.02, position, row.label, ha="right", va="center")
+    panel.set(xlim=(0, max(limit * 1.05, max(speeds) * 1.45)), ylim=(len(rows) - 0.4, -0.6))
+    title = f"{comparison.model} {comparison.precision} {workload}"
+    panel.set_title(title, loc="left", fontsize=9, fontweight="bold")
+    panel.text(
+        limit * 0.98,
+        len(rows) - 1,
+        f"limit {limit:,.0f}",
+        ha="right",
+        va="center",
+        fontsize=8,
+        color=LIMIT_COLOUR,
+    )

@@ -1,0 +1,86 @@
+"""Converts a Llama or Phi checkpoint for llama.cpp. Arguments: CHECKPOINT FILE_TYPE OUTPUT."""
+
+import ctypes
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import ml_dtypes  # noqa: F401 (teaches NumPy the checkpoints' bfloat16)
+import numpy as np
+from safetensors import safe_open
+
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "phi": gguf.MODEL_ARCH.PHI2}
+
+
+def write_hyperparameters(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    rope = config.get("rope_parameters") or config
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    writer.add_tokenizer_model("none")  # the benchmark passes token ids
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_dimension_count(int(head_size * rope.get("partial_rotary_factor", 1)))
+    if "rms_norm_eps" in config:
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    else:
+        writer.add_layer_norm_eps(config["layer_norm_eps"])
+
+
+def interleave_rotary_halves(weight: np.ndarray, head_size: int) -> np.ndarray:
+    """llama.cpp's Llama rotates neighbouring channels; Transformers pairs a head's two halves."""
+    halves = weight.reshape(-1, 2, head_size // 2, weight.shape[1])
+    return halves.swapaxes(1, 2).reshape(weight.shape)
+
+
+def write_16_bit(checkpoint: Path, file_type: str, output: Path) -> None:
+    config = json.loads((checkpoint / "config.json").read_text())
+    architecture = ARCHITECTURES[config["model_type"]]
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    matrix_type = gguf.GGMLQuantizationType[file_type]
+    writer = gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[architecture])
+    write_hyperparameters(writer, config)
+    with safe_open(checkpoint / "model.safetensors", "numpy") as tensors:
+        for key in tensors.keys():  # noqa: SIM118 (not a dict)
+            tensor = tensors.get_tensor(key).astype(np.float32)
+            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+            if architecture == gguf.MODEL_ARCH.LLAMA and key.endswith(("q_proj.weight", "k_proj.weight")):
+                head_size = config["hidden_size"] // config["num_attention_heads"]
+                tensor = interleave_rotary_halves(tensor, head_size)
+            if tensor.ndim == 1:
+                writer.add_tensor(name, tensor)
+            else:
+                writer.add_tensor(name, gguf.quantize(tensor, matrix_type), raw_dtype=matrix_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def quantize(source: Path, file_type: str, output: Path) -> None:
+    """Uses llama.cpp's own quantiser, which also chooses the type of the head."""
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(output), ctypes.byref(options)):
+        raise RuntimeError(f"llama.cpp could not quantise to {file_type}")
+
+
+def main(checkpoint: str, file_type: str, output: str) -> None:
+    if file_type in ("F16", "BF16"):
+        write_16_bit(Path(checkpoint), file_type, Path(output))
+        return
+    unquantized = Path(f"{output}.bf16")
+    write_16_bit(Path(checkpoint), "BF16", unquantized)
+    quantize(unquantized, file_type, Path(output))
+    unquantized.unlink()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,63 @@
+"""The models that are measured, and their Transformers checkpoints."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from .environments import CURRENT
+from .storage import CACHE, build_once
+
+PRECISIONS = ("16-bit", "int8", "int4")
+
+
+@cache
+def _download(hub_name: str) -> Path:
+    files = ["*.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download(hub_name, allow_patterns=files, ignore_patterns=["*/*"]))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes that decide how much arithmetic and memory traffic a model needs."""
+
+    layers: int
+    hidden: int
+    key_width: int  # KV heads times head size
+    feed_forward: int
+    vocabulary: int
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    shape: Shape
+    hub_name: str | None  # None: seeded random weights, which take the same time as trained ones
+    precisions: tuple[str, ...] = PRECISIONS
+    workloads: tuple[str, ...] = ("prefill", "decode", "batch")
+
+    @property
+    def is_trained(self) -> bool:
+        return self.hub_name is not None
+
+    def checkpoint(self) -> Path:
+        """The checkpoint's folder, downloaded or generated on first use."""
+        if self.hub_name is not None:
+            return _download(self.hub_name)
+        return build_once(
+            CACHE / "models" / self.name / "checkpoint",
+            lambda draft: CURRENT.convert("random_checkpoint", self.name, MODELS["gpt2"].checkpoint(), draft),
+        )
+
+
+MODELS = {
+    model.name: model
+    for model in (
+        Model("smollm2", Shape(30, 576, 192, 1536, 49152, gated=True), "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        Model("opt-125m", Shape(12, 768, 768, 3072, 50272), None, precisions=("16-bit", "int8")),
+        Model("phi-1.5", Shape(24, 2048, 2048, 8192, 51200), None, ("int8",), ("prefill", "decode")),
+        Model("gpt2", Shape(12, 768, 768, 3072, 50257), "openai-community/gpt2", workloads=()),
+    )
+}

@@ -1,0 +1,57 @@
+"""The program that holds one engine: a JSON request a line on stdin, a JSON reply a line on stdout."""
+
+import importlib
+import json
+import os
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .adapters import BaseAdapter, Tokens
+
+
+class Handlers:
+    _adapter: BaseAdapter
+
+    def load(self, adapter: str, path: str, threads: int, options: dict[str, Any]) -> None:
+        module = importlib.import_module(f"{__package__}.adapters.{adapter}")
+        self._adapter = module.Adapter(path, threads, **options)
+
+    def time_generation(self, prompts: list[Tokens], new_tokens: int) -> float:
+        self._adapter.reserve(prompts, new_tokens)
+        start = time.perf_counter()
+        outputs = self._adapter.generate(prompts, new_tokens)
+        seconds = time.perf_counter() - start
+        lengths = [len(output) for output in outputs]
+        if lengths != [new_tokens] * len(prompts):
+            raise RuntimeError(f"asked for {len(prompts)} x {new_tokens} tokens, got {lengths}")
+        return seconds
+
+    def save_logits(self, tokens: Tokens, path: str) -> None:
+        np.save(path, self._adapter.logits(tokens))
+
+    def peak_memory(self) -> int:
+        # Not getrusage, whose figure starts from the parent's.
+        (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+        return int(kibibytes) * 1024
+
+    def describe(self) -> dict[str, Any]:
+        return self._adapter.describe()
+
+
+def main() -> None:
+    # Native libraries print to stdout, so replies take a private copy of it and the rest goes to stderr.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    handlers = Handlers()
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        print(json.dumps(getattr(handlers, method)(**arguments), default=str), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()
