@@ -26,7 +26,7 @@ def draw_chart(results: Results, path: Path) -> None:
     workloads = [name for name in WORKLOADS if any(name in each.limits for each in timed)]
     heights = [len(_timed_rows(each)) for each in timed]
     with matplotlib.rc_context(STYLE):
-        size = (3 + 2.5 * len(workloads), 0.5 + 0.2 * sum(heights) + 0.4 * len(timed))
+        size = (3 + 2.7 * len(workloads), 0.5 + 0.2 * sum(heights) + 0.4 * len(timed))
         figure = Figure(figsize=size, layout="constrained")
         figure.suptitle(f"Tokens/s, threads: {results.machine.threads}\n{results.machine.processor}")
         grid = figure.subplots(len(timed), len(workloads), squeeze=False, height_ratios=heights)
@@ -57,14 +57,6 @@ def _draw_panel(panel: Axes, comparison: Comparison, workload: str, with_names: 
         if with_names:
             panel.text(-limit * 0.02, position, row.label, ha="right", va="center")
     panel.set(xlim=(0, max(limit * 1.05, max(speeds) * 1.45)), ylim=(len(rows) - 0.4, -0.6))
-    title = f"{comparison.model} {comparison.precision} {workload}"
-    panel.set_title(title, loc="left", fontsize=9, fontweight="bold")
-    panel.text(
-        limit * 0.98,
-        len(rows) - 1,
-        f"limit {limit:,.0f}",
-        ha="right",
-        va="center",
-        fontsize=8,
-        color=LIMIT_COLOUR,
-    )
+    model = f"{comparison.model} {comparison.precision} " if with_names else ""
+    panel.set_title(model + workload, loc="left", fontsize=9, fontweight="bold")
+    panel.set_title(f"limit {limit:,.0f}", loc="right", fontsize=8, color=LIMIT_COLOUR)

@@ -46,7 +46,6 @@ class Contender:
     engine: Engine
     weights: str  # in the engine's own words
     options: Mapping[str, Any] = field(default_factory=dict)  # for the adapter
-    variables: Mapping[str, str] = field(default_factory=dict)  # for the worker's environment
 
     def prepare(self, model: Model, scratch: Path) -> Path:
         """Installs the engine and returns the model in its format."""

@@ -23,7 +23,7 @@ class Worker:
         self._process = subprocess.Popen(
             [contender.engine.environment.python, "-m", f"{__package__}.worker_main"],
             cwd=REPOSITORY,
-            env={**os.environ, **NO_TELEMETRY, "HF_HUB_OFFLINE": "1", **contender.variables},
+            env={**os.environ, **NO_TELEMETRY, "HF_HUB_OFFLINE": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -1,13 +1,18 @@
 """CTranslate2, on a model whose tokens are named by their ids."""
 
 import importlib
+import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from . import BaseAdapter, Tokens
 
+# It stops at AVX2 unless told otherwise, and its AVX-512 kernels are faster.
+if "avx512bw" in Path("/proc/cpuinfo").read_text():
+    os.environ.setdefault("CT2_FORCE_CPU_ISA", "AVX512")
 # Only its converters need these. Importing them would count against its peak memory.
 sys.modules.update(torch=None, transformers=None)  # type: ignore[call-overload]
 ctranslate2 = importlib.import_module("ctranslate2")

@@ -19,9 +19,7 @@ class Entry(NamedTuple):
 
 
 class Adapter(BaseAdapter):
-    def __init__(
-        self, path: str, threads: int, flash_attention: bool = True, unified_cache: bool = False
-    ) -> None:
+    def __init__(self, path: str, threads: int) -> None:
         llama_cpp.llama_backend_init()
         self._model = llama_cpp.llama_model_load_from_file(
             path.encode(), llama_cpp.llama_model_default_params()
@@ -33,8 +31,7 @@ class Adapter(BaseAdapter):
         self._params = llama_cpp.llama_context_default_params()
         self._params.n_threads = self._params.n_threads_batch = threads
         self._params.n_batch = MAX_BATCH
-        self._params.flash_attn_type = int(flash_attention)
-        self._params.kv_unified = unified_cache
+        self._params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
         self._context: Any = None
 
     def reserve(self, prompts: list[Tokens], new_tokens: int) -> None:
