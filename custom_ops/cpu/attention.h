@@ -1,0 +1,33 @@
+// Plans a step's attention once, for all layers: which tokens and heads make a task.
+#pragma once
+
+#include <vector>
+
+#include "cpu/context.h"
+#include "cpu/step.h"
+
+namespace paddle_infer {
+
+class AttentionPlan {
+ public:
+  // With `wanted_only`, rows that the step does not want are cached but may be left without an output.
+  AttentionPlan(const Step& step, const AttentionShape& shape, int threads, bool wanted_only);
+
+  // Writes the step's keys and values to the cache, and attends.
+  void Run(Context& context, const AttentionLayer& layer) const;
+
+ private:
+  struct QueryTask {
+    AttentionTask task;
+    bool stores;  // No other task reads what it caches, so that needs no earlier pass.
+  };
+
+  std::vector<AttentionTask> store_tasks_;
+  std::vector<QueryTask> query_tasks_;
+};
+
+// Fills [tokens, 2 * count] with the cosines and then the sines of position * frequency, times `scale`.
+void ComputeRotations(Context& context, const Step& step, const float* frequencies, int count, float scale,
+                      float* rotations);
+
+}  // namespace paddle_infer

@@ -1,0 +1,121 @@
+// The boundary between planning (who computes what, on which thread) and SIMD code.
+//
+// Every kernel adds up a given output in one fixed order, whatever else is in the batch. That is why
+// batching, chunking and pre-emption do not change a single bit of an answer.
+#pragma once
+
+#include "cpu/layout.h"
+
+namespace paddle_infer {
+
+enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kQuickGelu, kSilu };
+
+struct Norm {
+  const float* weight = nullptr;  // Null: no norm here.
+  const float* bias = nullptr;
+  float epsilon = 0;
+  bool centered = true;  // LayerNorm if set, else RMSNorm.
+};
+
+// Activations in the form that a matrix format multiplies: [row tile][group][row in tile][record].
+// A record is 32 inputs as float32, as bfloat16, or as int8 with a scale.
+struct Staged {
+  uint8_t* records = nullptr;
+  Format format = Format::kFloat32;
+  int rows = 0;
+  int groups = 0;
+};
+
+struct StagingShape {
+  int tile_rows;
+  int record_bytes;
+};
+
+struct Product {
+  Staged input;
+  Matrix matrix;
+  Activation activation = Activation::kNone;  // Of the gate, if the matrix is gated.
+  float* output = nullptr;                    // [rows, outputs]. If null, the result goes to `next`.
+  bool accumulate = false;                    // Add to `output`: the residual connection.
+  Staged next;
+};
+
+struct Range {
+  int begin;
+  int end;
+};
+
+struct AttentionShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  int rotary_size = 0;
+  float soft_cap = 0;  // 0: none.
+};
+
+// One layer's attention. The cache is [block][kv head][keys, values][32 * padded head size], with the keys
+// of a block transposed, so that neighbouring lanes are neighbouring tokens.
+struct AttentionLayer {
+  AttentionShape shape;
+  const float* qkv = nullptr;        // [tokens, (heads + 2 * kv heads) * head size]
+  const float* rotations = nullptr;  // [tokens, rotary size]: cosines, then sines.
+  Norm query_norm;
+  Norm key_norm;
+  float scale = 1;
+  int window = 0;  // 0: none.
+  void* cache = nullptr;
+  bool half_cache = false;
+  float* output = nullptr;  // [tokens, heads * head size]
+};
+
+// Some consecutive tokens of one sequence, for some query heads of one KV head.
+struct AttentionTask {
+  const int32_t* blocks;
+  Range rows;         // In the packed step.
+  int first_index;    // Of rows.begin, within its sequence.
+  int prefix_length;  // Tokens before this index all see each other.
+  int kv_head;
+  Range heads;
+};
+
+constexpr int kMaxQueryRows = 96;  // Tokens times heads in one task.
+constexpr int kMaxHeadSize = 512;
+
+static constexpr size_t AttentionScratchFloats(int head_size) {
+  return static_cast<size_t>(kMaxQueryRows) * 2 * RoundUp(head_size, kHeadAlignment);
+}
+
+// How to pick a token. The filters apply in this order, and keep all tokens that tie at their edge.
+struct Draw {
+  float temperature;  // 0: the first of the largest logits.
+  int top_k;          // 0: no limit.
+  float top_p;
+  float min_p;
+  double uniform;
+};
+
+static constexpr size_t DrawScratchFloats(int vocabulary) { return 2 * (static_cast<size_t>(vocabulary) + 512); }
+
+struct Kernels {
+  const char* name;
+  StagingShape (*staging_shape)(Format format);
+  // Packs one panel from 32 rows of floats, `stride` apart. False if a value does not fit the format.
+  bool (*pack_panel)(const float* rows, int stride, int groups, Format format, uint8_t* panel);
+  void (*widen)(const void* values, Format format, int count, float* output);
+  void (*normalize)(const float* input, int width, const Norm& norm, float* output);
+  void (*stage_row)(const float* input, int width, const Staged& staged, int row);
+  // `rows` starts on a row tile.
+  void (*multiply)(const Product& product, Range rows, Range strips);
+  void (*store_keys_and_values)(const AttentionLayer& layer, const AttentionTask& task);
+  void (*attend)(const AttentionLayer& layer, const AttentionTask& task, float* scratch);
+  // -1 if a logit is not finite.
+  int (*draw_token)(const float* logits, int vocabulary, const Draw& draw, float* scratch);
+};
+
+// The best kernels for this processor, or those that PADDLE_INFER_ISA names. Throws if it names none.
+const Kernels& ActiveKernels();
+
+// Space-separated, best first.
+const char* SupportedInstructionSets();
+
+}  // namespace paddle_infer

@@ -1,0 +1,189 @@
+// Tiled attention over the paged cache, with an online softmax. Memory does not grow with length.
+#pragma once
+
+#include "cpu/kernels/cache.h"
+#include "cpu/kernels/functions.h"
+
+namespace paddle_infer::ISA {
+
+// Keys are taken in chunks that start at fixed indices, so a row's arithmetic does not depend on its tile.
+constexpr int kChunkKeys = 128;
+
+// sums[row] += left[row][k] * right[k], for `depth` values of k. With kPrefetch it also fetches what lies
+// `ahead` of `right`: the values after the keys, and the next head's keys after the values.
+template <bool kPrefetch, typename Element, int kRows, int kVectors>
+INLINE void AddProducts(const float* left, int left_stride, const Element* const (&right)[kVectors], int right_stride,
+                        int depth, int ahead, Floats (&sums)[kRows][kVectors]) {
+  for (ptrdiff_t k = 0, offset = 0; k < depth; ++k, offset += right_stride) {
+    Floats cached[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      cached[v] = LoadCached(right[v] + offset);
+      if (kPrefetch && v * kLanes * sizeof(Element) % kCacheLine == 0) {
+        __builtin_prefetch(right[v] + offset + ahead);
+      }
+    }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      const Floats factor = Splat(left[row * static_cast<ptrdiff_t>(left_stride) + k]);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = MulAdd(cached[v], factor, sums[row][v]);
+    }
+  }
+}
+
+// Scores of kRows queries against kVectors vectors of keys, from key `first` on.
+template <bool kPrefetch, int kRows, int kVectors, typename Element>
+__attribute__((noinline)) void ScoreKeys(const float* queries, const HeadCache<Element>& cache, int head_size,
+                                         int first, float* scores) {
+  const Element* keys[kVectors];
+  Floats sums[kRows][kVectors];
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    keys[v] = cache.Key(first + v * kLanes);
+    UNROLL for (int row = 0; row < kRows; ++row) sums[row][v] = Floats{};
+  }
+  AddProducts<kPrefetch>(queries, cache.padded_size, keys, kBlockTokens, head_size, cache.block_elements, sums);
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    UNROLL for (int v = 0; v < kVectors; ++v) Store(scores + row * kChunkKeys + v * kLanes, sums[row][v]);
+  }
+}
+
+// outputs = outputs * decay + weights x values, for kVectors vectors of the head from element `column` on.
+template <bool kPrefetch, int kRows, int kVectors, typename Element>
+__attribute__((noinline)) void WeighValues(const float* weights, const float* decays, const HeadCache<Element>& cache,
+                                           Range keys, int column, float* outputs) {
+  const int stride = cache.padded_size;
+  Floats sums[kRows][kVectors];
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[row][v] = Load(outputs + row * stride + column + v * kLanes) * decays[row];
+    }
+  }
+  for (int key = keys.begin; key < keys.end;) {
+    const int count = Min(keys.end - key, kBlockTokens - key % kBlockTokens);
+    const Element* values[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) values[v] = cache.Value(key) + column + v * kLanes;
+    AddProducts<kPrefetch>(weights + key % kChunkKeys, kChunkKeys, values, stride, count, cache.block_elements, sums);
+    key += count;
+  }
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    UNROLL for (int v = 0; v < kVectors; ++v) Store(outputs + row * stride + column + v * kLanes, sums[row][v]);
+  }
+}
+
+struct RunningSoftmax {
+  Floats total;
+  float largest;
+  Range visible;
+};
+
+// Turns one row's scores for `keys`, which start on a vector, into weights. Scores are in powers of two.
+// Returns the factor by which earlier chunks shrink.
+INLINE float UpdateSoftmax(RunningSoftmax& state, Range keys, float soft_cap, float* scores) {
+  const int count = keys.end - keys.begin;
+  const Range visible = state.visible;
+  Floats maxima = Splat(state.largest);
+  for (int i = 0; i < count; i += kLanes) {
+    Floats values = Load(scores + i);
+    if (soft_cap > 0) values = Tanh(values * (1 / soft_cap)) * soft_cap;
+    const int first = keys.begin + i;
+    if (first < visible.begin || first + kLanes > visible.end) {
+      values = LaneIndices(first) >= visible.begin ? values : Splat(-kInfinity);
+      values = LaneIndices(first) < visible.end ? values : Splat(-kInfinity);
+    }
+    Store(scores + i, values);
+    maxima = Larger(values, maxima);
+  }
+  const float largest = MaxLane(maxima);
+  const Floats decay = Exp2(Splat(state.largest - largest));
+  Floats total = state.total * decay;
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats weights = Exp2(Load(scores + i) - largest);
+    Store(scores + i, weights);
+    total += weights;
+  }
+  state.total = total;
+  state.largest = largest;
+  return decay[0];
+}
+
+template <bool kPrefetch, int kRows, typename Element>
+void AttendToChunk(const AttentionShape& shape, const HeadCache<Element>& cache, Range keys, const float* queries,
+                   RunningSoftmax* states, float* outputs) {
+  // With few rows there are registers for more vectors, and more sums hide the latency of each.
+  constexpr int kVectors = 2 * kRows <= kAttentionRows ? 4 : kAttentionVectors;
+  alignas(kCacheLine) float scores[kRows * kChunkKeys];
+  const Range scored = {keys.begin - keys.begin % kLanes, keys.end};
+  for (int key = scored.begin; key < scored.end; key += kVectors * kLanes) {
+    WithConstant<kVectors>(CeilDiv(scored.end - key, kLanes), [&](auto vectors) {
+      ScoreKeys<kPrefetch, kRows, vectors.value>(queries, cache, shape.head_size, key, scores + key % kChunkKeys);
+    });
+  }
+  float decays[kRows];
+  for (int row = 0; row < kRows; ++row) {
+    decays[row] = UpdateSoftmax(states[row], scored, shape.soft_cap * kLog2E,
+                                scores + row * kChunkKeys + scored.begin % kChunkKeys);
+  }
+  for (int column = 0; column < shape.head_size;) {
+    // Even passes: five vectors go as three and two, not as four and a slow one.
+    const int left = CeilDiv(shape.head_size - column, kLanes);
+    const int count = CeilDiv(left, CeilDiv(left, kVectors));
+    WithConstant<kVectors>(count, [&](auto vectors) {
+      WeighValues<kPrefetch, kRows, vectors.value>(scores, decays, cache, keys, column, outputs);
+    });
+    column += count * kLanes;
+  }
+}
+
+INLINE Range VisibleKeys(int index, int prefix_length, int window) {
+  if (index < prefix_length) return {0, prefix_length};
+  return {window > 0 ? Max(0, index + 1 - window) : 0, index + 1};
+}
+
+template <typename Element>
+void AttendAs(const AttentionLayer& layer, const AttentionTask& task, float* scratch) {
+  const AttentionShape& shape = layer.shape;
+  const HeadCache<Element> cache(layer, task);
+  const int stride = cache.padded_size;
+  const int heads = task.heads.end - task.heads.begin;
+  const int rows = (task.rows.end - task.rows.begin) * heads;
+  float* const queries = scratch;
+  float* const outputs = scratch + rows * stride;
+  RunningSoftmax states[kMaxQueryRows];
+  std::memset(outputs, 0, sizeof(float) * rows * stride);
+  for (int row = 0; row < rows; ++row) {
+    const int token = row / heads;
+    PrepareHead(layer, task.rows.begin + token, task.heads.begin + row % heads, layer.query_norm, layer.scale * kLog2E,
+                queries + row * stride);
+    states[row] = {Floats{}, -1e38f, VisibleKeys(task.first_index + token, task.prefix_length, layer.window)};
+  }
+
+  // Both ends of the visible range only ever move forward from row to row.
+  const int first_key = states[0].visible.begin;
+  for (int chunk = first_key - first_key % kChunkKeys; chunk < states[rows - 1].visible.end; chunk += kChunkKeys) {
+    for (int row = 0; row < rows; row += kAttentionRows) {
+      const int count = Min(kAttentionRows, rows - row);
+      const Range keys = {Max(chunk, states[row].visible.begin),
+                          Min(chunk + kChunkKeys, states[row + count - 1].visible.end)};
+      if (keys.begin >= keys.end) continue;
+      WithConstant<kAttentionRows>(count, [&](auto tile_rows) {
+        const auto attend =
+            row == 0 ? AttendToChunk<true, tile_rows.value, Element> : AttendToChunk<false, tile_rows.value, Element>;
+        attend(shape, cache, keys, queries + row * stride, states + row, outputs + row * stride);
+      });
+    }
+  }
+
+  for (int row = 0; row < rows; ++row) {
+    const size_t head =
+        static_cast<size_t>(task.rows.begin + row / heads) * shape.heads + task.heads.begin + row % heads;
+    const float inverse = 1 / SumLanes(states[row].total);
+    for (int i = 0; i < shape.head_size; i += kLanes) {
+      StoreUpTo(layer.output + head * shape.head_size + i, shape.head_size - i,
+                Load(outputs + row * stride + i) * inverse);
+    }
+  }
+}
+
+inline void Attend(const AttentionLayer& layer, const AttentionTask& task, float* scratch) {
+  (layer.half_cache ? AttendAs<uint16_t> : AttendAs<float>)(layer, task, scratch);
+}
+
+}  // namespace paddle_infer::ISA

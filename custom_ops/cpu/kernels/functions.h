@@ -1,0 +1,65 @@
+// Vectorised exponentials and activations. All of them pass NaN through.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/vector.h"
+
+namespace paddle_infer::ISA {
+
+constexpr float kLog2E = 1.44269504f;
+constexpr float kInfinity = __builtin_inff();
+
+// 2^x for x up to 126. Below -100 it is exactly 0, which keeps slow subnormals out of later products.
+INLINE Floats Exp2(Floats x) {
+  const Floats shifted = x + kRoundingShift;
+  const Floats fraction = x - (shifted - kRoundingShift);
+  // Taylor's series in fraction * ln 2; on [-0.5, 0.5] the first term left out is 1.2e-7.
+  Floats power = Splat(1.5403530e-4f);
+  power = MulAdd(power, fraction, Splat(1.3333558e-3f));
+  power = MulAdd(power, fraction, Splat(9.6181291e-3f));
+  power = MulAdd(power, fraction, Splat(5.5504109e-2f));
+  power = MulAdd(power, fraction, Splat(2.4022651e-1f));
+  power = MulAdd(power, fraction, Splat(6.9314718e-1f));
+  power = MulAdd(power, fraction, Splat(1));
+  const Floats whole = (Floats)(((Bits)shifted << 23) + (Bits)Splat(1));
+  return x < -100.0f ? Floats{} : power * whole;
+}
+
+// numerator * sigmoid(x)
+INLINE Floats TimesSigmoid(Floats numerator, Floats x) {
+  return numerator / (1.0f + Exp2(Smaller(Splat(100), x * -kLog2E)));
+}
+
+INLINE Floats Tanh(Floats x) { return TimesSigmoid(Splat(2), x + x) - 1.0f; }
+
+// The error function follows Abramowitz and Stegun, formula 7.1.26, which is good to 1.5e-7.
+INLINE Floats Gelu(Floats x) {
+  const Floats z = Abs(x) * 0.70710678f;
+  const Floats t = 1.0f / MulAdd(z, Splat(0.3275911f), Splat(1));
+  Floats series = MulAdd(Splat(1.061405429f), t, Splat(-1.453152027f));
+  series = MulAdd(series, t, Splat(1.421413741f));
+  series = MulAdd(series, t, Splat(-0.284496736f));
+  series = MulAdd(series, t, Splat(0.254829592f));
+  const Floats tail = 0.5f * series * t * Exp2(z * z * -kLog2E);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+INLINE Floats Activate(Floats x, Activation activation) {
+  switch (activation) {
+    case Activation::kNone:
+      return x;
+    case Activation::kRelu:
+      return Larger(Floats{}, x);
+    case Activation::kGelu:
+      return Gelu(x);
+    case Activation::kGeluTanh:
+      return TimesSigmoid(x, x * MulAdd(x * x, Splat(1.59576912f * 0.044715f), Splat(1.59576912f)));
+    case Activation::kQuickGelu:
+      return TimesSigmoid(x, x * 1.702f);
+    case Activation::kSilu:
+      return TimesSigmoid(x, x);
+  }
+  return x;
+}
+
+}  // namespace paddle_infer::ISA

@@ -1,0 +1,114 @@
+// Rounds or quantises weights into tiles. Nothing here is fused, so every processor gives the same bytes.
+#pragma once
+
+#include "cpu/kernels/functions.h"
+
+namespace paddle_infer::ISA {
+
+// One group of inputs for kLanes neighbouring outputs.
+using Columns = Floats[kGroup];
+
+inline void Widen(const void* values, Format format, int count, float* output) {
+  if (format == Format::kFloat32) {
+    std::memcpy(output, values, count * sizeof(float));
+    return;
+  }
+  const uint16_t* shorts = static_cast<const uint16_t*>(values);
+  int i = 0;
+  if (format == Format::kBFloat16) {
+    for (; i < count; ++i) output[i] = BFloat16ToFloat(shorts[i]);
+  }
+  for (; i + kLanes <= count; i += kLanes) Store(output + i, LoadHalves(shorts + i));
+  for (; i < count; ++i) output[i] = HalfToFloat(shorts[i]);
+}
+
+INLINE Bits RoundToBFloat16(Floats values) {
+  const Bits bits = (Bits)values;
+  return (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+}
+
+INLINE Floats RoundToHalf(Floats values) {
+  const Shorts halves = ToHalves(values);
+  return LoadHalves(&halves);
+}
+
+INLINE Floats Inverse(Floats scale) { return Abs(scale) > 1e-30f ? 1.0f / scale : Floats{}; }
+
+INLINE Floats Level(Floats value, Floats inverse, float lowest, float highest) {
+  return Round(Smaller(Larger(value * inverse, Splat(lowest)), Splat(highest)));
+}
+
+// The value of largest magnitude, with its sign.
+INLINE Floats Extreme(const Columns& columns) {
+  Floats extreme = {};
+  for (const Floats& value : columns) extreme = Abs(value) > Abs(extreme) ? value : extreme;
+  return extreme;
+}
+
+// Puts the extreme value near -8, the level that has no positive twin. Tries several places for it, fits
+// the scale to each by least squares, and keeps the best fit.
+inline Floats Int4Scale(const Columns& columns) {
+  const Floats inverse_extreme = Inverse(Extreme(columns));
+  Floats best_scale = {};
+  Floats best_fit = {};
+  for (float level = -7; level >= -9; level -= 0.25f) {
+    Floats products = {};
+    Floats squares = {};
+    for (const Floats& value : columns) {
+      const Floats rounded = Level(value, inverse_extreme * level, -8, 7);
+      products += rounded * value;
+      squares += rounded * rounded;
+    }
+    const Floats scale = products * Inverse(squares);
+    best_scale = scale * products > best_fit ? scale : best_scale;
+    best_fit = Larger(scale * products, best_fit);
+  }
+  return best_scale;
+}
+
+inline void PackIntegers(const Columns& columns, Format format, int column, uint8_t* tile) {
+  const bool nibbles = format == Format::kInt4;
+  const Floats scale = RoundToHalf(nibbles ? Int4Scale(columns) : Abs(Extreme(columns)) / 127.0f);
+  const Floats inverse = Inverse(scale);
+  Bits words[kGroup / 4] = {};
+  for (int k = 0; k < kGroup; ++k) {
+    const Floats stored =
+        nibbles ? Level(columns[k], inverse, -8, 7) + 8.0f : Level(columns[k], inverse, -127, 127) + 128.0f;
+    words[k / 4] |= (Bits)RoundToInts(stored) << (k % 4 * 8);
+  }
+  for (int quad = 0; quad < (nibbles ? 4 : 8); ++quad) {
+    Store(tile + (quad * kPanel + column) * 4, nibbles ? words[quad] | words[quad + 4] << 4 : words[quad]);
+  }
+  Store(tile + TileBytes(format) - kScaleBytes + column * 2, ToHalves(scale));
+}
+
+inline void PackFloats(const Columns& columns, Format format, int column, uint8_t* tile) {
+  for (int k = 0; k < kGroup; ++k) {
+    if (format == Format::kFloat32) {
+      Store(tile + (k * kPanel + column) * 4, columns[k]);
+    } else if (format == Format::kFloat16) {
+      Store(tile + (k * kPanel + column) * 2, ToHalves(columns[k]));
+    } else if (k % 2 == 0) {
+      Store(tile + (k / 2 * kPanel + column) * 4, RoundToBFloat16(columns[k]) | RoundToBFloat16(columns[k + 1]) << 16);
+    }
+  }
+}
+
+inline bool PackPanel(const float* rows, int stride, int groups, Format format, uint8_t* panel) {
+  Ints magnitudes = {};
+  for (int group = 0; group < groups; ++group, panel += TileBytes(format)) {
+    for (int column = 0; column < kPanel; column += kLanes) {
+      Columns columns;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const float* row = rows + static_cast<size_t>(column + lane) * stride + group * kGroup;
+        for (int k = 0; k < kGroup; ++k) columns[k][lane] = row[k];
+      }
+      for (const Floats& value : columns) magnitudes = Larger(magnitudes, MagnitudeBits(value));
+      (IsQuantized(format) ? PackIntegers : PackFloats)(columns, format, column, panel);
+    }
+  }
+  const bool wide_range = format == Format::kFloat32 || format == Format::kBFloat16;
+  return BitCast<float>(MaxLane(magnitudes)) <= (wide_range ? 3.38e38f : 65504.0f);
+}
+
+}  // namespace paddle_infer::ISA

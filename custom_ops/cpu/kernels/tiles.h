@@ -1,0 +1,131 @@
+// The register tile of the matrix product: a few staged rows times one panel.
+#pragma once
+
+#include "cpu/kernels/staging.h"
+
+namespace paddle_infer::ISA {
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kWordRowBytes = kPanel * 4;  // One 32-bit word for each output of a tile.
+
+// Weights to pull into the cache while computing: `lines` of them for each group of inputs.
+struct Prefetch {
+  const uint8_t* next;
+  int lines;
+};
+
+INLINE Ints SplatWord(const void* address) { return SplatInt(Load<int32_t>(address)); }
+
+// Each AddGroup adds the products of 32 inputs to kRows x kVectors sums. `tile` is the packed tile, and
+// `column` the first of its outputs to use.
+template <Format kFormat, int kRows, int kVectors>
+INLINE void AddFloatGroup(const uint8_t* records, const uint8_t* tile, int column, Floats (&sums)[kRows][kVectors]) {
+  const float* inputs = reinterpret_cast<const float*>(records);
+  _Pragma("GCC unroll 2") for (int pair = 0; pair < kGroup / 2; ++pair) {
+    UNROLL for (int k = 2 * pair; k < 2 * pair + 2; ++k) {
+      Floats weights[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const int output = column + v * kLanes;
+        if constexpr (kFormat == Format::kFloat32) {
+          weights[v] = Load(tile + (k * kPanel + output) * 4);
+        } else if constexpr (kFormat == Format::kFloat16) {
+          weights[v] = LoadHalves(tile + (k * kPanel + output) * 2);
+        } else {
+          const Bits both = Load<Bits>(tile + pair * kWordRowBytes + output * 4);
+          weights[v] = (Floats)(k == 2 * pair ? both << 16 : both & 0xffff0000u);
+        }
+      }
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        const Floats input = Splat(inputs[row * kGroup + k]);
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = MulAdd(weights[v], input, sums[row][v]);
+      }
+      asm volatile("" ::: "memory");  // Weights loaded early would push sums out of their registers.
+    }
+  }
+}
+
+#if defined(ISA_HAS_BFLOAT16_DOT)
+template <int kRows, int kVectors>
+INLINE void AddBFloat16Group(const uint8_t* records, const uint8_t* tile, int column, Floats (&sums)[kRows][kVectors]) {
+  _Pragma("GCC unroll 4") for (int pair = 0; pair < kGroup / 2; ++pair) {
+    Ints weights[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      weights[v] = Load<Ints>(tile + pair * kWordRowBytes + (column + v * kLanes) * 4);
+    }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      const Ints inputs = SplatWord(records + row * kGroup * 2 + pair * 4);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = DotBFloat16(sums[row][v], weights[v], inputs);
+    }
+  }
+}
+#endif
+
+template <Format kFormat, int kRows, int kVectors>
+INLINE void AddIntegerGroup(const uint8_t* bytes, const uint8_t* tile, int column, Floats (&sums)[kRows][kVectors]) {
+  constexpr bool kNibbles = kFormat == Format::kInt4;
+  const IntegerRecord* records = reinterpret_cast<const IntegerRecord*>(bytes);
+  Ints dots[kRows][kVectors];
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    const Ints correction = kNibbles || kInt8Offset ? SplatInt(records[row].correction) : Ints{};
+    UNROLL for (int v = 0; v < kVectors; ++v) dots[row][v] = kNibbles ? StartInt4(correction) : correction;
+  }
+  UNROLL for (int step = 0; step < kGroup / 4; ++step) {
+    const int quad = kNibbles ? step / 2 + step % 2 * 4 : step;
+    Ints weights[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const uint8_t* words = tile + (kNibbles ? step / 2 : step) * kWordRowBytes + (column + v * kLanes) * 4;
+      weights[v] = kNibbles ? (Ints)(Load<Bits>(words) >> (step % 2 * 4) & 0x0f0f0f0fu) : LoadInt8(words);
+    }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      const Ints inputs = SplatWord(records[row].values + quad * 4);
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        dots[row][v] = (kNibbles ? DotInt4 : DotInt8)(dots[row][v], weights[v], inputs);
+      }
+    }
+  }
+  Floats scales[kVectors];
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    scales[v] = LoadHalves(tile + TileBytes(kFormat) - kScaleBytes + (column + v * kLanes) * 2);
+  }
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    const Floats input_scale = Splat(records[row].scale);
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Ints dot = kNibbles ? FinishInt4(dots[row][v], SplatInt(records[row].correction)) : dots[row][v];
+      sums[row][v] = MulAdd(ToFloats(dot), scales[v] * input_scale, sums[row][v]);
+    }
+  }
+}
+
+// Writes [kRows, 32] results.
+template <Format kFormat, int kRows>
+__attribute__((noinline)) void MultiplyTile(const uint8_t* records, const uint8_t* panel, int groups, Prefetch prefetch,
+                                            float* results) {
+  // With few rows there are registers to cover more of the panel in one pass.
+  constexpr bool kWide = 2 * kRows <= StagingShapeOf(kFormat).tile_rows && kTileVectors < kPanelVectors;
+  constexpr int kVectors = kWide ? 2 * kTileVectors : kTileVectors;
+  constexpr int kGroupBytes = kRows * StagingShapeOf(kFormat).record_bytes;
+  const int lines = CeilDiv(prefetch.lines, kPanelVectors / kVectors);
+  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+    Floats sums[kRows][kVectors];
+    UNROLL for (int row = 0; row < kRows; ++row) { UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = Floats{}; }
+    const uint8_t* inputs = records;
+    const uint8_t* tile = panel;
+    for (int group = 0; group < groups; ++group, inputs += kGroupBytes, tile += TileBytes(kFormat)) {
+      for (int line = 0; line < lines; ++line, prefetch.next += kCacheLine) __builtin_prefetch(prefetch.next);
+      if constexpr (IsQuantized(kFormat)) {
+        AddIntegerGroup<kFormat>(inputs, tile, column, sums);
+#if defined(ISA_HAS_BFLOAT16_DOT)
+      } else if constexpr (kFormat == Format::kBFloat16) {
+        AddBFloat16Group(inputs, tile, column, sums);
+#endif
+      } else {
+        AddFloatGroup<kFormat>(inputs, tile, column, sums);
+      }
+    }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      UNROLL for (int v = 0; v < kVectors; ++v) Store(results + row * kPanel + column + v * kLanes, sums[row][v]);
+    }
+  }
+}
+
+}  // namespace paddle_infer::ISA

@@ -1,0 +1,16 @@
+// Plans matrix products: stages their inputs and shares rows and strips among the threads.
+#pragma once
+
+#include "cpu/context.h"
+
+namespace paddle_infer {
+
+// Room in `buffer` for `rows` inputs of `matrix`.
+Staged ReserveStaged(const Context& context, Buffer& buffer, const Matrix& matrix, int rows);
+
+// Normalises [rows, inputs] floats, if there is a norm, and stages them in the workspace's input buffer.
+Staged Stage(Context& context, const float* input, int rows, const Norm& norm, const Matrix& matrix);
+
+void Multiply(Context& context, const Product& product);
+
+}  // namespace paddle_infer

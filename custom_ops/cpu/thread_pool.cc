@@ -1,0 +1,106 @@
+#include "cpu/thread_pool.h"
+
+#include <chrono>
+#include <thread>
+
+namespace paddle_infer {
+namespace {
+
+// Long enough to bridge the Python between two steps.
+constexpr std::chrono::microseconds kSpinTime{2000};
+constexpr int kSpinsPerYield = 2048;
+
+// Spins until `done`, or for a few tens of microseconds. Then it offers the core to whoever is waiting for
+// it, which may be the very thread that is being waited for.
+template <typename Done>
+bool SpinThenYield(const Done& done) {
+  for (int spin = 0; spin < kSpinsPerYield; ++spin) {
+    if (done()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+// Returns -1 if the stretch is empty.
+int TakeTask(std::atomic<uint64_t>& stretch, bool from_front) {
+  uint64_t bounds = stretch.load(std::memory_order_relaxed);
+  while (true) {
+    const uint32_t first = static_cast<uint32_t>(bounds);
+    const uint32_t end = bounds >> 32;
+    if (first >= end) return -1;
+    const uint64_t rest = from_front ? bounds + 1 : bounds - (uint64_t{1} << 32);
+    if (stretch.compare_exchange_weak(bounds, rest, std::memory_order_acquire, std::memory_order_relaxed)) {
+      return from_front ? first : end - 1;
+    }
+  }
+}
+
+}  // namespace
+
+void ThreadPool::Resize(int threads) {
+  if (threads == this->threads()) return;
+  for (; started_ < threads; ++started_) std::thread(&ThreadPool::Serve, this, started_).detach();
+  const std::lock_guard<std::mutex> lock(sleep_mutex_);
+  threads_ = threads;
+  wake_.notify_all();
+}
+
+void ThreadPool::Dispatch(int tasks, const void* context, Call call) {
+  // Workers read the job only after taking a task, and the job lasts until every task is finished.
+  context_ = context;
+  call_ = call;
+  unfinished_.store(tasks, std::memory_order_relaxed);
+  const uint64_t count = threads();
+  for (uint64_t thread = 0; thread < count; ++thread) {
+    const uint64_t first = (tasks * thread + count - 1) / count;
+    const uint64_t end = (tasks * (thread + 1) + count - 1) / count;
+    stretches_[thread].bounds.store(first | end << 32, std::memory_order_release);
+  }
+  ++job_;
+  if (has_sleepers_) {
+    const std::lock_guard<std::mutex> lock(sleep_mutex_);
+    has_sleepers_ = false;
+    wake_.notify_all();
+  }
+  Work(0);
+  while (!SpinThenYield([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  }
+}
+
+void ThreadPool::Work(int thread) {
+  const int count = threads();
+  int finished = 0;
+  for (int offset = 0; offset < count && thread < count; ++offset) {
+    std::atomic<uint64_t>& stretch = stretches_[(thread + offset) % count].bounds;
+    for (int task; (task = TakeTask(stretch, offset == 0)) >= 0; ++finished) call_(context_, task, thread);
+  }
+  if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
+}
+
+void ThreadPool::AwaitJob(int thread, uint64_t last_job) {
+  const auto has_job = [&] { return job_ != last_job && thread < threads(); };
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    if (SpinThenYield(has_job)) return;
+  } while (std::chrono::steady_clock::now() < deadline);
+  std::unique_lock<std::mutex> lock(sleep_mutex_);
+  wake_.wait(lock, [&] {
+    if (thread < threads()) has_sleepers_ = true;
+    return has_job();
+  });
+}
+
+void ThreadPool::Serve(int thread) {
+  while (true) {
+    const uint64_t job = job_;
+    Work(thread);
+    AwaitJob(thread, job);
+  }
+}
+
+}  // namespace paddle_infer

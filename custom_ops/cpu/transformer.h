@@ -1,0 +1,46 @@
+// A stack of transformer layers over one packed step.
+#pragma once
+
+#include <vector>
+
+#include "cpu/context.h"
+#include "cpu/step.h"
+
+namespace paddle_infer {
+
+// Half of a layer: hidden = post_norm(hidden + branch_norm(output(inner(input(norm(hidden)))))), where
+// `inner` is attention or the activation. Every norm is optional.
+struct Branch {
+  Norm norm;
+  Matrix input;
+  Matrix output;
+  Norm branch_norm;
+  Norm post_norm;
+};
+
+struct Layer {
+  Branch attention;
+  Branch feed_forward;
+  Norm query_norm;
+  Norm key_norm;
+  float attention_scale = 1;
+  int window = 0;
+  void* cache = nullptr;
+};
+
+struct Transformer {
+  int width = 0;
+  AttentionShape attention;
+  Activation activation = Activation::kNone;
+  bool parallel_residual = false;  // The feed-forward reads the attention branch's normalised input.
+  bool half_cache = false;
+  const float* rotary_frequencies = nullptr;
+  float rotary_scale = 1;
+  std::vector<Layer> layers;
+};
+
+// Reads [tokens, width], updates the cache, and writes the wanted rows as [wanted, width].
+void RunTransformer(Context& context, const Transformer& transformer, const Step& step, const float* input,
+                    float* output);
+
+}  // namespace paddle_infer

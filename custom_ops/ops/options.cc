@@ -1,0 +1,133 @@
+#include "ops/options.h"
+
+#include <charconv>
+#include <cmath>
+
+#include "cpu/memory.h"
+
+namespace paddle_infer {
+namespace {
+
+// Removes the text up to the next separator, and returns it.
+std::string_view TakeWord(std::string_view& text, char separator) {
+  const std::string_view word = text.substr(0, text.find(separator));
+  text.remove_prefix(Min(text.size(), word.size() + 1));
+  return word;
+}
+
+int ParseSize(std::string_view key, std::string_view value) {
+  int size = 0;
+  const char* end = value.data() + value.size();
+  Require(std::from_chars(value.data(), end, size).ptr == end && size > 0 && size <= kMaxSize, "option ", key,
+          " must be a size from 1 to ", kMaxSize, ", not '", value, "'");
+  return size;
+}
+
+}  // namespace
+
+Options::Options(const std::string& text, const std::vector<Tensor>& tensors) {
+  for (std::string_view rest = text; !rest.empty();) {
+    std::string_view value = TakeWord(rest, ' ');
+    const std::string_view key = TakeWord(value, '=');
+    entries_.push_back({key, value, nullptr, false});
+  }
+  const Entry* entry = Find("tensors", false);
+  std::string_view names = entry ? entry->value : "";
+  for (const Tensor& tensor : tensors) {
+    Require(!names.empty(), "there are more tensors than names in the option 'tensors'");
+    entries_.push_back({TakeWord(names, ','), {}, &tensor, false});
+  }
+  Require(names.empty(), "there are no tensors for the names '", names, "'");
+}
+
+const Options::Entry* Options::Find(std::string_view key, bool tensor) {
+  for (Entry& entry : entries_) {
+    if (entry.key != key || (entry.tensor != nullptr) != tensor) continue;
+    entry.read = true;
+    return &entry;
+  }
+  return nullptr;
+}
+
+int Options::Choice(std::string_view key, std::initializer_list<std::string_view> names) {
+  const Entry* entry = Find(key, false);
+  int index = 0;
+  for (std::string_view name : names) {
+    if (!entry || entry->value == name) return index;
+    ++index;
+  }
+  Require(false, "option ", key, " cannot be '", entry->value, "'");
+  return 0;
+}
+
+int Options::Size(std::string_view key) {
+  const Entry* entry = Find(key, false);
+  return ParseSize(key, entry ? entry->value : "");
+}
+
+bool Options::Flag(std::string_view key) { return Choice(key, {"0", "1"}); }
+
+float Options::Number(std::string_view key, float fallback) {
+  const Entry* entry = Find(key, false);
+  if (!entry) return fallback;
+  // Not strtof, which follows the locale's decimal separator.
+  double number = -1;
+  const char* end = entry->value.data() + entry->value.size();
+  Require(std::from_chars(entry->value.data(), end, number).ptr == end && number >= 0 && number < 1e38, "option ", key,
+          " must be a finite number from 0 up, not '", entry->value, "'");
+  return number;
+}
+
+Format Options::WeightFormat() {
+  return static_cast<Format>(Choice("format", {"float32", "float16", "bfloat16", "int8", "int4"}));
+}
+
+Activation Options::ActivationFunction() {
+  return static_cast<Activation>(Choice("activation", {"none", "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"}));
+}
+
+const Tensor* Options::OptionalTensor(const std::string& name) {
+  const Entry* entry = Find(name, true);
+  return entry ? entry->tensor : nullptr;
+}
+
+const Tensor& Options::RequiredTensor(const std::string& name) {
+  const Tensor* tensor = OptionalTensor(name);
+  Require(tensor, "the tensor ", name, " is missing");
+  return *tensor;
+}
+
+Norm Options::StackedNorm(const std::string& name, int64_t count, int width) {
+  Norm norm = {nullptr, nullptr, Number("epsilon", 0), Choice("norm", {"layer", "rms"}) == 0};
+  const Tensor* weight = OptionalTensor(name + ".weight");
+  if (!weight) return norm;
+  norm.weight = Floats(*weight, name + ".weight", {count, width});
+  if (const Tensor* bias = OptionalTensor(name + ".bias")) norm.bias = Floats(*bias, name + ".bias", {count, width});
+  return norm;
+}
+
+Matrix Options::StackedMatrix(const std::string& name, int64_t count, int outputs, int inputs, bool gated) {
+  Matrix matrix = {nullptr, nullptr, WeightFormat(), outputs, inputs, gated};
+  matrix.tiles = PackedTiles(RequiredTensor(name + ".weight"), name + ".weight", matrix, count);
+  PreferHugePages(matrix.tiles, count * MatrixBytes(matrix));
+  if (const Tensor* bias = OptionalTensor(name + ".bias")) {
+    matrix.bias = Floats(*bias, name + ".bias", {count, outputs * PanelsPerStrip(matrix)});
+  }
+  return matrix;
+}
+
+void Options::RequireAllRead() const {
+  for (const Entry& entry : entries_) {
+    Require(entry.read, "unknown or repeated ", entry.tensor ? "tensor '" : "option '", entry.key, "'");
+  }
+}
+
+int SizeOption(const std::string& text, std::string_view key) {
+  for (std::string_view rest = text; !rest.empty();) {
+    std::string_view value = TakeWord(rest, ' ');
+    if (TakeWord(value, '=') == key) return ParseSize(key, value);
+  }
+  return ParseSize(key, "");
+}
+
+}  // namespace paddle_infer

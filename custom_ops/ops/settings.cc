@@ -1,0 +1,28 @@
+// Settings of the process, not of a program, so they are C functions rather than ops.
+#include <exception>
+#include <string>
+
+#include "cpu/context.h"
+
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+
+// Returns null, or why no instruction set could be chosen.
+EXPORTED const char* paddle_infer_startup_error() {
+  static const std::string error = []() -> std::string {
+    try {
+      paddle_infer::ActiveKernels();
+      return "";
+    } catch (const std::exception& failure) {
+      return failure.what();
+    }
+  }();
+  return error.empty() ? nullptr : error.c_str();
+}
+
+EXPORTED const char* paddle_infer_instruction_set() {
+  return paddle_infer_startup_error() ? nullptr : paddle_infer::ActiveKernels().name;
+}
+
+EXPORTED const char* paddle_infer_supported_instruction_sets() { return paddle_infer::SupportedInstructionSets(); }
+
+EXPORTED void paddle_infer_set_threads(int threads) { paddle_infer::SetThreadCount(threads); }

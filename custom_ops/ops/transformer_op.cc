@@ -1,0 +1,165 @@
+// The op that runs a whole stack of layers. Each weight is one tensor, stacked over the layers.
+#include "cpu/transformer.h"
+#include "ops/options.h"
+
+namespace paddle_infer {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+using Shapes = std::vector<Shape>;
+
+constexpr const char* kOpName = "paddle_infer_transformer";
+
+Norm AtLayer(Norm norm, size_t layer, int width) {
+  if (norm.weight) norm.weight += layer * width;
+  if (norm.bias) norm.bias += layer * width;
+  return norm;
+}
+
+Matrix AtLayer(Matrix matrix, size_t layer) {
+  matrix.tiles += layer * MatrixBytes(matrix);
+  if (matrix.bias) matrix.bias += layer * matrix.outputs * PanelsPerStrip(matrix);
+  return matrix;
+}
+
+Branch AtLayer(const Branch& branch, size_t layer, int width) {
+  return {AtLayer(branch.norm, layer, width), AtLayer(branch.input, layer), AtLayer(branch.output, layer),
+          AtLayer(branch.branch_norm, layer, width), AtLayer(branch.post_norm, layer, width)};
+}
+
+Branch ReadBranch(Options& options, const std::string& name, int layers, int width, int input_outputs,
+                  int output_inputs, bool gated) {
+  return {options.StackedNorm(name + ".norm", layers, width),
+          options.StackedMatrix(name + ".input", layers, input_outputs, width, gated),
+          options.StackedMatrix(name + ".output", layers, width, output_inputs),
+          options.StackedNorm(name + ".branch_norm", layers, width),
+          options.StackedNorm(name + ".post_norm", layers, width)};
+}
+
+void ReadAttention(Options& options, Transformer& transformer) {
+  AttentionShape& shape = transformer.attention;
+  shape = {options.Size("heads"), options.Size("kv_heads"), options.Size("head_size"), 0,
+           options.Number("soft_cap", 0)};
+  Require(shape.heads % shape.kv_heads == 0, "heads must be a multiple of kv_heads");
+  Require(shape.head_size <= kMaxHeadSize, "head_size must be at most ", kMaxHeadSize);
+  Require(shape.heads <= kMaxSize / shape.head_size, "there are too many heads");
+  transformer.rotary_scale = options.Number("rotary_scale", 1);
+  if (const Tensor* frequencies = options.OptionalTensor("rotary_frequencies")) {
+    transformer.rotary_frequencies = Floats(*frequencies, "rotary_frequencies", {kAnySize});
+    shape.rotary_size = 2 * frequencies->numel();
+    Require(shape.rotary_size <= shape.head_size, "rotary_frequencies covers more than a head");
+  }
+}
+
+Transformer ReadTransformer(Options& options, Tensor& cache) {
+  Transformer transformer;
+  const int layers = options.Size("layers");
+  const int width = transformer.width = options.Size("width");
+  transformer.activation = options.ActivationFunction();
+  transformer.parallel_residual = options.Flag("parallel_residual");
+  ReadAttention(options, transformer);
+  const AttentionShape& shape = transformer.attention;
+
+  const int intermediate = options.Size("intermediate");
+  const Branch attention =
+      ReadBranch(options, "attention", layers, width, (shape.heads + 2 * shape.kv_heads) * shape.head_size,
+                 shape.heads * shape.head_size, false);
+  const Branch feed_forward =
+      ReadBranch(options, "feed_forward", layers, width, intermediate, intermediate, options.Flag("gated"));
+  Require(!transformer.parallel_residual || !feed_forward.norm.weight, "a parallel residual has no feed_forward.norm");
+  const Norm query_norm = options.StackedNorm("query_norm", layers, shape.head_size);
+  const Norm key_norm = options.StackedNorm("key_norm", layers, shape.head_size);
+  const float* scales = Floats(options.RequiredTensor("attention_scales"), "attention_scales", {layers});
+  const int32_t* windows = Integers(options.RequiredTensor("windows"), "windows", {layers});
+
+  transformer.half_cache = cache.dtype() == DataType::FLOAT16;
+  const void* blocks =
+      CheckedData(cache, "cache", transformer.half_cache ? DataType::FLOAT16 : DataType::FLOAT32,
+                  {layers, kAnySize, shape.kv_heads, 2, kBlockTokens * RoundUp(shape.head_size, kHeadAlignment)});
+  const size_t layer_bytes = cache.numel() / layers * (transformer.half_cache ? 2 : 4);
+
+  transformer.layers.reserve(layers);
+  for (int layer = 0; layer < layers; ++layer) {
+    Require(windows[layer] >= 0, "windows must not be negative");
+    transformer.layers.push_back({AtLayer(attention, layer, width), AtLayer(feed_forward, layer, width),
+                                  AtLayer(query_norm, layer, shape.head_size),
+                                  AtLayer(key_norm, layer, shape.head_size), scales[layer], windows[layer],
+                                  static_cast<uint8_t*>(const_cast<void*>(blocks)) + layer * layer_bytes});
+  }
+  return transformer;
+}
+
+void CheckIndices(const Step& step, int64_t cache_blocks) {
+  Require(step.offsets[0] == 0 && step.offsets[step.sequences] == step.tokens,
+          "offsets must run from 0 to the number of tokens");
+  for (int sequence = 0; sequence < step.sequences; ++sequence) {
+    const int64_t count = int64_t{step.offsets[sequence + 1]} - step.offsets[sequence];
+    const int64_t past = step.past_lengths[sequence];
+    const int prefix = step.prefix_lengths[sequence];
+    Require(count > 0, "offsets must increase");
+    Require(past >= 0 && past + count <= int64_t{step.table_width} * kBlockTokens, "sequence ", sequence,
+            " does not fit its block table");
+    Require(prefix >= 0 && prefix <= past + count, "sequence ", sequence, " ends inside its bidirectional prefix");
+    const int32_t* blocks = step.block_tables + static_cast<size_t>(sequence) * step.table_width;
+    for (int i = 0; i < CeilDiv(past + count, kBlockTokens); ++i) {
+      Require(blocks[i] >= 0 && blocks[i] < cache_blocks, "block ", blocks[i], " is outside the cache");
+    }
+  }
+  for (int i = 0, previous = -1; i < step.wanted_count; previous = step.wanted_rows[i++]) {
+    Require(step.wanted_rows[i] > previous && step.wanted_rows[i] < step.tokens,
+            "wanted_rows must increase and lie within the step");
+  }
+}
+
+Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets, const Tensor& past_lengths,
+            const Tensor& prefix_lengths, const Tensor& block_tables, const Tensor& wanted_rows, Tensor& cache,
+            const Tensors& tensors, const std::string& text) {
+  return Guarded(kOpName, [&] {
+    Options options(text, tensors);
+    const Transformer transformer = ReadTransformer(options, cache);
+    options.RequireAllRead();
+
+    Step step;
+    const float* input = Floats(hidden, "hidden", {kAnySize, transformer.width});
+    Require(input, "the step has no tokens");
+    step.tokens = hidden.dims()[0];
+    step.positions = Integers(positions, "positions", {step.tokens});
+    step.past_lengths = Integers(past_lengths, "past_lengths", {kAnySize});
+    step.sequences = past_lengths.numel();
+    step.offsets = Integers(offsets, "offsets", {step.sequences + 1});
+    step.prefix_lengths = Integers(prefix_lengths, "prefix_lengths", {step.sequences});
+    step.block_tables = Integers(block_tables, "block_tables", {step.sequences, kAnySize});
+    step.table_width = block_tables.dims()[1];
+    step.wanted_rows = Integers(wanted_rows, "wanted_rows", {kAnySize});
+    step.wanted_count = wanted_rows.numel();
+    CheckIndices(step, cache.dims()[1]);
+
+    Tensor output = NewTensor({step.wanted_count, transformer.width});
+    Context context;
+    RunTransformer(context, transformer, step, input, step.wanted_count ? output.data<float>() : nullptr);
+    return Tensors{output};
+  });
+}
+
+Shapes OutputShape(const Shape& hidden, const Shape&, const Shape&, const Shape&, const Shape&, const Shape&,
+                   const Shape& wanted_rows, const Shape&, const Shapes&, const std::string&) {
+  return Guarded(kOpName, [&] { return Shapes{{wanted_rows.at(0), hidden.at(1)}}; });
+}
+
+std::vector<DataType> OutputType(const DataType&, const DataType&, const DataType&, const DataType&, const DataType&,
+                                 const DataType&, const DataType&, const DataType&, const std::vector<DataType>&) {
+  return {DataType::FLOAT32};
+}
+
+}  // namespace
+}  // namespace paddle_infer
+
+PD_BUILD_OP(paddle_infer_transformer)
+    .Inputs({"hidden", "positions", "offsets", "past_lengths", "prefix_lengths", "block_tables", "wanted_rows", "cache",
+             paddle::Vec("tensors")})
+    .Outputs({"output", "cache_out"})
+    .Attrs({"options: std::string"})
+    .SetInplaceMap({{"cache", "cache_out"}})
+    .SetKernelFn(PD_KERNEL(paddle_infer::Run))
+    .SetInferShapeFn(PD_INFER_SHAPE(paddle_infer::OutputShape))
+    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_infer::OutputType));
