@@ -1,0 +1,56 @@
+"""Fused-transformer inference for PaddlePaddle."""
+
+import importlib
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from paddle_infer.errors import (
+    BackendError,
+    CheckpointError,
+    ExportError,
+    NumericalError,
+    PaddleInferError,
+    RequestError,
+)
+from paddle_infer.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from paddle_infer.engine.engine import Engine
+    from paddle_infer.engine.info import EngineInfo
+    from paddle_infer.generation.params import SamplingParams
+    from paddle_infer.generation.results import Chunk, Result
+    from paddle_infer.processing.prompt import Prompt
+
+__all__ = [
+    "BackendError",
+    "CheckpointError",
+    "Chunk",
+    "Engine",
+    "EngineInfo",
+    "ExportError",
+    "NumericalError",
+    "PaddleInferError",
+    "Prompt",
+    "RequestError",
+    "Result",
+    "SamplingParams",
+]
+
+# Loaded on first use: importing Paddle takes seconds, which `--help` should not pay.
+_MODULES = {
+    "Chunk": "generation.results",
+    "Engine": "engine.engine",
+    "EngineInfo": "engine.info",
+    "Prompt": "processing.prompt",
+    "Result": "generation.results",
+    "SamplingParams": "generation.params",
+}
+
+# Paddle gives this advice on import. It is about compiling at run time, which this package never does.
+warnings.filterwarnings("ignore", message="No ccache found")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

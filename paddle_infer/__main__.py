@@ -1,0 +1,3 @@
+from paddle_infer.cli.app import main
+
+main()

@@ -1,0 +1,83 @@
+"""The packed step: the one input of every model, loaded or exported."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+T = TypeVar("T")
+
+BLOCK_TOKENS = 32
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class Step(NamedTuple, Generic[T]):
+    """New tokens of several sequences, end to end with no padding. All but `embeds` are int32."""
+
+    token_ids: T  # [tokens]. The id -1 - n stands for row n of `embeds`.
+    embeds: T  # [rows, embedding width]
+    positions: T  # [tokens]
+    offsets: T  # [sequences + 1]: where each sequence's tokens start.
+    past_lengths: T  # [sequences]: tokens that are already in the cache.
+    prefix_lengths: T  # [sequences]: leading tokens that attend to each other bidirectionally.
+    block_tables: T  # [sequences, blocks]: each sequence's cache blocks, in order.
+    wanted_rows: T  # [rows], increasing: the tokens whose logits are computed.
+
+
+class Run(NamedTuple):
+    """One sequence's part in a step."""
+
+    token_ids: Sequence[int]
+    past_length: int
+    blocks: Sequence[int]
+    wanted: int  # Logits are wanted for this many of the last tokens.
+    embeds: Array | None = None  # The rows that negative ids stand for.
+    prefix_length: int = 0
+
+
+class Draw(NamedTuple):
+    """How to pick one token from a row of a step's logits. The filters apply in the order of these fields."""
+
+    row: int
+    temperature: float = 0.0  # 0 picks the first of the largest logits.
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0  # The random number, from 0 up to but not including 1.
+
+
+def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
+    token_ids: list[int] = []
+    embeds: list[Array] = []
+    positions: list[int] = []
+    offsets = [0]
+    wanted_rows: list[int] = []
+    block_tables = np.zeros((len(runs), max(len(run.blocks) for run in runs)), np.int32)
+    for table, run in zip(block_tables, runs, strict=True):
+        if run.embeds is None:
+            token_ids += run.token_ids
+        else:
+            for token in run.token_ids:
+                if token < 0:
+                    embeds.append(run.embeds[-1 - token])
+                token_ids.append(token if token >= 0 else -len(embeds))
+        positions += range(run.past_length, run.past_length + len(run.token_ids))
+        offsets.append(len(token_ids))
+        wanted_rows += range(len(token_ids) - run.wanted, len(token_ids))
+        table[: len(run.blocks)] = run.blocks
+    # Not every stock op takes an empty tensor, so `embeds` and `wanted_rows` always have a row.
+    return Step(
+        token_ids=np.array(token_ids, np.int32),
+        embeds=np.array(embeds, np.float32) if embeds else np.zeros((1, embedding_width), np.float32),
+        positions=np.array(positions, np.int32),
+        offsets=np.array(offsets, np.int32),
+        past_lengths=np.array([run.past_length for run in runs], np.int32),
+        prefix_lengths=np.array([run.prefix_length for run in runs], np.int32),
+        block_tables=block_tables,
+        wanted_rows=np.array(wanted_rows or [0], np.int32),
+    )

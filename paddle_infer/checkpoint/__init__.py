@@ -1,0 +1,1 @@
+"""Finds checkpoints, reads them lazily, and remaps their tensors."""

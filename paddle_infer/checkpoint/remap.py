@@ -1,0 +1,107 @@
+"""Remaps a state dict by a table: renames, transposes, reorders and fuses its tensors."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from paddle_infer.batch import Array
+from paddle_infer.checkpoint.tensors import Tensors
+from paddle_infer.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Makes one of our tensors out of the checkpoint's."""
+
+    target: str
+    sources: tuple[str, ...]  # Joined along the outputs; `{}` is the layer's number. None at all: ones.
+    transposed: bool = False  # Stored as [inputs, outputs].
+    interleaved_heads: int = 0  # Stored as [heads, 3, head size] rather than [3, heads, head size].
+    skipped_rows: int = 0
+    first_layer: int = 0
+
+    def keys(self, layer: int) -> list[str]:
+        return [source.format(layer + self.first_layer) for source in self.sources]
+
+
+def module(target: str, *sources: str, bias: bool = True, **layout: Any) -> list[Rule]:
+    """The rules for a module's weight and, if it has one, its bias."""
+    weight = Rule(f"{target}.weight", tuple(f"{source}.weight" for source in sources), **layout)
+    biases = tuple(f"{source}.bias" for source in sources)
+    return [weight, replace(weight, target=f"{target}.bias", sources=biases, transposed=False)] if bias else [weight]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The shape of one of our tensors, and how many layers have one."""
+
+    parts: tuple[int, ...]  # The outputs of each fused part.
+    inputs: int | None = None  # None for a vector.
+    layers: int = 1
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class Remapped:
+    target: str
+    layer: int
+    keys: list[str]
+    values: Array
+
+
+def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, Slot], ignored: str) -> None:
+    """Accounts for every tensor before any is read. `ignored` is a pattern for keys that hold no weights."""
+    expected = {
+        key: shape
+        for rule in rules
+        for layer in range(slots[rule.target].layers)
+        for key, shape in zip(rule.keys(layer), _source_shapes(rule, slots[rule.target]), strict=False)
+    }
+    missing = [key for key in expected if key not in tensors]
+    unexpected = [key for key in tensors.entries if key not in expected and not re.fullmatch(ignored, key)]
+    faults = [_list_keys(kind, keys) for kind, keys in (("missing", missing), ("unexpected", unexpected)) if keys]
+    remedy = "Check that the weights and config.json are of the same causal language model."
+    if faults:
+        raise CheckpointError(f"The checkpoint does not fit its config: {'; '.join(faults)}. {remedy}")
+    for key, shape in expected.items():
+        tensors.check_is_float(key)
+        if tensors.entries[key].shape != shape:
+            raise CheckpointError(
+                f"The tensor {key} has shape {list(tensors.entries[key].shape)}, "
+                f"but the config implies {list(shape)}. {remedy}"
+            )
+
+
+def remap(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, Slot]) -> Iterator[Remapped]:
+    """Yields vectors, and matrices as [outputs, inputs], reading no more than one at a time."""
+    for rule in rules:
+        slot = slots[rule.target]
+        for layer in range(slot.layers):
+            yield Remapped(rule.target, layer, rule.keys(layer), _assemble(tensors, rule, slot, layer))
+
+
+def _assemble(tensors: Tensors, rule: Rule, slot: Slot, layer: int) -> Array:
+    if not rule.sources:
+        return np.ones(sum(slot.parts), np.float32)
+    parts = [tensors.read(key).T if rule.transposed else tensors.read(key) for key in rule.keys(layer)]
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part.astype(np.float32) for part in parts]
+    values = (np.concatenate(parts) if len(parts) > 1 else parts[0])[rule.skipped_rows :]
+    if rule.interleaved_heads:
+        return values.reshape(rule.interleaved_heads, 3, -1).swapaxes(0, 1).reshape(values.shape)
+    return values
+
+
+def _source_shapes(rule: Rule, slot: Slot) -> list[tuple[int, ...]]:
+    rows = slot.parts if len(rule.sources) > 1 else (sum(slot.parts) + rule.skipped_rows,)
+    if slot.inputs is None:
+        return [(count,) for count in rows]
+    return [(slot.inputs, count) if rule.transposed else (count, slot.inputs) for count in rows]
+
+
+def _list_keys(kind: str, keys: list[str]) -> str:
+    more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+    return f"{kind} tensor{'s' if len(keys) > 1 else ''} {', '.join(keys[:3])}{more}"

@@ -1,0 +1,97 @@
+"""Reads a checkpoint's tensors, one at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 - importing it gives NumPy the bfloat16 type
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from paddle_infer.batch import Array
+from paddle_infer.config import WeightFormat
+from paddle_infer.errors import CheckpointError
+from paddle_infer.files import read_json
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_FORMATS: dict[str, WeightFormat] = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS_FILE).exists():
+        return [folder / WEIGHTS_FILE]
+    if not (folder / INDEX_FILE).exists():
+        raise CheckpointError(
+            f"{folder} has neither {WEIGHTS_FILE} nor {INDEX_FILE}. Only safetensors weights are read; "
+            "Transformers' `save_pretrained` writes them."
+        )
+    shards = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
+        raise CheckpointError(f"{folder / INDEX_FILE} must map tensors to files in its own folder. Save it again.")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    try:
+        with safe_open(file, framework="numpy") as reader:
+            yield reader
+    except SafetensorError as error:
+        raise CheckpointError(f"{file} is cut off or damaged ({error}). Download or copy it again.") from None
+    except OSError:
+        raise CheckpointError(f"{file} is missing or cannot be read. Download or copy it again.") from None
+
+
+class Tensors:
+    """The tensors of a checkpoint folder. Opening it reads only the files' headers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.entries: dict[str, TensorEntry] = {}
+        for file in weight_files(folder):
+            with _opened(file) as reader:
+                for key in reader.keys():  # noqa: SIM118 - the reader is not a mapping
+                    if key in self.entries:
+                        raise CheckpointError(
+                            f"The tensor {key} is in both {self.entries[key].file} and {file}. "
+                            "Save the checkpoint again into an empty folder."
+                        )
+                    view = reader.get_slice(key)
+                    self.entries[key] = TensorEntry(file, tuple(view.get_shape()), view.get_dtype())
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.entries
+
+    def check_is_float(self, key: str) -> None:
+        if self.entries[key].dtype not in _FORMATS:
+            raise CheckpointError(
+                f"The tensor {key} has type {self.entries[key].dtype}. "
+                "Use a checkpoint with float32, float16 or bfloat16 weights."
+            )
+
+    def read(self, key: str) -> Array:
+        self.check_is_float(key)
+        # A file that stayed mapped would count against this process's memory as it is read.
+        with _opened(self.entries[key].file) as reader:
+            values: Array = reader.get_tensor(key)
+        return values.astype(np.float32) if values.dtype == np.float64 else values
+
+    def stored_format(self) -> WeightFormat:
+        """The format that most of the matrices' values have."""
+        sizes = Counter[WeightFormat]({"float32": 0})
+        for entry in self.entries.values():
+            if entry.dtype in _FORMATS and len(entry.shape) == 2:
+                sizes[_FORMATS[entry.dtype]] += prod(entry.shape)
+        return sizes.most_common(1)[0][0]

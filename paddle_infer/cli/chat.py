@@ -1,0 +1,74 @@
+"""`paddle-infer chat`."""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from paddle_infer.cli.options import EngineFlags, SamplingFlags, with_flag_groups
+from paddle_infer.errors import NumericalError, RequestError
+from paddle_infer.generation.params import SamplingParams
+
+if TYPE_CHECKING:
+    from paddle_infer.engine.engine import Engine
+
+_HELP = "Type a message. /reset starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
+
+
+@with_flag_groups
+def chat(
+    engine_flags: EngineFlags,
+    sampling_flags: SamplingFlags,
+    system: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
+) -> None:
+    """Talk with an instruction-tuned model."""
+    params = sampling_flags.params()
+    if params.n > 1 or params.logprobs or params.top_logprobs:
+        raise RequestError("A chat shows one answer as text. For --n and log-probabilities, use `generate --chat`.")
+    engine = engine_flags.load()
+    opening = [{"role": "system", "content": system}] if system else []
+    engine.chat_prompt([*opening, {"role": "user", "content": "?"}])  # Fails now if there is no template.
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - importing it gives `input` editing and history
+        print(_HELP, file=sys.stderr)
+
+    messages, failed = opening, False
+    while (line := _read_line(interactive)) not in ("/exit", "/quit"):
+        if line == "/reset":
+            messages = opening
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                messages = [*asked, {"role": "assistant", "content": _answer(engine, asked, params)}]
+            except (RequestError, NumericalError) as error:
+                failed = True
+                print(f"error: {error} /reset forgets the conversation so far.", file=sys.stderr)
+    if failed and not interactive:
+        raise typer.Exit(1)
+
+
+def _read_line(interactive: bool) -> str:
+    try:
+        return input(">>> " if interactive else "").strip()
+    except EOFError:
+        return "/exit"
+
+
+def _answer(engine: "Engine", messages: list[dict[str, str]], params: SamplingParams) -> str:
+    text = ""
+    with contextlib.suppress(KeyboardInterrupt):
+        if params.samples > 1 or params.num_beams > 1:
+            result = engine.chat(messages, params)
+            text, reason = result.text, result.finish_reason
+            print(text, end="")
+        else:
+            for chunk in engine.stream(engine.chat_prompt(messages), params):
+                text, reason = text + chunk, chunk.finish_reason or "stop"
+                print(chunk, end="", flush=True)
+        if reason == "length":
+            print(" [cut off by --max-new-tokens or the context]", end="", file=sys.stderr, flush=True)
+    print(flush=True)
+    return text

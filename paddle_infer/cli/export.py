@@ -1,0 +1,24 @@
+"""`paddle-infer export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paddle_infer.cli.options import ModelFlags, with_flag_groups
+from paddle_infer.cli.startup import import_paddle_quietly
+
+
+@with_flag_groups
+def export(flags: ModelFlags, output: Annotated[Path, typer.Option(help="The folder to write.")]) -> None:
+    """Write a folder that runs on Paddle Inference."""
+    import_paddle_quietly()
+    from paddle_infer.runtime.export import check_destination
+
+    check_destination(output)  # Before the model is downloaded and loaded.
+    engine = flags.load()
+    engine.export(output)
+    info = engine.info
+    details = f"{info.weights} weights, {info.weight_bytes / 1e6:.0f} MB, backend {info.backend}"
+    print(f"Exported {flags.model} to {output} ({details}).", file=sys.stderr)

@@ -1,0 +1,105 @@
+"""`paddle-infer generate`."""
+
+import itertools
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from paddle_infer.cli.options import EngineFlags, SamplingFlags, with_flag_groups
+from paddle_infer.cli.prompt_files import Row, read_rows
+from paddle_infer.cli.result_files import open_output, partial_path, result_line
+from paddle_infer.errors import RequestError
+from paddle_infer.generation.params import SamplingParams
+from paddle_infer.generation.results import Result
+from paddle_infer.progress import progress_bar
+
+if TYPE_CHECKING:
+    from paddle_infer.engine.engine import Engine
+
+
+@with_flag_groups
+def generate(
+    engine_flags: EngineFlags,
+    sampling_flags: SamplingFlags,
+    prompts: Annotated[list[str] | None, typer.Argument(help="The texts to continue.", show_default=False)] = None,
+    input_file: Annotated[
+        Path | None, typer.Option("--input", help="A prompt on each line, or .jsonl with a `prompt` field.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put each prompt into the model's chat template.")] = False,
+) -> None:
+    """Continue prompts, as one batch."""
+    params = sampling_flags.params()
+    rows, total = _gather_rows(prompts or [], input_file, output)
+    as_json = output is not None or params.logprobs or params.top_logprobs > 0
+    done = failed = 0
+    with open_output(output) if output else nullcontext(sys.stdout) as file:
+        engine = engine_flags.load()
+        if chat:
+            engine.chat_prompt([{"role": "user", "content": "?"}])  # A model without a template fails once.
+        with progress_bar("Generating", total) as advance:
+            for number, (row, outcome) in enumerate(_outcomes(engine, rows, params, chat), 1):
+                if isinstance(outcome, str):
+                    failed += 1
+                    print(f"error: {f'Prompt {number}: ' if total != 1 else ''}{outcome}", file=sys.stderr)
+                else:
+                    done += 1
+                stream = file if output else sys.stdout  # The progress bar may have wrapped stdout.
+                if as_json:
+                    print(result_line(row.fields, outcome), file=stream, flush=True)
+                elif isinstance(outcome, Result):
+                    print(_as_text(row, outcome, labelled=total != 1 or params.n > 1), file=stream, flush=True)
+                advance(1)
+    if failed:
+        raise typer.Exit(1 if done else 2)
+
+
+def _gather_rows(prompts: list[str], input_file: Path | None, output: Path | None) -> tuple[Iterable[Row], int | None]:
+    """The rows, and their number unless they come from a pipe."""
+    given = [Row({"prompt": prompt}) for prompt in prompts]
+    if input_file is None:
+        if not given:
+            raise RequestError('There is no prompt. Give one, as in `paddle-infer generate "Once upon"`, or --input.')
+        return given, len(given)
+    rows = itertools.chain(given, read_rows(input_file))
+    if input_file.exists() and not input_file.is_file() and not input_file.is_dir():
+        return rows, None
+    count = sum(1 for _ in read_rows(input_file))
+    if count == 0:
+        raise RequestError(f"{input_file} has no prompts. Put one on each line.")
+    if output and any(path.exists() and path.samefile(input_file) for path in (output, partial_path(output))):
+        raise RequestError(f"--output would overwrite the input {input_file}. Name another file.")
+    return rows, len(given) + count
+
+
+def _outcomes(
+    engine: "Engine", rows: Iterable[Row], params: SamplingParams, chat: bool
+) -> Iterator[tuple[Row, Result | str]]:
+    """Each row with its result or its error message, in order."""
+    pending: deque[Row] = deque()
+
+    def prompts() -> Iterator[Any]:
+        for row in rows:
+            prompt, error = row.fields.get("prompt"), row.error
+            if chat and prompt and not error:
+                try:
+                    prompt = engine.chat_prompt([{"role": "user", "content": prompt}])
+                except RequestError as refusal:
+                    error = str(refusal)
+            pending.append(Row(row.fields, error))
+            yield "" if error else prompt  # An empty prompt keeps the bad row's place, and costs no work.
+
+    for outcome in engine.generate_iter(prompts(), params):
+        row = pending.popleft()
+        yield row, row.error or (outcome if isinstance(outcome, Result) else str(outcome))
+
+
+def _as_text(row: Row, result: Result, labelled: bool) -> str:
+    if not labelled:
+        return result.text
+    return "\n".join(f">>> {row.fields['prompt']}\n{each.text}\n" for each in result.candidates or [result])

@@ -1,0 +1,42 @@
+"""`paddle-infer info`."""
+
+from typing import Annotated
+
+import typer
+
+from paddle_infer.cli.options import ModelFlags
+from paddle_infer.cli.startup import import_paddle_quietly
+from paddle_infer.machine import default_threads
+from paddle_infer.version import __version__
+
+
+def info(
+    model: Annotated[str | None, typer.Option(help="Also load this model, and describe it.")] = None,
+    weights: Annotated[str, typer.Option(help="As for `generate`.")] = "auto",
+    backend: Annotated[str, typer.Option(help="As for `generate`.")] = "auto",
+    threads: Annotated[int | None, typer.Option(min=1, help="As for `generate`.")] = None,
+) -> None:
+    """Show the backend, the instruction set and the threads that would be used."""
+    import_paddle_quietly()
+    import paddle
+
+    from paddle_infer.ops.library import load_library
+    from paddle_infer.ops.selection import select_backend
+
+    loaded = ModelFlags(model, weights, backend, threads).load().info if model else None
+    selected = select_backend(loaded.backend if loaded else backend)
+    facts: dict[str, object] = {
+        "paddle-infer": __version__,
+        "paddle": paddle.__version__,
+        "backend": selected.name,
+        "instruction set": selected.instruction_set or "chosen by Paddle",
+    }
+    if selected.instruction_set:
+        facts["supported sets"] = load_library().paddle_infer_supported_instruction_sets().decode()
+    facts["threads"] = threads or default_threads()
+    if loaded:
+        facts["model"] = f"{loaded.family}, {'exported' if loaded.exported else 'checkpoint'}"
+        facts["weights"] = f"{loaded.weights}, {loaded.weight_bytes / 1e6:.0f} MB"
+        facts["context"] = f"{loaded.context_length} tokens"
+    for name, value in facts.items():
+        print(f"{name + ':':<17}{value}")

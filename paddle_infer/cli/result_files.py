@@ -1,0 +1,62 @@
+"""Writes results as JSON Lines."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from paddle_infer.errors import RequestError
+from paddle_infer.generation.results import Result
+
+_OWN_FIELDS = ("text", "finish_reason", "error", "token_ids", "logprobs", "top_logprobs", "candidates")
+
+
+def result_line(fields: dict[str, Any], outcome: Result | str) -> str:
+    """The input's fields and then the result or the error. An input field with one of our names is renamed."""
+    row = {}
+    for name, value in fields.items():
+        kept = name
+        while kept in _OWN_FIELDS or (kept != name and kept in fields):
+            kept = f"input_{kept}"
+        row[kept] = value
+    row |= {"error": outcome} if isinstance(outcome, str) else _result_fields(outcome)
+    # A lone surrogate, which a bad row can hold, becomes its JSON escape.
+    return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+def _result_fields(result: Result) -> dict[str, Any]:
+    fields: dict[str, Any] = {"text": result.text, "finish_reason": result.finish_reason}
+    if result.logprobs is not None or not result.text:
+        fields["token_ids"] = result.token_ids
+    if result.logprobs is not None:
+        fields["logprobs"] = result.logprobs
+    if result.top_logprobs is not None:
+        fields["top_logprobs"] = result.top_logprobs
+    if result.candidates:
+        fields["candidates"] = [_result_fields(candidate) for candidate in result.candidates]
+    return fields
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[TextIO]:
+    """Rows go to NAME.partial as they come, which takes the file's name once all are written."""
+    if path.is_dir():
+        raise RequestError(f"--output {path} is a folder. Name a file.")
+    is_device = path.exists() and not path.is_file()
+    target = path if is_device else partial_path(path)
+    try:
+        with target.open("w", encoding="utf-8", buffering=1) as file:
+            yield file
+        if not is_device:
+            os.replace(target, path.resolve())
+    except OSError as error:
+        raise RequestError(f"Cannot write {path}: {error.strerror}. Check the path and the free space.") from None
+    finally:
+        if not is_device and target.is_file() and target.stat().st_size == 0:
+            target.unlink()
+
+
+def partial_path(path: Path) -> Path:
+    return Path(f"{path.resolve()}.partial")

@@ -1,0 +1,14 @@
+"""Imports Paddle without its noise."""
+
+import contextlib
+import io
+import os
+
+
+def import_paddle_quietly() -> None:
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    # Paddle prints advice on training if OMP_NUM_THREADS is set.
+    with contextlib.redirect_stderr(io.StringIO()):
+        import paddle
+    # Or it would answer a plain SIGTERM with a C++ stack trace.
+    paddle.disable_signal_handler()

@@ -1,0 +1,102 @@
+"""Frozen descriptions of a model. A family turns its config.json into these; nothing else knows families."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+WeightFormat = Literal["float32", "float16", "bfloat16", "int8", "int4"]
+Activation = Literal["none", "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
+
+WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
+BACKENDS = ("auto", "cpu", "cuda", "portable")
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    kind: Literal["layer", "rms"] = "layer"
+    epsilon: float = 1e-5
+
+
+@dataclass(frozen=True)
+class RotarySpec:
+    """Half-split rotary embedding over the first `2 * len(frequencies)` elements of each head."""
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    """activation(norm(x) @ matrix.T + bias). If gated, the matrix has `outputs` more rows, which multiply it."""
+
+    inputs: int
+    outputs: int
+    activation: Activation = "none"
+    gated: bool = False
+    norm: NormSpec = NormSpec()
+
+
+@dataclass(frozen=True)
+class TransformerSpec:
+    """A stack of like layers, each an attention branch and a feed-forward branch.
+
+    A branch computes `post_norm(x + branch_norm(output(inner(input(norm(x))))))`. A norm or a bias is
+    there if the checkpoint's key table gives it weights, so pre-norm, post-norm and sandwiched layers
+    need no setting here.
+    """
+
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    intermediate: int
+    activation: Activation
+    gated: bool = False
+    norm: NormSpec = NormSpec()
+    parallel_residual: bool = False  # Both branches read the attention branch's normalised input.
+    rotary: RotarySpec | None = None
+    soft_cap: float = 0.0  # Of attention scores; 0 for none.
+    attention_scales: tuple[float, ...] | None = None  # For each layer; by default head_size ** -0.5.
+    windows: tuple[int, ...] | None = None  # For each layer, the sliding window or 0.
+
+    def attention_scale(self, layer: int) -> float:
+        return self.attention_scales[layer] if self.attention_scales else float(self.head_size**-0.5)
+
+    def window(self, layer: int) -> int:
+        return self.windows[layer] if self.windows else 0
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    """A causal language model: embeddings, a stack and a head."""
+
+    transformer: TransformerSpec
+    vocab_size: int
+    context_length: int
+    embedding_width: int  # If it is not the stack's width, projections lead in and out.
+    learned_positions: bool = False
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """A backend's layout of the KV cache, which is one tensor: [layers, blocks, *block_shape]."""
+
+    layers: int
+    block_shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """All that the engine needs to know of a model, be it loaded or exported."""
+
+    family: str
+    backend: str
+    weights: str
+    vocab_size: int
+    context_length: int
+    embedding_width: int
+    eos_token_ids: tuple[int, ...]
+    cache: CacheSpec
+    weight_bytes: int
+    streamed_bytes: int

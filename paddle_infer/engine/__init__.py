@@ -1,0 +1,1 @@
+"""Requests, the scheduler that batches them, and the Engine that users call."""

@@ -1,0 +1,129 @@
+"""Keeps count of the cache's blocks: who holds them, and which hold a prefix worth finding again."""
+
+import hashlib
+from array import array
+
+from paddle_infer.batch import BLOCK_TOKENS, blocks_for
+from paddle_infer.engine.sequence import Sequence
+
+# Blocks that nobody holds may make the cache touch new memory only up to this number.
+_IDLE_BLOCKS = blocks_for(4096)
+
+
+class BlockManager:
+    def __init__(self, capacity: int, prefix_caching: bool) -> None:
+        self.capacity = capacity
+        self.touched = 0  # Blocks below this have been written to, and so take up memory.
+        self.copies: list[tuple[int, int]] = []  # (source, target): to be copied, in order, before the next step.
+        self._prefix_caching = prefix_caching
+        self._holders: dict[int, int] = {}
+        self._empty: list[int] = []
+        self._idle: dict[int, None] = {}  # Published but not held; the longest idle first.
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Gives a sequence that has no blocks enough for all its tokens, reusing the longest cached prefix."""
+        reused = self._cached_prefix(sequence)
+        already_held = sum(block in self._holders for block in reused)
+        if blocks_for(len(sequence.tokens)) - already_held > self.capacity - self.held:
+            return False
+        self._hold(reused)
+        sequence.blocks = reused
+        sequence.published = len(reused)
+        sequence.computed = len(reused) * BLOCK_TOKENS
+        return self.reserve(sequence, len(sequence.tokens))
+
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        """Makes the sequence's blocks writable from `computed` up to `length`, or changes nothing."""
+        blocks, current = sequence.blocks, sequence.computed // BLOCK_TOKENS
+        missing = max(0, blocks_for(length) - len(blocks))
+        shared = current < len(blocks) and self._holders[blocks[current]] > 1
+        if missing + shared > self.capacity - self.held:
+            return False
+        if shared:
+            source, blocks[current] = blocks[current], self._allocate()
+            self._holders[source] -= 1
+            self.copies.append((source, blocks[current]))
+        for _ in range(missing):
+            blocks.append(self._allocate())
+        return True
+
+    def share(self, child: Sequence) -> None:
+        """Registers a fork, which keeps only the blocks that hold computed tokens."""
+        del child.blocks[blocks_for(child.computed) :]
+        self._hold(child.blocks)
+
+    def publish(self, sequence: Sequence) -> None:
+        """Lets later sequences find this one's full blocks."""
+        full = sequence.computed // BLOCK_TOKENS
+        if not self._prefix_caching or full == sequence.published:
+            return
+        keys = _block_keys(sequence, full)
+        for index in range(sequence.published, full):
+            if keys[index] not in self._block_of:
+                self._block_of[keys[index]] = sequence.blocks[index]
+                self._key_of[sequence.blocks[index]] = keys[index]
+        sequence.published = full
+
+    def release(self, sequence: Sequence) -> None:
+        self.publish(sequence)
+        # Last first, so that a prefix is evicted from its end.
+        for block in reversed(sequence.blocks):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                del self._holders[block]
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._empty.append(block)
+        sequence.blocks = []
+        sequence.computed = sequence.published = 0
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        usable = sequence.next_wanted // BLOCK_TOKENS if self._prefix_caching else 0
+        found = []
+        for key in _block_keys(sequence, usable)[:usable]:
+            if key not in self._block_of:
+                break
+            found.append(self._block_of[key])
+        return found if len(found) * BLOCK_TOKENS >= sequence.prefix_length else []
+
+    def _hold(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+
+    def _allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        elif self.touched < self.capacity and len(self._idle) < _IDLE_BLOCKS:
+            block = self.touched
+            self.touched += 1
+        else:
+            block = next(iter(self._idle))
+            del self._block_of[self._key_of.pop(block)]
+        self._hold([block])
+        return block
+
+
+def _block_keys(sequence: Sequence, count: int) -> list[bytes]:
+    """A block's key is a digest of everything that its keys and values depend on."""
+    keys = sequence.block_keys
+    while len(keys) < count:
+        start = len(keys) * BLOCK_TOKENS
+        before = keys[-1] if keys else _digest(sequence, b"", 0, sequence.prefix_length)
+        keys.append(_digest(sequence, before, start, start + BLOCK_TOKENS))
+    return keys
+
+
+def _digest(sequence: Sequence, before: bytes, start: int, end: int) -> bytes:
+    tokens = sequence.tokens[start:end]
+    digest = hashlib.sha256(before + array("i", tokens).tobytes())
+    if sequence.embeds is not None:
+        digest.update(sequence.embeds[[-1 - token for token in tokens if token < 0]].tobytes())
+    return digest.digest()

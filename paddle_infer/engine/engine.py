@@ -1,0 +1,254 @@
+"""The package's front door."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from paddle_infer.batch import Array
+from paddle_infer.checkpoint.source import find_folder
+from paddle_infer.config import BACKENDS, WEIGHT_FORMATS
+from paddle_infer.engine.budget import check_fits, new_scheduler
+from paddle_infer.engine.driver import Driver
+from paddle_infer.engine.generating import BeamRequest, SamplingRequest
+from paddle_infer.engine.info import EngineInfo
+from paddle_infer.engine.request import Request
+from paddle_infer.engine.scheduler import Scheduler
+from paddle_infer.engine.scoring import LogitsRequest, ScoreRequest
+from paddle_infer.engine.stepper import Stepper
+from paddle_infer.errors import ExportError, NumericalError, RequestError
+from paddle_infer.generation.continuation import Continuation, Goal
+from paddle_infer.generation.params import SamplingParams
+from paddle_infer.generation.results import Chunk, Result
+from paddle_infer.machine import default_threads
+from paddle_infer.ops.selection import select_backend
+from paddle_infer.processing.chat import Message, render_chat
+from paddle_infer.processing.detokenizer import Detokenizer
+from paddle_infer.processing.prompt import Prompt, PromptEncoder, PromptLike
+from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
+from paddle_infer.runtime.dynamic import DynamicRunner
+from paddle_infer.runtime.export import export_model
+from paddle_infer.runtime.manifest import is_export
+from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.runtime.runner import Runner
+from paddle_infer.validation import check_choice, check_flag, check_integer
+
+T = TypeVar("T")
+ParamsLike = SamplingParams | str | None
+
+_MOST_THREADS = 256
+_READ_AHEAD = 512
+
+
+class Engine:
+    """A model with its cache. Calls may come from several threads, and are batched together."""
+
+    def __init__(self, runner: Runner, tokenizer: Tokenizer | None, scheduler: Scheduler) -> None:
+        """Not for direct use: see `from_pretrained`."""
+        self._runner = runner
+        self._tokenizer = tokenizer
+        self._encoder = PromptEncoder(runner.card, tokenizer)
+        self._stepper = Stepper(runner, scheduler)
+        self._driver = Driver(self._stepper)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        weights: str = "auto",
+        backend: str = "auto",
+        threads: int | None = None,
+        *,
+        cache_bytes: int | None = None,
+        step_tokens: int = 512,
+        prefix_caching: bool = True,
+    ) -> "Engine":
+        """Loads a Hugging Face name, a checkpoint folder or an exported folder. See docs/python.md."""
+        check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
+        check_choice("backend", backend, BACKENDS)
+        check_flag("prefix_caching", prefix_caching)
+        step_tokens = check_integer("step_tokens", step_tokens, 1)
+        threads = check_integer("threads", default_threads() if threads is None else threads, 1, _MOST_THREADS)
+        if cache_bytes is not None:
+            cache_bytes = check_integer("cache_bytes", cache_bytes, 1)
+        folder = find_folder(source)
+        runner: Runner
+        if is_export(folder):
+            runner = PredictorRunner(folder, threads, weights, backend)
+        else:
+            weight_format = next((name for name in WEIGHT_FORMATS if name == weights), None)
+            runner = DynamicRunner(folder, select_backend(backend), weight_format, threads)
+        return cls(runner, load_tokenizer(folder), new_scheduler(runner, cache_bytes, step_tokens, prefix_caching))
+
+    def generate(
+        self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Sequence[ParamsLike] = None
+    ) -> list[Result]:
+        """One result for each prompt, in order. All prompts are checked before any work starts."""
+        listed = _as_list(prompts)
+        each = _one_each("params", params, listed) if isinstance(params, list | tuple) else [params] * len(listed)
+        return self._run(self._generation_request, listed, each)
+
+    def generate_iter(
+        self, prompts: Iterable[PromptLike], params: ParamsLike = None
+    ) -> Generator[Result | RequestError | NumericalError, None, None]:
+        """Like `generate`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
+        params = _as_params(params)
+        window: deque[Request[Result] | RequestError] = deque()
+
+        def take_first() -> Result | RequestError | NumericalError:
+            try:
+                return window[0] if isinstance(window[0], RequestError) else self._wait(window[0])
+            except NumericalError as error:
+                return error
+
+        try:
+            for prompt in _as_list(prompts) if isinstance(prompts, str | Prompt) else prompts:
+                try:
+                    window.append(request := self._checked(self._generation_request(prompt, params)))
+                    self._driver.submit(request)
+                except RequestError as error:
+                    window.append(error)
+                if len(window) == _READ_AHEAD:
+                    yield take_first()
+                    window.popleft()
+            while window:
+                yield take_first()
+                window.popleft()
+        finally:
+            self._driver.cancel(entry for entry in window if isinstance(entry, Request))
+
+    def stream(self, prompt: PromptLike, params: ParamsLike = None) -> Generator[Chunk, None, None]:
+        """Yields the text as it is generated. Closing or dropping the stream cancels the request."""
+        params = _as_params(params)
+        if params.samples > 1 or params.num_beams > 1:
+            raise RequestError("A stream is one continuation, so n, best_of and num_beams must be 1. Use generate.")
+        return self._stream(self._checked(self._generation_request(prompt, params, streamed=True)))
+
+    def chat(self, messages: Sequence[Message], params: ParamsLike = None) -> Result:
+        """The assistant's next turn, after messages such as {"role": "user", "content": "Hello"}."""
+        return self.generate([self.chat_prompt(messages)], params)[0]
+
+    def chat_prompt(self, messages: Sequence[Message]) -> Prompt:
+        """The conversation in the model's chat template, for `generate` or `stream`."""
+        tokenizer = self._encoder.tokenizer("chat")
+        return Prompt(token_ids=tokenizer.encode(render_chat(tokenizer, messages), add_special_tokens=False))
+
+    def logits(self, prompts: Iterable[PromptLike] | PromptLike) -> list[Array]:
+        """One float32 array [positions, vocabulary] for each prompt."""
+        vocab_size = self._runner.card.vocab_size
+        return self._run(lambda prompt: LogitsRequest(self._encoder.encode(prompt), vocab_size), _as_list(prompts))
+
+    def score(
+        self, prompts: Iterable[PromptLike] | PromptLike, continuations: Iterable[str | Sequence[int]] | str
+    ) -> list[list[float]]:
+        """For each prompt, the log-probability of each token of its continuation."""
+        listed = _as_list(prompts)
+        return self._run(self._score_request, listed, _one_each("continuations", _as_list(continuations), listed))
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
+        if not isinstance(self._runner, DynamicRunner):
+            raise ExportError("This model is an export already. Copy its folder, or export the checkpoint again.")
+        export_model(self._runner, self._tokenizer.files if self._tokenizer else {}, folder)
+
+    @property
+    def info(self) -> EngineInfo:
+        runner, card, scheduler = self._runner, self._runner.card, self._stepper.scheduler
+        return EngineInfo(
+            family=card.family,
+            exported=isinstance(runner, PredictorRunner),
+            backend=card.backend,
+            instruction_set=runner.backend.instruction_set,
+            threads=runner.threads,
+            weights=card.weights,
+            vocab_size=card.vocab_size,
+            context_length=card.context_length,
+            weight_bytes=card.weight_bytes,
+            streamed_bytes=card.streamed_bytes,
+            cache_bytes=scheduler.blocks.capacity * runner.block_bytes,
+            cache_bytes_used=scheduler.blocks.touched * runner.block_bytes,
+            cache_blocks_held=scheduler.blocks.held,
+            steps=self._stepper.steps,
+            tokens_computed=self._stepper.tokens_computed,
+            preemptions=scheduler.preemptions,
+        )
+
+    def _generation_request(self, prompt: PromptLike, params: ParamsLike, streamed: bool = False) -> Request[Result]:
+        params = _as_params(params)
+        if params.stop:
+            self._encoder.tokenizer("stop")
+        encoded = self._encoder.encode(prompt)
+        goal = Goal(params, self._runner.card, encoded.token_ids, streamed)
+        start = Continuation(goal, Detokenizer(self._tokenizer, encoded.token_ids) if self._tokenizer else None)
+        if params.num_beams > 1:
+            return BeamRequest(encoded, goal, start)
+        return SamplingRequest(encoded, goal, start, streamed)
+
+    def _score_request(self, prompt: PromptLike, continuation: str | Sequence[int]) -> ScoreRequest:
+        encoded, token_ids = self._encoder.encode(prompt), self._encoder.encode_continuation(continuation)
+        request = ScoreRequest(encoded, token_ids)
+        self._encoder.check_length(request.longest, "The prompt with its continuation")
+        return request
+
+    def _checked(self, request: Request[T]) -> Request[T]:
+        check_fits(request.longest, self._runner, self._stepper.scheduler)
+        return request
+
+    def _run(self, new_request: Callable[..., Request[T]], *arguments: Sequence[Any]) -> list[T]:
+        requests = []
+        for index, each in enumerate(zip(*arguments, strict=True)):
+            try:
+                requests.append(self._checked(new_request(*each)))
+            except RequestError as error:
+                raise RequestError(f"Prompt {index}: {error}" if len(arguments[0]) > 1 else str(error)) from None
+        try:
+            for request in requests:
+                self._driver.submit(request)
+            return [self._wait(request) for request in requests]
+        finally:
+            self._driver.cancel(requests)
+
+    def _wait(self, request: Request[T]) -> T:
+        self._driver.run_until(lambda: request.outcome is not None)
+        if isinstance(request.outcome, Exception):
+            raise request.outcome
+        assert request.outcome is not None
+        return request.outcome
+
+    def _stream(self, request: Request[Result]) -> Generator[Chunk, None, None]:
+        assert isinstance(request, SamplingRequest) and request.chunks is not None
+        chunks = request.chunks
+        try:
+            self._driver.submit(request)
+            # In this order: another thread adds the last chunk before it sets the outcome.
+            while request.outcome is None or chunks:
+                self._driver.run_until(lambda: bool(chunks) or request.outcome is not None)
+                while chunks:
+                    yield chunks.popleft()
+            self._wait(request)
+        finally:
+            self._driver.cancel([request])
+
+
+def _as_list(prompts: Any) -> list[Any]:
+    """A lone string, Prompt or list of ids counts as a list of one."""
+    if isinstance(prompts, str | bytes | Prompt) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = list(prompts)
+    return [listed] if listed and all(isinstance(item, int | np.integer) for item in listed) else listed
+
+
+def _as_params(params: object) -> SamplingParams:
+    if params is None or isinstance(params, SamplingParams):
+        return params or SamplingParams()
+    if isinstance(params, str):
+        return SamplingParams.from_sampler(params)
+    raise RequestError(f"params must be SamplingParams or a sampler's name, not {type(params).__name__}.")
+
+
+def _one_each(name: str, values: Sequence[T], prompts: Sequence[object]) -> Sequence[T]:
+    if len(values) != len(prompts):
+        raise RequestError(f"There are {len(prompts)} prompts but {len(values)} {name}. Give one for each prompt.")
+    return values

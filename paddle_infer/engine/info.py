@@ -1,0 +1,23 @@
+"""What an engine reports about itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    family: str
+    exported: bool
+    backend: str
+    instruction_set: str | None
+    threads: int
+    weights: str
+    vocab_size: int
+    context_length: int
+    weight_bytes: int
+    streamed_bytes: int  # The weights that one step reads.
+    cache_bytes: int  # The budget.
+    cache_bytes_used: int  # The most that has been written to so far.
+    cache_blocks_held: int  # By unfinished requests.
+    steps: int
+    tokens_computed: int
+    preemptions: int

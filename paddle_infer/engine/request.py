@@ -1,0 +1,46 @@
+"""What all kinds of request have in common."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+from paddle_infer.batch import Array, Draw
+from paddle_infer.engine.scheduler import Scheduler
+from paddle_infer.engine.sequence import Sequence
+from paddle_infer.processing.prompt import EncodedPrompt
+
+T = TypeVar("T")
+
+
+class Request(ABC, Generic[T]):
+    """Owns some sequences, and turns their logits into an outcome. Only the stepping thread changes it."""
+
+    def __init__(self, prompt: EncodedPrompt, first_wanted: int, longest: int) -> None:
+        self.root = Sequence(prompt.token_ids[:], first_wanted, prompt.embeds, prompt.prefix_length, owner=self)
+        self.longest = longest  # The most tokens that one of its sequences can have in the cache.
+        self.sequences = {self.root}
+        self.outcome: T | Exception | None = None
+
+    def draws(self, sequence: Sequence, logits: Array, first_row: int) -> list[Draw]:
+        """The tokens to draw from the sequence's logits, which it may edit. They start at `first_row` of the step."""
+        return []
+
+    @abstractmethod
+    def advance(self, sequence: Sequence, logits: Array, drawn: list[int], scheduler: Scheduler) -> None:
+        """Takes the same logits, which it must not keep, and the tokens that were drawn."""
+
+    def finish(self, outcome: T | Exception, scheduler: Scheduler) -> None:
+        """Frees its blocks. Only the first outcome counts."""
+        for sequence in list(self.sequences):
+            self._drop(sequence, scheduler)
+        if self.outcome is None:
+            self.outcome = outcome
+
+    def _fork(self, parent: Sequence, scheduler: Scheduler) -> Sequence:
+        child = scheduler.fork(parent)
+        self.sequences.add(child)
+        return child
+
+    def _drop(self, sequence: Sequence, scheduler: Scheduler) -> None:
+        scheduler.remove(sequence)
+        self.sequences.remove(sequence)
+        sequence.owner = None  # Without the cycle, the outcome is freed as soon as the caller drops it.

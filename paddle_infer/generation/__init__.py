@@ -1,0 +1,1 @@
+"""How logits become tokens and results. Nothing here knows of caches or models."""

@@ -1,0 +1,1 @@
+"""Layers over packed tokens. Each owns its weights and calls one op."""

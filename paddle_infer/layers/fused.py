@@ -1,0 +1,37 @@
+"""What the fused layers have in common."""
+
+from abc import ABC, abstractmethod
+
+import paddle
+
+from paddle_infer.checkpoint.remap import Slot
+from paddle_infer.config import WeightFormat
+from paddle_infer.ops.backend import Backend
+
+
+class FusedLayer(paddle.nn.Layer, ABC):
+    """A layer whose weights are stored slot by slot, and then bound to its op."""
+
+    def __init__(self, backend: Backend, weight_format: WeightFormat, layers: int = 1) -> None:
+        super().__init__()
+        self.backend = backend
+        self.weights = backend.new_weights(weight_format, layers)
+
+    @abstractmethod
+    def slots(self) -> dict[str, Slot]:
+        """Every tensor that the layer can have. Norms and biases that stay empty are left out of it."""
+
+    @abstractmethod
+    def bind(self) -> None:
+        """Called once, after the weights are stored."""
+
+
+def matrix_slots(
+    name: str, parts: tuple[int, ...], inputs: int, layers: int = 1, gated: bool = False
+) -> dict[str, Slot]:
+    parts = parts * 2 if gated else parts
+    return {f"{name}.weight": Slot(parts, inputs, layers, gated), f"{name}.bias": Slot(parts, layers=layers)}
+
+
+def norm_slots(name: str, width: int, layers: int = 1) -> dict[str, Slot]:
+    return {f"{name}.{kind}": Slot((width,), layers=layers) for kind in ("weight", "bias")}

@@ -1,0 +1,55 @@
+"""Fills fused layers from a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from paddle_infer.checkpoint.remap import Remapped, Rule, Slot, check_tensors, remap
+from paddle_infer.checkpoint.tensors import Tensors
+from paddle_infer.errors import CheckpointError
+from paddle_infer.layers.fused import FusedLayer
+from paddle_infer.ops.backend import UnfitWeightsError
+from paddle_infer.progress import progress_bar
+
+
+def load_layers(layers: Mapping[str, FusedLayer], tensors: Tensors, rules: Sequence[Rule], ignored: str) -> None:
+    """A rule's target is a layer's name, a dot, and one of its slots."""
+    slots = {f"{name}.{key}": slot for name, layer in layers.items() for key, slot in layer.slots().items()}
+    check_tensors(tensors, rules, slots, ignored)
+
+    def size(target: str) -> int:
+        return sum(slots[target].parts) * (slots[target].inputs or 1)
+
+    # The largest tensors go first, while the packed weights do not yet take up their memory.
+    ordered = sorted(rules, key=lambda rule: -size(rule.target))
+    with progress_bar("Loading", sum(size(rule.target) * slots[rule.target].layers for rule in rules)) as advance:
+        for tensor in remap(tensors, ordered, slots):
+            name, _, key = tensor.target.partition(".")
+            _store(layers[name], key, slots[tensor.target], tensor)
+            advance(tensor.values.size)
+            del tensor  # Freed before the next one is read.
+    for layer in layers.values():
+        layer.bind()
+
+
+def _store(layer: FusedLayer, key: str, slot: Slot, tensor: Remapped) -> None:
+    if slot.inputs is None:
+        _check_finite(tensor)
+        layer.weights.store_vector(key, tensor.layer, tensor.values.astype(np.float32))
+        return
+    try:
+        layer.weights.store_matrix(key, tensor.layer, tensor.values, slot.gated)
+    except UnfitWeightsError:
+        _check_finite(tensor)
+        raise CheckpointError(
+            f"The tensor {' or '.join(tensor.keys)} has values too large for {layer.weights.weight_format}. "
+            "Load the model with bfloat16 or float32 weights."
+        ) from None
+
+
+def _check_finite(tensor: Remapped) -> None:
+    if not np.isfinite(tensor.values.astype(np.float32)).all():
+        raise CheckpointError(
+            f"The tensor {' or '.join(tensor.keys)} has non-finite values (NaN or infinity), so the logits "
+            "would not be finite. Use an undamaged copy of the checkpoint."
+        )

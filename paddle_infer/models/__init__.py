@@ -1,0 +1,1 @@
+"""Model families. Each is data: a config turned into a spec, and a table of keys."""

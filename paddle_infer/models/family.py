@@ -1,0 +1,47 @@
+"""What a family provides, and the pieces that families share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from paddle_infer.checkpoint.remap import Rule
+from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.tensors import Tensors
+from paddle_infer.config import Activation, DecoderSpec
+
+ACTIVATIONS: dict[str, Activation] = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """How to build a model from one checkpoint.
+
+    Rules fill the layers `stack` and `head`, and where the spec has them, `positions`, `project_in` and
+    `project_out`. The two vocabulary matrices are named apart, since they may be one.
+    """
+
+    spec: DecoderSpec
+    rules: list[Rule]
+    embedding_key: str
+    head_key: str
+    tied: bool
+    default_eos: tuple[int, ...]
+    ignored: str = r".*\.rotary_emb\.inv_freq"  # Keys of buffers that old checkpoints carry.
+
+
+Family = Callable[[Settings, Tensors], Blueprint]
+
+
+def optional_prefix(prefix: str, tensors: Tensors) -> str:
+    """A model that was saved without its head lacks the prefix of its keys."""
+    return prefix if any(key.startswith(prefix) for key in tensors.entries) else ""

@@ -1,0 +1,62 @@
+"""Llama and its like, such as SmolLM2, and Mistral, which adds a sliding window."""
+
+from dataclasses import replace
+
+from paddle_infer.checkpoint.remap import module
+from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.tensors import Tensors
+from paddle_infer.config import DecoderSpec, NormSpec, TransformerSpec
+from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix
+from paddle_infer.models.rotary import read_rotary
+
+_MISTRAL_DEFAULTS = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+
+
+def llama(config: Settings, tensors: Tensors) -> Blueprint:
+    config.forbid("sliding_window", "rope_interleaved", "layer_types")
+    width, heads = config.size("hidden_size", 4096), config.size("num_attention_heads", 32)
+    kv_heads = config.size("num_key_value_heads", heads)
+    config.quotient("num_key_value_heads", heads, kv_heads)
+    head_size = config.size("head_dim", width // heads)
+    rotary, context = read_rotary(config, head_size, config.size("max_position_embeddings", 2048))
+    transformer = TransformerSpec(
+        layers=config.size("num_hidden_layers", 32),
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        intermediate=config.size("intermediate_size", 11008),
+        activation=config.choice("hidden_act", "silu", ACTIVATIONS),
+        gated=True,
+        norm=NormSpec("rms", config.number("rms_norm_eps", 1e-6)),
+        rotary=rotary,
+    )
+    root = optional_prefix("model.", tensors)
+    layer = root + "layers.{}."
+    attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
+    rules = [
+        *module("stack.attention.norm", layer + "input_layernorm", bias=False),
+        *module("stack.attention.input", *(f"{layer}self_attn.{x}_proj" for x in "qkv"), bias=attention_bias),
+        *module("stack.attention.output", layer + "self_attn.o_proj", bias=attention_bias),
+        *module("stack.feed_forward.norm", layer + "post_attention_layernorm", bias=False),
+        *module("stack.feed_forward.input", layer + "mlp.gate_proj", layer + "mlp.up_proj", bias=mlp_bias),
+        *module("stack.feed_forward.output", layer + "mlp.down_proj", bias=mlp_bias),
+        *module("head.norm", root + "norm", bias=False),
+    ]
+    return Blueprint(
+        DecoderSpec(transformer, config.size("vocab_size", 32000), context, width),
+        rules,
+        embedding_key=root + "embed_tokens.weight",
+        head_key="lm_head.weight",
+        tied=config.flag("tie_word_embeddings", False),
+        default_eos=(2,),
+    )
+
+
+def mistral(config: Settings, tensors: Tensors) -> Blueprint:
+    plain = llama(Settings(_MISTRAL_DEFAULTS | config.values | {"sliding_window": None}), tensors)
+    if config.is_null("sliding_window"):
+        return plain
+    stack = plain.spec.transformer
+    windowed = replace(stack, windows=(config.size("sliding_window", 4096),) * stack.layers)
+    return replace(plain, spec=replace(plain.spec, transformer=windowed))

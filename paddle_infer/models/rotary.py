@@ -1,0 +1,109 @@
+"""Rotary frequencies from a config, in the spellings of Transformers 4 and 5."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from paddle_infer.batch import Array
+from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.config import RotarySpec
+
+
+@dataclass(frozen=True)
+class _Rope:
+    frequencies: Array
+    theta: float
+    context: int
+    original_context: int
+    scale: float = 1.0
+
+
+def read_rotary(
+    config: Settings, head_size: int, context: int, fraction: float | None = None
+) -> tuple[RotarySpec, int]:
+    """Returns the spec, and the context length within which it is exact.
+
+    `fraction` is the family's default share of a head to rotate; None if it always rotates all of it.
+    """
+    rope = config.section(config.spelling("rope_scaling", "rope_parameters"))
+    if config.values.get("rope_scaling") == {}:
+        rope = config.section("rope_parameters")
+
+    def holder(key: str) -> Settings:
+        return rope if key in rope.values else config
+
+    share = holder("partial_rotary_factor").number("partial_rotary_factor", fraction or 1.0)
+    size = int(head_size * share + 1e-9)
+    if size % 2 or not 0 < size <= head_size or (fraction is None and share != 1):
+        expected = "1" if fraction is None and share != 1 else f"an even number of a head's {head_size} elements"
+        holder("partial_rotary_factor").refuse("partial_rotary_factor", expected)
+    theta = holder("rope_theta").number("rope_theta", 10000.0)
+    # In float32, as the reference computes them: at long positions the last bit of a frequency shows.
+    powers = np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    original = config.size("original_max_position_embeddings", rope.size("original_max_position_embeddings", context))
+    scaling = rope.choice(rope.spelling("rope_type", "type"), "default", _SCALINGS)
+    scaled = scaling(_Rope(1 / powers, theta, context, original), rope)
+    return RotarySpec(tuple(scaled.frequencies.astype(np.float32).tolist()), scaled.scale), scaled.context
+
+
+def _linear(rope: _Rope, options: Settings) -> _Rope:
+    return replace(rope, frequencies=rope.frequencies / options.number("factor"))
+
+
+def _blend(rope: _Rope, factor: float, stretched_share: Array) -> _Rope:
+    share = np.clip(stretched_share, 0, 1)
+    return replace(rope, frequencies=rope.frequencies / factor * share + rope.frequencies * (1 - share))
+
+
+def _llama3(rope: _Rope, options: Settings) -> _Rope:
+    low, high = options.number("low_freq_factor"), options.number("high_freq_factor")
+    turns = rope.original_context * rope.frequencies / (2 * math.pi)
+    return _blend(rope, options.number("factor"), (high - turns) / max(high - low, 1e-9))
+
+
+def _yarn(rope: _Rope, options: Settings) -> _Rope:
+    factor = options.number("factor", rope.context / rope.original_context)
+    count = len(rope.frequencies)
+
+    def index_with_turns(turns: float) -> float:
+        return count * math.log(rope.original_context / (2 * math.pi * turns)) / math.log(rope.theta)
+
+    def magnitude(slope: float) -> float:
+        return 1 + 0.1 * slope * math.log(max(factor, 1))
+
+    low, high = (
+        index_with_turns(options.number("beta_fast", 32)),
+        index_with_turns(options.number("beta_slow", 1)),
+    )
+    if options.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * count - 1)
+    scale = magnitude(1)
+    if options.values.get("mscale") and options.values.get("mscale_all_dim"):
+        scale = magnitude(options.number("mscale")) / magnitude(options.number("mscale_all_dim"))
+    blended = _blend(rope, factor, (np.arange(count, dtype=np.float32) - low) / (high - low or 0.001))
+    return replace(blended, scale=options.number("attention_factor", scale))
+
+
+def _longrope(rope: _Rope, options: Settings) -> _Rope:
+    """Past the original context every frequency changes, which would make the cached keys wrong."""
+    factors = options.values.get("short_factor")
+    count = len(rope.frequencies)
+    if not (isinstance(factors, list) and len(factors) == count and all(type(f) in (int, float) for f in factors)):
+        options.refuse("short_factor", f"a list of {count} numbers")
+    factor = max(1.0, options.number("factor", rope.context / rope.original_context))
+    scale = options.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(rope.original_context)))
+    frequencies = rope.frequencies / np.array(factors, np.float32)
+    return replace(rope, frequencies=frequencies, scale=scale, context=min(rope.context, rope.original_context))
+
+
+_SCALINGS: dict[str, Callable[[_Rope, Settings], _Rope]] = {
+    "default": lambda rope, _: rope,
+    "dynamic": lambda rope, _: rope,  # It changes nothing within max_position_embeddings.
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

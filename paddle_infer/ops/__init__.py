@@ -1,0 +1,1 @@
+"""One typed op set, and the backends that implement it."""

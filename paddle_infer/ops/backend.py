@@ -1,0 +1,67 @@
+"""The op set. A backend binds each op to its weights once, so that a step pays only for the call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import paddle
+from paddle import Tensor
+
+from paddle_infer.batch import Array, Draw, Step
+from paddle_infer.config import CacheSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.errors import CheckpointError
+
+EmbedOp = Callable[[Tensor, Tensor | None], Tensor]
+LinearOp = Callable[[Tensor], Tensor]
+TransformerOp = Callable[[Tensor, Step[Tensor], Tensor], Tensor]
+
+
+class UnfitWeightsError(CheckpointError):
+    """A matrix has values that its format cannot hold."""
+
+
+class Weights(paddle.nn.Layer, ABC):
+    """The named matrices and vectors of `layers` like layers, in a backend's own layout."""
+
+    def __init__(self, weight_format: WeightFormat, layers: int) -> None:
+        super().__init__()
+        self.weight_format = weight_format
+        self.layers = layers
+
+    @abstractmethod
+    def store_matrix(self, name: str, layer: int, values: Array, gated: bool = False) -> None:
+        """Takes [outputs, inputs] floats. Raises UnfitWeightsError unless all are finite in the format."""
+
+    @abstractmethod
+    def store_vector(self, name: str, layer: int, values: Array) -> None:
+        """Takes float32 or int32 values, and keeps their type."""
+
+    def size_in_bytes(self) -> int:
+        return sum(int(tensor.size) * tensor.element_size() for tensor in self.buffers())
+
+
+class Backend(Protocol):
+    """Activations are float32 `[tokens, width]` on every backend."""
+
+    name: str
+    instruction_set: str | None
+    place: paddle.base.core.Place
+
+    def use_threads(self, threads: int) -> None:
+        """Applies to the ops that the calling thread runs next."""
+
+    def new_weights(self, weight_format: WeightFormat, layers: int = 1) -> Weights: ...
+
+    def cache_spec(self, spec: TransformerSpec, dtype: str) -> CacheSpec: ...
+
+    def embed(self, spec: LinearSpec, weights: Weights) -> EmbedOp:
+        """(ids, overrides) -> the rows of `matrix.weight`. The id -1 - n takes row n of the overrides."""
+
+    def linear(self, spec: LinearSpec, weights: Weights) -> LinearOp:
+        """Reads `matrix.weight` and, if they are there, `matrix.bias`, `norm.weight` and `norm.bias`."""
+
+    def transformer(self, spec: TransformerSpec, weights: Weights) -> TransformerOp:
+        """(hidden, step, cache) -> the step's wanted rows after all layers. Updates the cache in place."""
+
+    def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
+        """A token for each draw, or -1 if its row is not finite. Filters keep all tokens that tie at their edge."""

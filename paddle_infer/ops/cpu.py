@@ -1,0 +1,137 @@
+"""The op set on the native CPU ops."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_infer.batch import BLOCK_TOKENS, Array, Draw, Step
+from paddle_infer.config import CacheSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.ops.backend import EmbedOp, LinearOp, TransformerOp, UnfitWeightsError, Weights
+from paddle_infer.ops.host import CPU, as_tensor, lazy_zeros
+from paddle_infer.ops.library import load_library
+
+# These mirror custom_ops/cpu/layout.h; the ops refuse any other shape.
+_TILE = 32
+_TILE_BYTES = {"float32": 4096, "float16": 2048, "bfloat16": 2048, "int8": 1088, "int4": 576}
+_HEAD_ALIGNMENT = 16
+
+_run_op = paddle._C_ops._run_custom_op
+
+
+def _options(**values: object) -> str:
+    return " ".join(f"{key}={int(value) if isinstance(value, bool) else value}" for key, value in values.items())
+
+
+class PackedWeights(Weights):
+    """One tensor for each name, stacked over the layers: an op call costs time for each tensor passed."""
+
+    def __init__(self, weight_format: WeightFormat, layers: int) -> None:
+        super().__init__(weight_format, layers)
+        self._arrays: dict[str, Array] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def store_matrix(self, name: str, layer: int, values: Array, gated: bool = False) -> None:
+        halves = 2 if gated else 1
+        outputs, inputs = values.shape[0] // halves, values.shape[1]
+        shape = (halves * -(-outputs // _TILE), -(-inputs // _TILE), _TILE_BYTES[self.weight_format])
+        packed = as_tensor(self._stacked(name, shape, np.dtype(np.uint8))[layer : layer + 1])
+        values = np.ascontiguousarray(values)
+        # Paddle reads uint16 as bfloat16.
+        source = as_tensor(values.view(np.uint16) if values.dtype == ml_dtypes.bfloat16 else values)
+        options = _options(format=self.weight_format, outputs=outputs, inputs=inputs, gated=gated)
+        if not _run_op("paddle_infer_pack", source, packed, options)[0].item():
+            raise UnfitWeightsError
+
+    def store_vector(self, name: str, layer: int, values: Array) -> None:
+        self._stacked(name, values.shape, values.dtype)[layer] = values
+
+    def _stacked(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        if name not in self._arrays:
+            self._arrays[name] = lazy_zeros((self.layers, *shape), dtype)
+            self.add_tensor(name, self._arrays[name])
+        return self._arrays[name]
+
+    def add_tensor(self, name: str, values: Array) -> None:
+        self.tensors[name] = as_tensor(values)
+        self.register_buffer(name.replace(".", "_"), self.tensors[name])
+
+
+def _bind(weights: Weights, only: str | None = None, **options: object) -> tuple[list[Tensor], str]:
+    """The last two arguments of every op."""
+    assert isinstance(weights, PackedWeights)
+    names = [only] if only else list(weights.tensors)
+    text = _options(format=weights.weight_format, **options, tensors=",".join(names))
+    return [weights.tensors[name] for name in names], text
+
+
+class CpuBackend:
+    name = "cpu"
+    place = CPU
+
+    def __init__(self) -> None:
+        self._library = load_library()
+        self.instruction_set: str | None = self._library.paddle_infer_instruction_set().decode()
+
+    def use_threads(self, threads: int) -> None:
+        self._library.paddle_infer_set_threads(threads)
+
+    def new_weights(self, weight_format: WeightFormat, layers: int = 1) -> Weights:
+        return PackedWeights(weight_format, layers)
+
+    def cache_spec(self, spec: TransformerSpec, dtype: str) -> CacheSpec:
+        padded_size = spec.head_size + -spec.head_size % _HEAD_ALIGNMENT
+        return CacheSpec(spec.layers, (spec.kv_heads, 2, BLOCK_TOKENS * padded_size), dtype)
+
+    def embed(self, spec: LinearSpec, weights: Weights) -> EmbedOp:
+        bound = _bind(weights, only="matrix.weight", outputs=spec.outputs, inputs=spec.inputs)
+        return lambda ids, overrides: _run_op("paddle_infer_embed", ids, overrides, *bound)[0]
+
+    def linear(self, spec: LinearSpec, weights: Weights) -> LinearOp:
+        bound = _bind(
+            weights,
+            outputs=spec.outputs,
+            inputs=spec.inputs,
+            gated=spec.gated,
+            activation=spec.activation,
+            norm=spec.norm.kind,
+            epsilon=spec.norm.epsilon,
+        )
+        return lambda hidden: _run_op("paddle_infer_linear", hidden, *bound)[0]
+
+    def transformer(self, spec: TransformerSpec, weights: Weights) -> TransformerOp:
+        assert isinstance(weights, PackedWeights)
+        layers = range(spec.layers)
+        weights.add_tensor("attention_scales", np.array([spec.attention_scale(n) for n in layers], np.float32))
+        weights.add_tensor("windows", np.array([spec.window(n) for n in layers], np.int32))
+        if spec.rotary:
+            weights.add_tensor("rotary_frequencies", np.array(spec.rotary.frequencies, np.float32))
+        bound = _bind(
+            weights,
+            layers=spec.layers,
+            width=spec.width,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            intermediate=spec.intermediate,
+            activation=spec.activation,
+            gated=spec.gated,
+            norm=spec.norm.kind,
+            epsilon=spec.norm.epsilon,
+            parallel_residual=spec.parallel_residual,
+            rotary_scale=spec.rotary.scale if spec.rotary else 1,
+            soft_cap=spec.soft_cap,
+        )
+
+        def run(hidden: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
+            layout = (step.positions, step.offsets, step.past_lengths, step.prefix_lengths, step.block_tables)
+            return _run_op("paddle_infer_transformer", hidden, *layout, step.wanted_rows, cache, *bound)[0]
+
+        return run
+
+    def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
+        tokens = _run_op("paddle_infer_sample", as_tensor(logits), as_tensor(np.array(draws, np.float64)))[0]
+        drawn: list[int] = tokens.numpy().tolist()
+        return drawn

@@ -1,0 +1,41 @@
+"""Host memory that NumPy and Paddle share without copies."""
+
+import contextlib
+import math
+import mmap
+
+import numpy as np
+import paddle
+from numpy.typing import DTypeLike
+
+from paddle_infer.batch import Array
+
+CPU = paddle.CPUPlace()
+
+_HUGE_PAGE = 2 << 20
+_Tensor = paddle.base.core.eager.Tensor
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An aligned array that takes up memory only where it is written, in huge pages if there are any."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else 64
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        memory = np.zeros(size + alignment, np.uint8)
+    else:
+        mapping = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # A kernel without huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        memory = np.frombuffer(mapping, np.uint8)
+    start = -memory.ctypes.data % alignment
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def as_tensor(array: Array, place: paddle.base.core.Place = CPU) -> paddle.Tensor:
+    """On the CPU the tensor shares the contiguous array's memory, and keeps it alive."""
+    return _Tensor(array, place, False, place is CPU)
+
+
+def as_array(tensor: paddle.Tensor) -> Array:
+    """On the CPU the array shares the tensor's memory."""
+    return np.from_dlpack(tensor) if tensor.place.is_cpu_place() else tensor.numpy()

@@ -1,0 +1,46 @@
+"""Loads the native op library that was built at install time."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import paddle
+
+from paddle_infer.errors import BackendError
+
+_FOLDER = Path(__file__).parent
+_STEM = "libpaddle_infer_ops-"
+
+
+class MissingLibraryError(BackendError):
+    """There is no library that this Paddle can load."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"{cause}. To build them, install a C++17 compiler (g++ 11 or later) and reinstall paddle-infer with "
+            "`pip install --force-reinstall --no-deps --no-cache-dir`."
+        )
+
+
+@functools.cache
+def load_library() -> ctypes.CDLL:
+    """Registers the ops with Paddle, and returns the library's C functions."""
+    # Paddle has no stable C++ interface, so the file's name says which release it was built against.
+    path = _FOLDER / f"{_STEM}{paddle.__version__}.so"
+    if not path.exists():
+        others = [other.stem.removeprefix(_STEM) for other in _FOLDER.glob(f"{_STEM}*.so")]
+        raise MissingLibraryError(
+            f"The native ops were built for Paddle {', '.join(others)}, but this is Paddle {paddle.__version__}"
+            if others
+            else "The native ops were not built when paddle-infer was installed"
+        )
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise MissingLibraryError(f"The native ops do not load on this machine ({error})") from None
+    for name in ("startup_error", "instruction_set", "supported_instruction_sets"):
+        getattr(library, f"paddle_infer_{name}").restype = ctypes.c_char_p
+    if message := library.paddle_infer_startup_error():
+        raise BackendError(message.decode(errors="replace"))
+    paddle.base.core.load_op_meta_info_and_register_op(str(path))
+    return library

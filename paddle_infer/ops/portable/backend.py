@@ -1,0 +1,67 @@
+"""Binds the portable ops to their weights."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_infer.batch import BLOCK_TOKENS, Array, Draw
+from paddle_infer.config import CacheSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.ops.backend import EmbedOp, LinearOp, TransformerOp, Weights
+from paddle_infer.ops.host import CPU
+from paddle_infer.ops.portable.dense import activate, normalize, project
+from paddle_infer.ops.portable.sampling import draw_token
+from paddle_infer.ops.portable.transformer import run_transformer
+from paddle_infer.ops.portable.weights import PlainWeights
+
+
+class PortableBackend:
+    """Runs on the device that `paddle.set_device` has chosen."""
+
+    name = "portable"
+    instruction_set: str | None = None
+
+    def __init__(self) -> None:
+        self.place = CPU if paddle.get_device() == "cpu" else paddle.framework._current_expected_place()
+
+    def use_threads(self, threads: int) -> None:
+        paddle.base.core.set_num_threads(threads)
+
+    def new_weights(self, weight_format: WeightFormat, layers: int = 1) -> Weights:
+        return PlainWeights(weight_format, layers, self.place)
+
+    def cache_spec(self, spec: TransformerSpec, dtype: str) -> CacheSpec:
+        # Always float32, since Paddle's CPU build cannot gather 16-bit floats.
+        return CacheSpec(spec.layers, (BLOCK_TOKENS, 2 * spec.kv_heads * spec.head_size), "float32")
+
+    def embed(self, spec: LinearSpec, weights: Weights) -> EmbedOp:
+        assert isinstance(weights, PlainWeights)
+
+        def run(ids: Tensor, overrides: Tensor | None) -> Tensor:
+            rows = weights.matrix("matrix.weight", rows=paddle.clip(ids, min=0))
+            if overrides is None:
+                return rows
+            given = paddle.gather(overrides, paddle.clip(-1 - ids, min=0))
+            return paddle.where((ids < 0).unsqueeze(1).tile([1, spec.inputs]), given, rows)
+
+        return run
+
+    def linear(self, spec: LinearSpec, weights: Weights) -> LinearOp:
+        assert isinstance(weights, PlainWeights)
+
+        def run(hidden: Tensor) -> Tensor:
+            normed = normalize(hidden, spec.norm, weights, "norm")
+            return activate(project(normed, weights, "matrix"), spec.activation, spec.gated)
+
+        return run
+
+    def transformer(self, spec: TransformerSpec, weights: Weights) -> TransformerOp:
+        assert isinstance(weights, PlainWeights)
+        if spec.rotary:
+            weights.store_vector("rotary_frequencies", 0, np.array(spec.rotary.frequencies, np.float32))
+        return functools.partial(run_transformer, spec, weights)
+
+    def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
+        return [draw_token(logits[draw.row], draw) for draw in draws]

@@ -1,0 +1,98 @@
+"""A checkpoint's tokenizer, from whichever files it has."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.files import TOKENIZER_FILES, parse_json, read_bytes
+from paddle_infer.processing.sentencepiece_model import from_sentencepiece
+from paddle_infer.processing.tokenizer_settings import TokenizerSettings
+
+
+class Tokenizer:
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.files = files
+        settings = TokenizerSettings(files)
+        if "tokenizer.json" in files:
+            self._model = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode("utf-8-sig"))
+            self._model.no_truncation()
+            self._model.no_padding()
+        elif "tokenizer.model" in files:
+            self._model = from_sentencepiece(files["tokenizer.model"], settings)
+        else:
+            self._model = _from_vocab_and_merges(files, settings)
+        known = {token.content for token in self._model.get_added_tokens_decoder().values()}
+        self._model.add_tokens([token for token in settings.added_tokens() if token.content not in known])
+        self.special_tokens = settings.special_tokens()
+        self.chat_template = settings.chat_template()
+        if "tokenizer.json" not in files:
+            self._frame_with_bos_and_eos(settings)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The text is not valid Unicode at character {error.start}. Decode its source as UTF-8."
+            ) from None
+        ids: list[int] = self._model.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without BOS, and without the space that some tokenizers put at the start of a text."""
+        # A control character joins with nothing, so what follows it is tokenized as it is within a text.
+        anchor = self.encode("\x01", add_special_tokens=False)
+        if len(anchor) > 1 and (ids := self.encode("\x01" + text, add_special_tokens=False))[: len(anchor)] == anchor:
+            return ids[len(anchor) :]
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens, and ids that the embedding has but the tokenizer lacks, give no text."""
+        text: str = self._model.decode(token_ids, skip_special_tokens=True)
+        return text
+
+    def _frame_with_bos_and_eos(self, settings: TokenizerSettings) -> None:
+        added = {
+            role: self.special_tokens[role] for role in ("bos_token", "eos_token") if settings.values.get(f"add_{role}")
+        }
+        self._model.post_processor = processors.TemplateProcessing(
+            single=[part for part in ("bos_token", "$A", "eos_token") if part in added or part == "$A"],
+            special_tokens=[
+                {"id": role, "ids": [self._model.token_to_id(token)], "tokens": [token]}
+                for role, token in added.items()
+            ],
+        )
+
+
+def _from_vocab_and_merges(files: Mapping[str, bytes], settings: TokenizerSettings) -> tokenizers.Tokenizer:
+    lines = files["merges.txt"].decode("utf-8-sig").splitlines()
+    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    model = tokenizers.Tokenizer(models.BPE(parse_json(files["vocab.json"], "vocab.json"), merges))
+    model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.values.get("add_prefix_space")))
+    model.decoder = decoders.ByteLevel()
+    settings.set_defaults(**dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"))
+    return model
+
+
+def load_tokenizer(folder: Path) -> Tokenizer | None:
+    """None if the folder has no tokenizer."""
+    files = {name: read_bytes(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
+    if "tokenizer.json" in files:
+        files = {name: files[name] for name in files if name not in ("vocab.json", "merges.txt", "tokenizer.model")}
+    elif "tokenizer.model" not in files:
+        absent = [name for name in ("vocab.json", "merges.txt") if name not in files]
+        if len(absent) == 2:
+            return None
+        if absent:
+            raise CheckpointError(f"{folder / absent[0]} is missing. Copy all of the tokenizer's files.")
+    try:
+        return Tokenizer(files)
+    except CheckpointError:
+        raise
+    except Exception as error:  # The tokenizer libraries raise plain exceptions.
+        raise CheckpointError(
+            f"The tokenizer in {folder} ({', '.join(files)}) is cut off or damaged: {error}. Download or copy it again."
+        ) from None

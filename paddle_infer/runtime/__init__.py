@@ -1,0 +1,1 @@
+"""Runs steps, on a loaded model or on an exported program, and writes exports."""

@@ -1,0 +1,21 @@
+"""Runs a model that was loaded from a checkpoint."""
+
+from pathlib import Path
+
+from paddle import Tensor
+
+from paddle_infer.batch import Step
+from paddle_infer.config import WeightFormat
+from paddle_infer.models.loader import load_model
+from paddle_infer.ops.backend import Backend
+from paddle_infer.runtime.runner import Runner
+
+
+class DynamicRunner(Runner):
+    def __init__(self, folder: Path, backend: Backend, weight_format: WeightFormat | None, threads: int) -> None:
+        backend.use_threads(threads)
+        self.model, card = load_model(folder, backend, weight_format)
+        super().__init__(card, backend, threads)
+
+    def _forward(self, step: Step[Tensor], cache: Tensor) -> Tensor:
+        return self.model.forward(step, cache)

@@ -1,0 +1,110 @@
+"""Writes an exported folder: beside its destination first, and in place only once it has been checked."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from paddle_infer.batch import BLOCK_TOKENS, Array, Run
+from paddle_infer.errors import CheckpointError, ExportError
+from paddle_infer.progress import progress_bar
+from paddle_infer.runtime.dynamic import DynamicRunner
+from paddle_infer.runtime.manifest import (
+    MANIFEST_FILE,
+    PROGRAM_STEM,
+    is_export,
+    read_manifest,
+    write_manifest,
+)
+from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.runtime.program import save_program
+from paddle_infer.runtime.runner import Runner
+
+# Relative to the largest logit. Both sides run the same kernels, so only a fault comes near it.
+_TOLERANCE = 1e-4
+
+
+def check_destination(folder: str | os.PathLike[str]) -> Path:
+    """Only nothing, an empty folder, or an export that holds no other files may be replaced."""
+    path = Path(folder).expanduser().resolve()
+    if not path.exists():
+        return path
+    if path == Path.cwd():
+        raise ExportError("An export replaces its folder, so it cannot be the current one. Name a new folder.")
+    if not path.is_dir() or (any(path.iterdir()) and not is_export(path)):
+        raise ExportError(f"{path} exists and is not an export, so it is left alone. Name a new or empty folder.")
+    if is_export(path):
+        try:
+            own_files = {MANIFEST_FILE, *read_manifest(path).file_sizes}
+        except CheckpointError as error:
+            raise ExportError(f"{path} is left alone, as its manifest cannot be read. Name a new folder.") from error
+        if others := sorted({file.name for file in path.iterdir()} - own_files):
+            raise ExportError(
+                f"{path} holds {', '.join(others)}, which a new export would delete. Move it, or name a new folder."
+            )
+    return path
+
+
+def export_model(runner: DynamicRunner, tokenizer_files: Mapping[str, bytes], folder: str | os.PathLike[str]) -> None:
+    try:
+        destination = check_destination(folder)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        workspace = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", dir=destination.parent))
+        fresh, previous = workspace / "new", workspace / "previous"
+        try:
+            with progress_bar("Exporting", None):
+                _write(runner, tokenizer_files, fresh)
+                _verify(runner, fresh)
+            if check_destination(destination).exists():
+                destination.rename(previous)
+            fresh.rename(destination)
+        finally:
+            if previous.exists() and not destination.exists():
+                previous.rename(destination)
+            shutil.rmtree(workspace, ignore_errors=True)
+    except OSError as error:
+        raise ExportError(
+            f"Cannot write {folder}: {error.strerror or error}. Check the path, its permissions and the free space."
+        ) from error
+
+
+def _write(runner: DynamicRunner, tokenizer_files: Mapping[str, bytes], folder: Path) -> None:
+    folder.mkdir()
+    free = shutil.disk_usage(folder).free
+    if free < runner.card.weight_bytes:
+        raise ExportError(f"The export needs {runner.card.weight_bytes} bytes, but {free} are free. Make room.")
+    save_program(runner.model, runner.card, folder / PROGRAM_STEM)
+    for name, content in tokenizer_files.items():
+        (folder / name).write_bytes(content)
+    write_manifest(folder, runner.card)
+    for file in folder.iterdir():
+        with file.open("rb") as written:
+            os.fsync(written.fileno())
+
+
+def _verify(runner: DynamicRunner, folder: Path) -> None:
+    try:
+        actual = _probe(PredictorRunner(folder, runner.threads))
+    except CheckpointError as error:
+        raise ExportError("The export does not load, so it was not kept. Check the free disk space.") from error
+    expected = _probe(runner)
+    difference = np.abs(actual - expected).max()
+    if not difference <= _TOLERANCE * np.abs(expected).max():
+        raise ExportError(
+            f"The export's logits differ from the model's by {difference:.3g}, so it was not kept. "
+            "Try other weights or another backend, and please report this."
+        )
+
+
+def _probe(runner: Runner) -> Array:
+    """A ragged prefill that crosses a block and takes embeddings, and a second step that needs its cache."""
+    card = runner.card
+    random = np.random.default_rng(0)
+    long = random.integers(card.vocab_size, size=min(BLOCK_TOKENS + 3, card.context_length - 1)).tolist()
+    embeds = random.normal(0, 0.05, (1, card.embedding_width)).astype(np.float32)
+    cache = runner.new_cache(3)
+    first = runner.run([Run(long, 0, [2, 0], 1), Run([-1], 0, [1], 1, embeds)], cache).copy()
+    return np.concatenate([first, runner.run([Run(long[:1], 1, [1], 1), Run(long[:1], len(long), [2, 0], 1)], cache)])

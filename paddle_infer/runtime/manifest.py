@@ -1,0 +1,72 @@
+"""The file that marks a folder as an export and describes it."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import paddle
+
+from paddle_infer.batch import BLOCK_TOKENS
+from paddle_infer.config import CacheSpec, ModelCard
+from paddle_infer.errors import CheckpointError
+from paddle_infer.files import read_json
+from paddle_infer.version import __version__
+
+MANIFEST_FILE = "paddle_infer.json"
+PROGRAM_STEM = "model"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    card: ModelCard
+    file_sizes: dict[str, int]
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).exists()
+
+
+def write_manifest(folder: Path, card: ModelCard) -> None:
+    """Lists every file that is in the folder by now."""
+    content = {
+        "format_version": FORMAT_VERSION,
+        "written_by": {"paddle-infer": __version__, "paddle": paddle.__version__},
+        "block_tokens": BLOCK_TOKENS,
+        "model": asdict(card),
+        "files": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
+    }
+    (folder / MANIFEST_FILE).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    content = read_json(path)
+    version = content.get("format_version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} is an export of format version {version}, newer than the version {FORMAT_VERSION} that this "
+            "release reads. Upgrade paddle-infer, or export the model again with this release."
+        )
+    try:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"format_version is {version!r}")
+        model, cache = content["model"], content["model"]["cache"]
+        cache_spec = CacheSpec(int(cache["layers"]), tuple(cache["block_shape"]), cache["dtype"])
+        card = ModelCard(**model | {"cache": cache_spec, "eos_token_ids": tuple(model["eos_token_ids"])})
+        return Manifest(card, dict(content["files"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} is damaged ({error!r}). Export the model again.") from None
+
+
+def check_files(folder: Path, manifest: Manifest) -> None:
+    for name, size in manifest.file_sizes.items():
+        file = folder / name
+        if not file.is_file():
+            raise CheckpointError(f"{file} is missing. Copy the whole exported folder, or export the model again.")
+        # The tokenizer's files are text, which their readers check and which users may edit.
+        if file.stem == PROGRAM_STEM and file.stat().st_size != size:
+            raise CheckpointError(
+                f"{file} is cut off or changed: it has {file.stat().st_size} bytes, not {size}. "
+                "Copy the exported folder again, or export the model again."
+            )

@@ -1,0 +1,50 @@
+"""Runs an exported folder on Paddle Inference."""
+
+from pathlib import Path
+
+from paddle import Tensor, inference
+
+from paddle_infer.batch import Step
+from paddle_infer.errors import BackendError, CheckpointError, RequestError
+from paddle_infer.ops.host import CPU
+from paddle_infer.ops.library import MissingLibraryError
+from paddle_infer.ops.selection import select_backend
+from paddle_infer.runtime.manifest import PROGRAM_STEM, check_files, read_manifest
+from paddle_infer.runtime.runner import Runner
+
+
+class PredictorRunner(Runner):
+    def __init__(self, folder: Path, threads: int, weights: str = "auto", backend: str = "auto") -> None:
+        manifest = read_manifest(folder)
+        card = manifest.card
+        for option, asked, fixed in (("weights", weights, card.weights), ("backend", backend, card.backend)):
+            if asked not in ("auto", fixed):
+                raise RequestError(
+                    f"{folder} was exported with {option} '{fixed}', so it cannot run with '{asked}'. "
+                    f"Leave {option} at 'auto', or export the checkpoint again."
+                )
+        check_files(folder, manifest)
+        try:
+            super().__init__(card, select_backend(card.backend), threads)
+        except MissingLibraryError as error:
+            raise BackendError(
+                f"{folder} needs the native ops; an export with the backend 'portable' would not. {error}"
+            ) from None
+        try:
+            self._predictor = inference.create_predictor(self._config(folder))
+        except Exception as error:  # Paddle raises many kinds, with a C++ trace in the text.
+            raise CheckpointError(f"Paddle Inference cannot load {folder}. Export the model again.") from error
+
+    def _config(self, folder: Path) -> inference.Config:
+        config = inference.Config(str(folder / f"{PROGRAM_STEM}.json"), str(folder / f"{PROGRAM_STEM}.pdiparams"))
+        config.disable_glog_info()
+        # The program is fused already, and a pass could turn the cache's in-place update into a copy.
+        config.switch_ir_optim(False)
+        config.disable_onednn()
+        config.set_cpu_math_library_num_threads(self.threads if self.backend.name == "portable" else 1)
+        if self.backend.place is not CPU:
+            config.enable_use_gpu(0, self.backend.place.get_device_id())
+        return config
+
+    def _forward(self, step: Step[Tensor], cache: Tensor) -> Tensor:
+        return self._predictor.run([*step, cache])[0]

@@ -1,0 +1,33 @@
+"""What the engine sees of a model. Loaded and exported models differ only in `_forward`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from paddle import Tensor
+
+from paddle_infer.batch import Array, Run, Step, pack_step
+from paddle_infer.config import ModelCard
+from paddle_infer.layers.cache import KVCache, block_bytes
+from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.host import as_array, as_tensor
+
+
+class Runner(ABC):
+    def __init__(self, card: ModelCard, backend: Backend, threads: int) -> None:
+        self.card = card
+        self.backend = backend
+        self.threads = threads
+        self.block_bytes = block_bytes(card.cache)
+
+    def new_cache(self, blocks: int) -> KVCache:
+        return KVCache(self.card.cache, blocks, self.backend.place)
+
+    def run(self, runs: Sequence[Run], cache: KVCache) -> Array:
+        """Returns float32 logits for the runs' wanted tokens, in order. The next step may overwrite them."""
+        place = self.backend.place
+        step = Step(*[as_tensor(array, place) for array in pack_step(runs, self.card.embedding_width)])
+        self.backend.use_threads(self.threads)
+        return as_array(self._forward(step, cache.tensor))
+
+    @abstractmethod
+    def _forward(self, step: Step[Tensor], cache: Tensor) -> Tensor: ...
