@@ -89,9 +89,7 @@ def _choose(flag: str, value: str, known: Collection[str]) -> list[str]:
 def _plan(models: list[Model], precisions: list[str], engines: list[str], measurements: list[str]) -> Plan:
     plan: Plan = {}
     for model in models:
-        if not set(measurements) & set(model.workloads) and not (
-            model.is_trained and QUALITY in measurements
-        ):
+        if not set(measurements) & set(model.workloads) and not (model.is_trained and QUALITY in measurements):
             continue
         for precision in precisions:
             contenders = [each for each in CONTENDERS[precision] if each.engine.name in engines]

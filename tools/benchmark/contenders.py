@@ -33,9 +33,7 @@ LLAMACPP = Engine(
     "to_gguf",
     unsupported={"opt-125m": "llama.cpp has no OPT architecture"},
 )
-ENGINES = {
-    engine.name: engine for engine in (DYNAMIC, EXPORTED, TRANSFORMERS, CTRANSLATE2, OPENVINO, LLAMACPP)
-}
+ENGINES = {engine.name: engine for engine in (DYNAMIC, EXPORTED, TRANSFORMERS, CTRANSLATE2, OPENVINO, LLAMACPP)}
 
 
 @dataclass(frozen=True)

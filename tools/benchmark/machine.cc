@@ -132,9 +132,9 @@ double Bandwidth(int threads) {
   madvise(buffer, kBytes, MADV_HUGEPAGE);
   std::memset(buffer, 1, kBytes);
   const size_t vectors = kBytes / kVectorBytes;
-  const double best = std::max({ReadBytesPerSecond<1>(threads, buffer, vectors),
-                                ReadBytesPerSecond<2>(threads, buffer, vectors),
-                                ReadBytesPerSecond<4>(threads, buffer, vectors)});
+  const double best =
+      std::max({ReadBytesPerSecond<1>(threads, buffer, vectors), ReadBytesPerSecond<2>(threads, buffer, vectors),
+                ReadBytesPerSecond<4>(threads, buffer, vectors)});
   std::free(buffer);
   return best;
 }
@@ -163,7 +163,7 @@ int main(int argc, char** argv) {
   }
   const auto multiply_add = [](Floats sum, Floats a, Floats b) { return sum + a * b; };
   const auto dot_int8 = [](Ints sum, Ints a, Ints b) { return DotInt8(sum, a, b); };
-  std::printf("{\"bandwidth\": %.4g, \"float32\": %.4g, \"bfloat16\": %.4g, \"int8\": %.4g}\n",
-              Bandwidth(threads), PeakOperations<Floats>(threads, 1, multiply_add), PeakBfloat16(threads),
+  std::printf("{\"bandwidth\": %.4g, \"float32\": %.4g, \"bfloat16\": %.4g, \"int8\": %.4g}\n", Bandwidth(threads),
+              PeakOperations<Floats>(threads, 1, multiply_add), PeakBfloat16(threads),
               PeakOperations<Ints>(threads, 4, dot_int8));
 }

@@ -1,0 +1,73 @@
+"""Builds the native ops at install time. If they cannot be built, the package installs without them."""
+
+import runpy
+import shutil
+import sys
+import sysconfig
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+OLDEST_PADDLE, NEWEST_PADDLE = "3.2.2", "3.3.1"
+
+builder: dict[str, Any] = runpy.run_path(str(Path(__file__).parent / "custom_ops" / "build.py"))
+
+
+def find_paddle() -> metadata.Distribution | None:
+    # The environment being installed into comes first. pip hides it from sys.path while it builds.
+    paths = [sysconfig.get_path("platlib"), *sys.path]
+    for name in ("paddlepaddle-gpu", "paddlepaddle"):
+        for found in metadata.distributions(name=name, path=paths):
+            if name == "paddlepaddle-gpu" or found.version.startswith("3."):
+                return found
+    return None
+
+
+PADDLE = find_paddle()
+CAN_COMPILE = sys.platform == "linux" and shutil.which(builder["default_compiler"]()[0]) is not None
+# The ops load only into the Paddle that they were built against. Naming the distribution that is installed
+# also keeps pip from putting paddlepaddle over paddlepaddle-gpu.
+PADDLE_REQUIREMENT = (
+    f"{PADDLE.name}=={PADDLE.version}" if PADDLE else f"paddlepaddle>={OLDEST_PADDLE},<={NEWEST_PADDLE}"
+)
+
+
+class BuildOps(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        """A plain shared library, not a Python extension."""
+        return str(Path(*fullname.split("."))) + f"-{PADDLE.version if PADDLE else ''}.so"
+
+    def build_extension(self, extension: Extension) -> None:
+        library = Path(self.get_ext_fullpath(extension.name))
+        for stale in library.parent.glob("libpaddle_infer_ops-*.so"):
+            stale.unlink()
+        if not CAN_COMPILE or PADDLE is None:
+            self.warn("The native ops need Linux and a C++ compiler; installing the portable backend only.")
+            return
+        try:
+            builder["build_library"](Path(str(PADDLE.locate_file("paddle"))), library, Path("build/objects"))
+        except builder["BuildError"] as error:
+            self.warn(f"The native ops did not compile; installing the portable backend only.\n{error}")
+
+
+setup(
+    ext_modules=[Extension("paddle_infer.ops.libpaddle_infer_ops", sources=[], optional=True)],
+    cmdclass={"build_ext": BuildOps},
+    setup_requires=[PADDLE_REQUIREMENT] if CAN_COMPILE and PADDLE is None else [],
+    install_requires=[
+        PADDLE_REQUIREMENT,
+        "huggingface_hub>=0.34",
+        "jinja2>=3.1.6",
+        "ml_dtypes>=0.4",
+        "numpy>=1.24",
+        "rich>=13",
+        "safetensors>=0.6",
+        "sentencepiece>=0.2",
+        "setuptools",  # Paddle imports it without declaring it.
+        "tokenizers>=0.20,<1",
+        "typer>=0.15",
+    ],
+)
