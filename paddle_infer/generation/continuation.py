@@ -59,11 +59,8 @@ class Continuation:
     def fork(self) -> "Continuation":
         twin = copy.copy(self)
         twin._detokenizer = copy.copy(self._detokenizer)
-        twin._logprobs, twin._top_logprobs, twin.token_ids = (
-            self._logprobs[:],
-            self._top_logprobs[:],
-            self.token_ids[:],
-        )
+        twin._logprobs, twin._top_logprobs = self._logprobs[:], self._top_logprobs[:]
+        twin.token_ids = self.token_ids[:]
         return twin
 
     def append(self, token: int, logprobs: Array | None) -> None:
@@ -81,7 +78,7 @@ class Continuation:
             self.finish_reason = "length"
         if self._detokenizer and (goal.needs_text_early or self.finish_reason):
             end = len(self.token_ids) - (token in goal.stop_ids)
-            self._extend_text(self._detokenizer.push(self.token_ids[self._decoded : end], bool(self.finish_reason)))
+            self._extend_text(self._detokenizer.push(self.token_ids[self._decoded : end]))
             self._decoded = end
 
     def _extend_text(self, piece: str) -> None:
