@@ -1,13 +1,12 @@
 """The settings of one request."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.sampler_names import parse_sampler
-from paddle_infer.validation import check_flag, check_integer
+from paddle_infer.validation import check_flag, check_integer, check_number
 
 _MOST_SEQUENCES = 4096
 
@@ -77,11 +76,7 @@ class SamplingParams:
         for name in ("ignore_eos", "logprobs", "speculate"):
             check_flag(name, getattr(self, name))
         for name, (expected, holds) in _NUMBER_RANGES.items():
-            value = getattr(self, name)
-            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-            if not (is_number and abs(value) < 1e300 and holds(value)):
-                raise RequestError(f"{name} must be {expected}, not {value!r}.")
-            normalize(name, float(value))
+            normalize(name, check_number(name, getattr(self, name), expected, holds))
 
         stop = [self.stop] if isinstance(self.stop, str) else () if self.stop is None else self.stop
         if not isinstance(stop, list | tuple | set) or not all(isinstance(text, str) and text for text in stop):
@@ -98,16 +93,10 @@ class SamplingParams:
             (self.min_new_tokens > self.max_new_tokens, "min_new_tokens must not exceed max_new_tokens"),
             (self.samples < self.n, "best_of must be at least n"),
             (beams and not greedy, "num_beams searches rather than samples, so temperature must be 0"),
-            (
-                beams and (self.best_of or 1) > 1,
-                "best_of picks among samples, so it cannot go with num_beams",
-            ),
+            (beams and (self.best_of or 1) > 1, "best_of picks among samples, so it cannot go with num_beams"),
             (beams and self.n > self.num_beams, "n must not exceed num_beams"),
             (beams and self.speculate, "speculate cannot go with num_beams"),
-            (
-                not beams and self.length_penalty != 0,
-                "length_penalty ranks beams, so it needs num_beams above 1",
-            ),
+            (not beams and self.length_penalty != 0, "length_penalty ranks beams, so it needs num_beams above 1"),
             (
                 greedy and not beams and self.samples > 1,
                 "n or best_of above 1 would repeat one greedy answer, so it needs a temperature above 0",
