@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,6 +37,7 @@ from paddle_infer.validation import check_choice, check_flag, check_integer
 
 T = TypeVar("T")
 ParamsLike = SamplingParams | str | None
+Outcome = Result | RequestError | NumericalError
 
 _MOST_THREADS = 256
 _READ_AHEAD = 512
@@ -91,33 +92,10 @@ class Engine:
         return self._run(self._generation_request, listed, each)
 
     def generate_iter(
-        self, prompts: Iterable[PromptLike], params: ParamsLike = None
-    ) -> Generator[Result | RequestError | NumericalError, None, None]:
+        self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike = None
+    ) -> Generator[Outcome, None, None]:
         """Like `generate`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
-        params = _as_params(params)
-        window: deque[Request[Result] | RequestError] = deque()
-
-        def take_first() -> Result | RequestError | NumericalError:
-            try:
-                return window[0] if isinstance(window[0], RequestError) else self._wait(window[0])
-            except NumericalError as error:
-                return error
-
-        try:
-            for prompt in _as_list(prompts) if isinstance(prompts, str | Prompt) else prompts:
-                try:
-                    window.append(request := self._checked(self._generation_request(prompt, params)))
-                    self._driver.submit(request)
-                except RequestError as error:
-                    window.append(error)
-                if len(window) == _READ_AHEAD:
-                    yield take_first()
-                    window.popleft()
-            while window:
-                yield take_first()
-                window.popleft()
-        finally:
-            self._driver.cancel(entry for entry in window if isinstance(entry, Request))
+        return self._generate_iter(_each_prompt(prompts), _as_params(params))
 
     def stream(self, prompt: PromptLike, params: ParamsLike = None) -> Generator[Chunk, None, None]:
         """Yields the text as it is generated. Closing or dropping the stream cancels the request."""
@@ -189,7 +167,8 @@ class Engine:
     def _score_request(self, prompt: PromptLike, continuation: str | Sequence[int]) -> ScoreRequest:
         encoded, token_ids = self._encoder.encode(prompt), self._encoder.encode_continuation(continuation)
         request = ScoreRequest(encoded, token_ids)
-        self._encoder.check_length(request.longest, "The prompt with its continuation")
+        # The last token is only scored, so it needs no position.
+        self._encoder.check_length(request.longest, "The prompt with all but the last token of its continuation")
         return request
 
     def _checked(self, request: Request[T]) -> Request[T]:
@@ -197,16 +176,24 @@ class Engine:
         return request
 
     def _run(self, new_request: Callable[..., Request[T]], *arguments: Sequence[Any]) -> list[T]:
-        requests = []
-        for index, each in enumerate(zip(*arguments, strict=True)):
-            try:
+        def named(error: Exception, index: int) -> Exception:
+            return type(error)(f"Prompt {index}: {error}" if len(arguments[0]) > 1 else str(error))
+
+        requests: list[Request[T]] = []
+        outcomes: list[T] = []
+        try:
+            for each in zip(*arguments, strict=True):
                 requests.append(self._checked(new_request(*each)))
-            except RequestError as error:
-                raise RequestError(f"Prompt {index}: {error}" if len(arguments[0]) > 1 else str(error)) from None
+        except RequestError as error:
+            raise named(error, len(requests)) from None
         try:
             for request in requests:
                 self._driver.submit(request)
-            return [self._wait(request) for request in requests]
+            for request in requests:
+                outcomes.append(self._wait(request))
+            return outcomes
+        except NumericalError as error:
+            raise named(error, len(outcomes)) from None
         finally:
             self._driver.cancel(requests)
 
@@ -216,6 +203,31 @@ class Engine:
             raise request.outcome
         assert request.outcome is not None
         return request.outcome
+
+    def _generate_iter(self, prompts: Iterable[PromptLike], params: SamplingParams) -> Generator[Outcome, None, None]:
+        window: deque[Request[Result] | RequestError] = deque()
+
+        def take_first() -> Outcome:
+            try:
+                return window[0] if isinstance(window[0], RequestError) else self._wait(window[0])
+            except NumericalError as error:
+                return error
+
+        try:
+            for prompt in prompts:
+                try:
+                    window.append(request := self._checked(self._generation_request(prompt, params)))
+                    self._driver.submit(request)
+                except RequestError as error:
+                    window.append(error)
+                if len(window) == _READ_AHEAD:
+                    yield take_first()
+                    window.popleft()
+            while window:
+                yield take_first()
+                window.popleft()
+        finally:
+            self._driver.cancel(entry for entry in window if isinstance(entry, Request))
 
     def _stream(self, request: Request[Result]) -> Generator[Chunk, None, None]:
         assert isinstance(request, SamplingRequest) and request.chunks is not None
@@ -232,12 +244,20 @@ class Engine:
             self._driver.cancel([request])
 
 
-def _as_list(prompts: Any) -> list[Any]:
-    """A lone string, Prompt or list of ids counts as a list of one."""
-    if isinstance(prompts, str | bytes | Prompt) or not isinstance(prompts, Iterable):
+def _each_prompt(prompts: Any) -> Iterable[Any]:
+    """A lone string, Prompt or list of ids counts as a list of one. So does what has no order, to be refused."""
+    if isinstance(prompts, str | bytes | bytearray | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
         return [prompts]
-    listed = list(prompts)
-    return [listed] if listed and all(isinstance(item, int | np.integer) for item in listed) else listed
+    if hasattr(prompts, "ndim") and hasattr(prompts, "tolist"):  # An array or a tensor.
+        prompts = prompts.tolist()
+        if not isinstance(prompts, list):
+            return [prompts]
+    is_ids = isinstance(prompts, Sequence) and prompts and all(isinstance(item, int | np.integer) for item in prompts)
+    return [prompts] if is_ids else prompts
+
+
+def _as_list(prompts: Any) -> list[Any]:
+    return list(_each_prompt(prompts))
 
 
 def _as_params(params: object) -> SamplingParams:

@@ -19,6 +19,7 @@ from paddle_infer.processing.prompt import EncodedPrompt
 
 # Finite, so that the check for non-finite logits still means what it says.
 _BARRED = -1e38
+_HOTTEST = 1e30  # Any hotter, and a barred token could be drawn.
 
 
 class GenerationRequest(Request[Result]):
@@ -68,7 +69,7 @@ class SamplingRequest(GenerationRequest):
                 scores[list(goal.stop_ids)] = _BARRED
         if params.temperature == 0:
             return [Draw(first_row + row) for row in range(len(logits))]
-        filters = (params.temperature, min(params.top_k, logits.shape[1]), params.top_p, params.min_p)
+        filters = (min(params.temperature, _HOTTEST), min(params.top_k, logits.shape[1]), params.top_p, params.min_p)
         return [
             Draw(first_row + row, *filters, self._uniform(sample.number, len(generated) + row))
             for sample in samples

@@ -6,7 +6,7 @@ from paddle_infer.batch import Array, Draw
 from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduled, Scheduler
 from paddle_infer.engine.sequence import Sequence
-from paddle_infer.errors import NumericalError
+from paddle_infer.errors import NumericalError, PaddleInferError
 from paddle_infer.runtime.runner import Runner
 
 
@@ -27,16 +27,23 @@ class Stepper:
         if not step:
             return
         requests: list[Request[Any]] = [scheduled.sequence.owner for scheduled in step]
+        delivering = False
         try:
             runs = [scheduled.run() for scheduled in step]
             logits = self._runner.run(runs, self._cache)
             self.steps += 1
             self.tokens_computed += sum(len(run.token_ids) for run in runs)
+            delivering = True
             self.scheduler.commit(step)
             self._deliver(step, logits)
         except Exception as error:
             for request in requests:
                 request.finish(error, self.scheduler)
+        except BaseException:
+            # A step that was cut short is simply run again, but lost logits would be waited for forever.
+            for request in requests if delivering else ():
+                request.finish(PaddleInferError("The request's step was interrupted. Send it again."), self.scheduler)
+            raise
 
     def _deliver(self, step: list[Scheduled], logits: Array) -> None:
         draws: list[Draw] = []

@@ -1,0 +1,41 @@
+import pytest
+
+from paddle_infer import Engine
+
+
+@pytest.fixture
+def load(tiny_folder):
+    """Loads an engine, by default on the tiny model. None may hold a block when the test ends."""
+    engines = []
+
+    def load(weights="float32", backend="cpu", source=tiny_folder, blocks=None, **options):
+        if blocks:
+            options["cache_bytes"] = blocks * Engine.from_pretrained(source, weights, backend)._runner.block_bytes
+        engines.append(Engine.from_pretrained(source, weights, backend, **options))
+        return engines[-1]
+
+    yield load
+    assert not any(engine.info.cache_blocks_held or engine._stepper.scheduler.waiting for engine in engines)
+
+
+@pytest.fixture
+def engine(load):
+    return load()
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Records the runs of each step that reaches an engine's runner. `before` gets the step's number."""
+
+    def watch(engine, before=lambda number: None):
+        steps, run = [], engine._runner.run
+
+        def recording(runs, cache):
+            steps.append([each._replace(blocks=list(each.blocks)) for each in runs])
+            before(len(steps))
+            return run(runs, cache)
+
+        monkeypatch.setattr(engine._runner, "run", recording)
+        return steps
+
+    return watch
