@@ -1,0 +1,116 @@
+"""Times each decoding feature against plain decoding: `python -m tools.benchmark.decoding`."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paddle_infer import Engine, Prompt, Result, SamplingParams
+
+from .models import MODELS
+from .workloads import WORKLOADS, Workload
+
+WEIGHTS = ("bfloat16", "int8")
+QUESTION = Workload("question", (16,), 1)
+PASSAGE = "\n\n".join(Path(__file__).with_name("prose.txt").read_text().split("\n\n")[:2])
+COPYING_TASK = f"Repeat the following text exactly, word for word.\n\n{PASSAGE}"
+OPEN_TASK = "Give me some advice for my first job interview."
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two ways to do one job. Each returns the seconds that it took."""
+
+    name: str
+    plain: Callable[[], float]
+    feature: Callable[[], float]
+    target: float  # the most that the feature's time may be, over the plain time
+
+
+def _timed(engine: Engine, prompts: list[list[int]] | Prompt, params: SamplingParams) -> tuple[float, list[Result]]:
+    start = time.perf_counter()
+    results = engine.generate(prompts, params)
+    return time.perf_counter() - start, results
+
+
+def _against_greedy(name: str, engine: Engine, workload: Workload, target: float, **feature: float) -> Pair:
+    prompts = workload.draw_prompts(random.Random(0))
+    greedy = SamplingParams(max_new_tokens=workload.new_tokens, ignore_eos=True)
+    other = replace(greedy, **feature)
+    return Pair(name, lambda: _timed(engine, prompts, greedy)[0], lambda: _timed(engine, prompts, other)[0], target)
+
+
+def _repeated_prefix(engine: Engine) -> Pair:
+    rng = random.Random(0)
+    prefix: list[int] = []
+
+    def ask(new_prefix: bool) -> float:
+        if new_prefix:
+            (prefix[:],) = WORKLOADS["prefill"].draw_prompts(rng)
+        return _timed(engine, [prefix + QUESTION.draw_prompts(rng)[0]], SamplingParams(max_new_tokens=1))[0]
+
+    return Pair("First token after a repeated 512-token prefix", lambda: ask(True), lambda: ask(False), 1 / 5)
+
+
+def _speculation(name: str, engine: Engine, task: str, target: float) -> Pair:
+    prompt = engine.chat_prompt([{"role": "user", "content": task}])
+    # In a longer answer this small model repeats itself, which would flatter speculation.
+    plain = SamplingParams(max_new_tokens=128)
+    expected = engine.generate(prompt, plain)
+
+    def answer(speculate: bool) -> float:
+        seconds, results = _timed(engine, prompt, replace(plain, speculate=speculate))
+        if results != expected:
+            raise RuntimeError(f"the answer changed, with speculate={speculate}")
+        return seconds
+
+    return Pair(name, lambda: answer(False), lambda: answer(True), target)
+
+
+def _pairs(weights: str, threads: int) -> Iterator[Pair]:
+    folder = MODELS["smollm2"].checkpoint()
+    # With the prefix cache on, each run would save the next one its prompts.
+    engine = Engine.from_pretrained(folder, weights, threads=threads, prefix_caching=False)
+    sampling = {"temperature": 0.8, "top_p": 0.9, "seed": 0}
+    yield _against_greedy("Top-p sampling, batch workload", engine, WORKLOADS["batch"], 1.1, **sampling)
+    yield _against_greedy("4 beams, decode workload", engine, WORKLOADS["decode"], 1.6, num_beams=4)
+    yield _speculation("Speculation, copying a passage", engine, COPYING_TASK, 1 / 1.5)
+    yield _speculation("Speculation, open question", engine, OPEN_TASK, 1.05)
+    yield _repeated_prefix(Engine.from_pretrained(folder, weights, threads=threads))
+
+
+def _row(pair: Pair, weights: str, repeats: int) -> str:
+    """The sides take turns, so that a change in the machine's speed falls on both. The first turn warms up."""
+    turns = [(pair.plain(), pair.feature()) for _ in range(repeats + 1)][1:]
+    plain, feature = (statistics.median(side) for side in zip(*turns, strict=True))
+    ratio = feature / plain
+    cells = (f"{plain * 1e3:.1f}", f"{feature * 1e3:.1f}", f"{ratio:.2f}", f"{pair.target:.2f}")
+    return f"| {pair.name} | {weights} | {' | '.join(cells)} | {'yes' if ratio <= pair.target else 'no'} |"
+
+
+def main(
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each side, after a warm-up.")] = 5,
+    threads: Annotated[int, typer.Option(min=1, help="Threads for the engine.")] = 2,
+    output: Annotated[Path, typer.Option(help="File for the table.")] = Path("build/benchmark/decoding.md"),
+) -> None:
+    """Time sampling, beam search, speculation and prefix reuse against plain greedy decoding, on SmolLM2."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    lines = [
+        "| Feature | Weights | Without (ms) | With (ms) | Time ratio | Target, at most | Met |",
+        "|---|---|--:|--:|--:|--:|---|",
+    ]
+    print(*lines, sep="\n")
+    for weights in WEIGHTS:
+        for pair in _pairs(weights, threads):
+            lines.append(_row(pair, weights, repeats))
+            print(lines[-1], flush=True)
+    output.write_text("\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    typer.run(main)
