@@ -12,7 +12,7 @@ T = TypeVar("T")
 class Settings:
     """An option that is absent or null takes its default, as configs omit the values that equal it."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], prefix: str = "config.json: ") -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
         self._nulls = values.keys() - self.values.keys()
         self._prefix = prefix
@@ -21,11 +21,13 @@ class Settings:
         """For the few options where null turns off what the default turns on."""
         return key in self._nulls
 
+    def with_values(self, defaults: Mapping[str, Any], **overrides: Any) -> "Settings":
+        """A default fills an absent option, and leaves a null one null."""
+        return Settings({**defaults, **dict.fromkeys(self._nulls), **self.values, **overrides}, self._prefix)
+
     def refuse(self, key: str, expected: str) -> NoReturn:
         found = f"is {self.values[key]!r}" if key in self.values else "is missing"
-        raise CheckpointError(
-            f"config.json: {self._prefix}{key} {found}, which is not supported. It must be {expected}."
-        )
+        raise CheckpointError(f"{self._prefix}{key} {found}, which is not supported. It must be {expected}.")
 
     def spelling(self, *keys: str) -> str:
         """The first of an option's names that is present."""

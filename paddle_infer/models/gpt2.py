@@ -10,10 +10,10 @@ from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix
 def gpt2(config: Settings, tensors: Tensors) -> Blueprint:
     config.forbid("add_cross_attention")
     width = config.size(config.spelling("hidden_size", "n_embd"), 768)
-    heads_key = config.spelling("n_head", "num_attention_heads")
+    heads_key = config.spelling("num_attention_heads", "n_head")
     heads = config.size(heads_key, 12)
     head_size = config.quotient(heads_key, width, heads)
-    layers = config.size(config.spelling("n_layer", "num_hidden_layers"), 12)
+    layers = config.size(config.spelling("num_hidden_layers", "n_layer"), 12)
     scale = head_size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
     transformer = TransformerSpec(
@@ -39,7 +39,7 @@ def gpt2(config: Settings, tensors: Tensors) -> Blueprint:
         *module("stack.feed_forward.output", layer + "mlp.c_proj", transposed=True),
         *module("head.norm", root + "ln_f"),
     ]
-    context = config.size(config.spelling("n_positions", "max_position_embeddings"), 1024)
+    context = config.size(config.spelling("max_position_embeddings", "n_positions"), 1024)
     return Blueprint(
         DecoderSpec(transformer, config.size("vocab_size", 50257), context, width, learned_positions=True),
         rules,

@@ -54,7 +54,7 @@ def llama(config: Settings, tensors: Tensors) -> Blueprint:
 
 
 def mistral(config: Settings, tensors: Tensors) -> Blueprint:
-    plain = llama(Settings(_MISTRAL_DEFAULTS | config.values | {"sliding_window": None}), tensors)
+    plain = llama(config.with_values(_MISTRAL_DEFAULTS, sliding_window=None), tensors)
     if config.is_null("sliding_window"):
         return plain
     stack = plain.spec.transformer

@@ -34,7 +34,9 @@ FAMILIES: dict[str, Family] = {
 def load_model(folder: Path, backend: Backend, weight_format: WeightFormat | None) -> tuple[CausalLM, ModelCard]:
     """With no format given, the weights stay as they are stored."""
     if not (folder / "config.json").exists():
-        raise CheckpointError(f"{folder} has no config.json. Give a Transformers checkpoint or an exported folder.")
+        raise CheckpointError(
+            f"{folder} has neither config.json nor paddle_infer.json. Give a whole checkpoint or exported folder."
+        )
     config = Settings(read_json(folder / "config.json"))
     family = config.choice("model_type", None, FAMILIES)
     config.forbid("quantization_config", "pruned_heads", "is_encoder_decoder", "per_layer_config")
@@ -81,4 +83,6 @@ def _vocabulary_keys(blueprint: Blueprint, tensors: Tensors) -> tuple[str, str]:
 def _eos_ids(folder: Path, config: Settings, blueprint: Blueprint) -> tuple[int, ...]:
     eos = () if config.is_null("eos_token_id") else config.token_ids("eos_token_id", blueprint.default_eos)
     generation = folder / "generation_config.json"
-    return Settings(read_json(generation)).token_ids("eos_token_id", eos) if generation.exists() else eos
+    if not generation.exists():
+        return eos
+    return Settings(read_json(generation), f"{generation.name}: ").token_ids("eos_token_id", eos)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,9 @@ def read_rotary(
     rope = config.section(config.spelling("rope_scaling", "rope_parameters"))
     if config.values.get("rope_scaling") == {}:
         rope = config.section("rope_parameters")
+    for key, value in rope.values.items():
+        if isinstance(value, dict):
+            rope.refuse(key, "absent: all layers share one rotary embedding")
 
     def holder(key: str) -> Settings:
         return rope if key in rope.values else config
@@ -89,10 +93,11 @@ def _yarn(rope: _Rope, options: Settings) -> _Rope:
 
 def _longrope(rope: _Rope, options: Settings) -> _Rope:
     """Past the original context every frequency changes, which would make the cached keys wrong."""
-    factors = options.values.get("short_factor")
+    factors: Any = options.values.get("short_factor")
     count = len(rope.frequencies)
-    if not (isinstance(factors, list) and len(factors) == count and all(type(f) in (int, float) for f in factors)):
-        options.refuse("short_factor", f"a list of {count} numbers")
+    is_list = isinstance(factors, list) and len(factors) == count
+    if not (is_list and all(type(f) in (int, float) and 0 < f < math.inf for f in factors)):
+        options.refuse("short_factor", f"a list of {count} positive numbers")
     factor = max(1.0, options.number("factor", rope.context / rope.original_context))
     scale = options.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(rope.original_context)))
     frequencies = rope.frequencies / np.array(factors, np.float32)
