@@ -59,10 +59,11 @@ setup(
     setup_requires=[PADDLE_REQUIREMENT] if CAN_COMPILE and PADDLE is None else [],
     install_requires=[
         PADDLE_REQUIREMENT,
-        "huggingface_hub>=0.34",
+        "huggingface_hub>=1.24",  # It caches the listing that shows a download to be whole.
         "jinja2>=3.1.6",
         "ml_dtypes>=0.4",
         "numpy>=1.24",
+        "protobuf>=3.20.2",
         "rich>=13",
         "safetensors>=0.6",
         "sentencepiece>=0.2",

@@ -1,0 +1,127 @@
+"""Hub names, against a stand-in for the hub on loopback. The client reads its settings on import, hence processes."""
+
+import hashlib
+import json
+import shutil
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import assert_refused, run_python
+
+COMMIT = "a" * 40
+NEEDED = {
+    "config.json": b"{}",
+    "generation_config.json": b'{"eos_token_id": 1}',
+    "tokenizer.json": b'{"a": 1}',
+    "tokenizer_config.json": b'{"b": 1}',
+    "chat_template.jinja": b"{{ messages }}",
+    "model.safetensors.index.json": b'{"weight_map": {"a": "part1.safetensors", "b": "part2.safetensors"}}',
+    "part1.safetensors": b"1",
+    "part2.safetensors": b"2",
+}
+FILES = NEEDED | {"pytorch_model.bin": b"3", "model-fp8.safetensors": b"4"}
+FIND = """
+import sys
+from paddle_infer.checkpoint.source import find_folder
+for name in sys.argv[1:]:
+    try:
+        print(find_folder(name))
+    except ValueError as error:
+        print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.requests += 1
+        if "/owner/model" not in self.path:
+            body, status = b"{}", 503 if "/owner/busy" in self.path else 404
+        elif "/tree/" in self.path:
+            listing = [{"type": "file", "path": n, "size": len(c), "oid": _digest(c)} for n, c in FILES.items()]
+            body, status = json.dumps(listing).encode(), 200
+        elif "/resolve/" in self.path:
+            body, status = FILES[self.path.rpartition("/")[2]], 200
+        else:
+            body, status = json.dumps({"id": "owner/model", "sha": COMMIT}).encode(), 200
+        self.send_response(status)
+        for header in {"Content-Length": len(body), "ETag": _digest(body), "X-Repo-Commit": COMMIT}.items():
+            self.send_header(*header)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+def _digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests = 0
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+def settings(home, port, offline=False):
+    return {
+        "HF_HOME": str(home),
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_ENDPOINT": f"http://127.0.0.1:{port}",
+        "HF_HUB_OFFLINE": str(int(offline)),
+        "HF_TOKEN": "",
+        "no_proxy": "127.0.0.1",
+    }
+
+
+def test_a_model_is_used_only_once_it_is_whole(hub, closed_port, tmp_path):
+    def find(port, offline=False):
+        return run_python("-c", FIND, "owner/model", **settings(tmp_path, port, offline)).out.strip()
+
+    folder = Path(find(hub.server_port))
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == NEEDED
+    hub.requests = 0
+    assert (find(hub.server_port), hub.requests) == (str(folder), 0)
+
+    for name in ("generation_config.json", "chat_template.jinja", "part2.safetensors"):
+        (folder / name).resolve().unlink()
+        (folder / name).unlink()
+        assert f"lacks {name}, and Hugging Face cannot be reached" in find(closed_port, offline=True)
+        assert find(hub.server_port) == str(folder)
+        assert (folder / name).read_bytes() == NEEDED[name]
+
+    # As other programs leave it, who fetch single files and no listing.
+    shutil.rmtree(folder.parents[1] / "trees")
+    (folder / "generation_config.json").unlink()
+    assert "may be incomplete" in find(closed_port)
+
+
+def test_a_wrong_name_is_told_from_an_outage(hub, tmp_path):
+    names = ("owner/typo", "owner/busy", "owner/a--b")
+    typo, busy, invalid = run_python("-c", FIND, *names, **settings(tmp_path, hub.server_port)).out.splitlines()
+    assert "does not serve a model of that name" in typo
+    assert "503" in busy and "Try again" in busy
+    assert "neither a folder nor a Hugging Face name" in invalid
+
+
+@pytest.mark.parametrize("offline", [True, False])
+def test_no_network_and_no_cached_model(closed_port, tmp_path, offline):
+    outcome = run_python("-m", "paddle_infer", "generate", "Hi", **settings(tmp_path, closed_port, offline))
+    assert_refused(outcome, "SmolLM2", "not cached", "cannot be reached")
