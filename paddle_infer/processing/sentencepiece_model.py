@@ -1,6 +1,8 @@
 """Builds a tokenizer from a Llama-style SentencePiece model."""
 
-from sentencepiece import SentencePieceProcessor
+from typing import Any
+
+from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from paddle_infer.errors import CheckpointError
@@ -10,13 +12,10 @@ _SPACE = "\u2581"
 
 
 def from_sentencepiece(content: bytes, settings: TokenizerSettings) -> Tokenizer:
-    model = SentencePieceProcessor(model_proto=content)
-    pieces = [model.id_to_piece(index) for index in range(model.get_piece_size())]
+    model = _read_model(content)
+    pieces = [entry.piece for entry in model.pieces]
     ids = {piece: index for index, piece in enumerate(pieces)}
-    scores = [model.get_score(index) for index in range(len(pieces))]
-    # A BPE model scores its pieces by rank; a unigram model by log-probability.
-    if not all(score.is_integer() for score in scores):
-        raise CheckpointError("tokenizer.model is not a BPE model. Put its tokenizer.json into the folder.")
+    scores = [entry.score for entry in model.pieces]
     # SentencePiece joins whichever two neighbours make the best piece, so each split of a piece is a merge.
     merges = [
         (piece[:cut], piece[cut:])
@@ -24,13 +23,26 @@ def from_sentencepiece(content: bytes, settings: TokenizerSettings) -> Tokenizer
         for cut in range(1, len(piece))
         if piece[:cut] in ids and piece[cut:] in ids
     ]
-    unknown = pieces[model.unk_id()]
+    unknown = pieces[model.trainer_spec.unk_id]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    spaced = settings.values.get("add_prefix_space") is not False
+    spaced = model.normalizer_spec.add_dummy_prefix and settings.values.get("add_prefix_space") is not False
     scheme = ("always" if settings.values.get("legacy") else "first") if spaced else "never"
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if spaced else steps)
-    tokenizer.add_tokens([AddedToken(p, special=True) for index, p in enumerate(pieces) if model.is_control(index)])
+    whole = [entry for entry in model.pieces if entry.type in (entry.CONTROL, entry.USER_DEFINED)]
+    tokenizer.add_tokens([AddedToken(e.piece, special=e.type == e.CONTROL, normalized=False) for e in whole])
     settings.set_defaults(bos_token="<s>", eos_token="</s>", unk_token=unknown, add_bos_token=True)
     return tokenizer
+
+
+def _read_model(content: bytes) -> Any:
+    model = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+    if not model.HasField("normalizer_spec"):  # It is written last.
+        raise ValueError("it ends early")
+    SentencePieceProcessor(model_proto=content)  # Checks the pieces.
+    if model.trainer_spec.model_type != model.trainer_spec.BPE or model.normalizer_spec.precompiled_charsmap:
+        raise CheckpointError(
+            "tokenizer.model is not a BPE model that leaves text as it is. Put its tokenizer.json into the folder."
+        )
+    return model

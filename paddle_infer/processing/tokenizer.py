@@ -70,7 +70,13 @@ class Tokenizer:
 def _from_vocab_and_merges(files: Mapping[str, bytes], settings: TokenizerSettings) -> tokenizers.Tokenizer:
     lines = files["merges.txt"].decode("utf-8-sig").splitlines()
     merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
-    model = tokenizers.Tokenizer(models.BPE(parse_json(files["vocab.json"], "vocab.json"), merges))
+    vocab = parse_json(files["vocab.json"], "vocab.json")
+    # Any run of whole lines is a valid file. What gives a cut away is the many words that no merge makes.
+    unmade = vocab.keys() - {"".join(merge) for merge in merges}
+    joinable = sum(any(word[:n] in vocab and word[n:] in vocab for n in range(1, len(word))) for word in unmade)
+    if joinable > len(vocab) / 20:
+        raise ValueError(f"merges.txt lacks the merges of {joinable} tokens")
+    model = tokenizers.Tokenizer(models.BPE(vocab, merges))
     model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.values.get("add_prefix_space")))
     model.decoder = decoders.ByteLevel()
     settings.set_defaults(**dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"))
