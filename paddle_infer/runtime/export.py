@@ -3,7 +3,8 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +30,26 @@ _TOLERANCE = 1e-4
 
 def check_destination(folder: str | os.PathLike[str]) -> Path:
     """Only nothing, an empty folder, or an export that holds no other files may be replaced."""
-    path = Path(folder).expanduser().resolve()
-    if not path.exists():
-        return path
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise ExportError(f"The destination must be a folder's path, not {folder!r}.")
+    path = Path(os.path.realpath(os.path.expanduser(folder)))
+    with _file_errors(folder):
+        if path.exists():
+            _check_replaceable(path)
+    return path
+
+
+@contextmanager
+def _file_errors(folder: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ExportError(
+            f"Cannot write {folder}: {error.strerror or error}. Check the path, its permissions and the free space."
+        ) from error
+
+
+def _check_replaceable(path: Path) -> None:
     if path == Path.cwd():
         raise ExportError("An export replaces its folder, so it cannot be the current one. Name a new folder.")
     if not path.is_dir() or (any(path.iterdir()) and not is_export(path)):
@@ -45,12 +63,11 @@ def check_destination(folder: str | os.PathLike[str]) -> Path:
             raise ExportError(
                 f"{path} holds {', '.join(others)}, which a new export would delete. Move it, or name a new folder."
             )
-    return path
 
 
 def export_model(runner: DynamicRunner, tokenizer_files: Mapping[str, bytes], folder: str | os.PathLike[str]) -> None:
-    try:
-        destination = check_destination(folder)
+    destination = check_destination(folder)
+    with _file_errors(folder):
         destination.parent.mkdir(parents=True, exist_ok=True)
         workspace = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", dir=destination.parent))
         fresh, previous = workspace / "new", workspace / "previous"
@@ -65,10 +82,6 @@ def export_model(runner: DynamicRunner, tokenizer_files: Mapping[str, bytes], fo
             if previous.exists() and not destination.exists():
                 previous.rename(destination)
             shutil.rmtree(workspace, ignore_errors=True)
-    except OSError as error:
-        raise ExportError(
-            f"Cannot write {folder}: {error.strerror or error}. Check the path, its permissions and the free space."
-        ) from error
 
 
 def _write(runner: DynamicRunner, tokenizer_files: Mapping[str, bytes], folder: Path) -> None:
@@ -91,6 +104,11 @@ def _verify(runner: DynamicRunner, folder: Path) -> None:
     except CheckpointError as error:
         raise ExportError("The export does not load, so it was not kept. Check the free disk space.") from error
     expected = _probe(runner)
+    if not np.isfinite(expected).all():
+        raise ExportError(
+            "The model's logits are not finite, so the export was not kept. Try float32 weights, "
+            "or check the checkpoint."
+        )
     difference = np.abs(actual - expected).max()
     if not difference <= _TOLERANCE * np.abs(expected).max():
         raise ExportError(

@@ -7,7 +7,7 @@ from pathlib import Path
 import paddle
 
 from paddle_infer.batch import BLOCK_TOKENS
-from paddle_infer.config import CacheSpec, ModelCard
+from paddle_infer.config import BACKENDS, WEIGHT_FORMATS, CacheSpec, ModelCard
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import read_json
 from paddle_infer.version import __version__
@@ -52,11 +52,25 @@ def read_manifest(folder: Path) -> Manifest:
         if version != FORMAT_VERSION:
             raise ValueError(f"format_version is {version!r}")
         model, cache = content["model"], content["model"]["cache"]
-        cache_spec = CacheSpec(int(cache["layers"]), tuple(cache["block_shape"]), cache["dtype"])
+        cache_spec = CacheSpec(cache["layers"], tuple(cache["block_shape"]), cache["dtype"])
         card = ModelCard(**model | {"cache": cache_spec, "eos_token_ids": tuple(model["eos_token_ids"])})
+        if content["block_tokens"] != BLOCK_TOKENS:
+            raise ValueError(f"block_tokens is {content['block_tokens']!r}")
+        _check_card(card)
         return Manifest(card, dict(content["files"]))
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is damaged ({error!r}). Export the model again.") from None
+
+
+def _check_card(card: ModelCard) -> None:
+    cache = card.cache
+    sizes = (card.vocab_size, card.context_length, card.embedding_width, card.weight_bytes, card.streamed_bytes)
+    if not all(type(size) is int and size > 0 for size in (*sizes, cache.layers, *cache.block_shape)):
+        raise ValueError("a size is not a positive integer")
+    if not all(type(token) is int and 0 <= token < card.vocab_size for token in card.eos_token_ids):
+        raise ValueError("eos_token_ids are not in the vocabulary")
+    if card.backend not in BACKENDS or card.weights not in WEIGHT_FORMATS or cache.dtype not in ("float32", "float16"):
+        raise ValueError("the backend or a number format is not known")
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:

@@ -1,0 +1,88 @@
+"""Pins export format 1. Folders that users hold depend on all of this: to change any of it, raise the version."""
+
+import hashlib
+import json
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_infer import Engine
+from paddle_infer.ops.cpu import CpuBackend
+from tests.support.checkpoints import save_tiny
+
+STEP = "token_ids embeds positions offsets past_lengths prefix_lengths block_tables wanted_rows cache"
+OPS = {
+    "paddle_infer_embed": ("ids overrides@OPTIONAL tensors@VECTOR", "format outputs inputs tensors"),
+    "paddle_infer_linear": ("input tensors@VECTOR", "format outputs inputs gated activation norm epsilon tensors"),
+    "paddle_infer_transformer": (
+        "hidden positions offsets past_lengths prefix_lengths block_tables wanted_rows cache tensors@VECTOR",
+        "format layers width heads kv_heads head_size intermediate activation gated norm epsilon parallel_residual "
+        "rotary_scale soft_cap tensors",
+    ),
+}
+MODULES = "attention.input attention.output attention.norm feed_forward.input feed_forward.output query_norm key_norm"
+PACKED = {
+    "float32": "e64106da9001",
+    "float16": "fcadb0546476",
+    "bfloat16": "319402af964c",
+    "int8": "ea2c4992c766",
+    "int4": "a451db1e4357",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    checkpoint, folder = tmp_path_factory.mktemp("phi"), tmp_path_factory.mktemp("export")
+    save_tiny(checkpoint, "phi", qk_layernorm=True)
+    Engine.from_pretrained(checkpoint, "float16", "cpu").export(folder)
+    return folder
+
+
+def test_manifest(folder):
+    manifest = json.loads((folder / "paddle_infer.json").read_text())
+    assert list(manifest) == ["format_version", "written_by", "block_tokens", "model", "files"]
+    assert (manifest["format_version"], manifest["block_tokens"]) == (1, 32)
+    assert list(manifest["files"]) == ["model.json", "model.pdiparams"]
+    assert manifest["model"].pop("weight_bytes") > manifest["model"].pop("streamed_bytes")
+    assert manifest["model"] == {
+        "family": "phi",
+        "backend": "cpu",
+        "weights": "float16",
+        "vocab_size": 211,
+        "context_length": 96,
+        "embedding_width": 60,
+        "eos_token_ids": [2],
+        "cache": {"layers": 2, "block_shape": [3, 2, 1024], "dtype": "float16"},
+    }
+
+
+def test_program(folder):
+    program = paddle.static.Program()
+    paddle.base.core.deserialize_pir_program(str(folder / "model.json"), program)
+    ops = program.global_block().ops
+    assert " ".join(op.attrs()["name"] for op in ops if op.name() == "pd_op.data") == STEP
+    options = {
+        op.name().removeprefix("custom_op.").rstrip("_"): dict(
+            word.split("=") for word in op.attrs()["options"].split()
+        )
+        for op in ops
+        if op.name().startswith("custom_op.")
+    }
+    assert {name: set(keys) for name, keys in options.items()} == {name: set(OPS[name][1].split()) for name in OPS}
+    tensors = {f"{module}.{kind}" for module in MODULES.split() for kind in ("weight", "bias")}
+    tensors |= {"attention_scales", "windows", "rotary_frequencies"}
+    assert set(options["paddle_infer_transformer"]["tensors"].split(",")) == tensors
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_op_inputs(folder, name):
+    [proto] = [proto for proto in paddle.base.framework.get_all_op_protos() if proto.type == name]
+    assert " ".join(each.name for each in proto.inputs) == OPS[name][0]
+
+
+@pytest.mark.parametrize("weight_format", PACKED)
+def test_packed_layout(weight_format):
+    weights = CpuBackend().new_weights(weight_format)
+    weights.store_matrix("matrix", 0, (np.arange(70 * 45, dtype=np.float32).reshape(70, 45) % 97 - 48) / 64, gated=True)
+    assert hashlib.sha256(weights.tensors["matrix"].numpy().tobytes()).hexdigest()[:12] == PACKED[weight_format]
