@@ -1,32 +1,44 @@
-"""How many cores and how much memory this process may use, container limits included."""
+"""How many cores and how much memory this process may use, container and job limits included."""
 
 import math
 import os
 from pathlib import Path
 
+_ROOT = Path("/")
 
-def _read_words(path: str) -> list[str]:
+
+def _read_words(path: Path) -> list[str]:
     try:
-        return Path(path).read_text().split()
+        return path.read_text().split()
     except OSError:
         return []
+
+
+def _control_groups(controller: str) -> list[Path]:
+    """The process's group and those above it, in both versions of cgroups. Any of them may set a limit."""
+    mount = _ROOT / "sys/fs/cgroup"
+    groups = [mount, mount / controller]
+    for line in _read_words(_ROOT / "proc/self/cgroup"):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            groups += [(mount / controller if controllers else mount) / level for level in (own, *own.parents)]
+    return groups
 
 
 def default_threads() -> int:
     """One for each physical core: two threads on one core share its vector units and gain nothing."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({"".join(_read_words(topology.format(cpu))) or cpu for cpu in allowed})
-    quota = _read_words("/sys/fs/cgroup/cpu.max") or [
-        *_read_words("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
-        *_read_words("/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
-    ]
-    if len(quota) == 2 and quota[0].isdigit():
-        return min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({"".join(_read_words(_ROOT / topology.format(cpu))) or cpu for cpu in allowed})
+    for group in _control_groups("cpu"):
+        quota = [w for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for w in _read_words(group / name)]
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores
 
 
 def memory_bytes() -> int:
-    limits = _read_words("/sys/fs/cgroup/memory.max") + _read_words("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    files = [group / name for group in _control_groups("memory") for name in ("memory.max", "memory.limit_in_bytes")]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+    return min([physical, *(int(limit) for file in files for limit in _read_words(file) if limit.isdigit())])
