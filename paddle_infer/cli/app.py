@@ -1,6 +1,5 @@
 """The commands, and how their errors reach the user."""
 
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -27,7 +26,6 @@ for command in (generate, chat, export, info):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    logging.getLogger("httpx").setLevel(logging.WARNING)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -37,4 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="paddle-infer")
     except PaddleInferError as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(NOTHING_DONE)
+    except MemoryError:
+        print("error: Out of memory. Try smaller --weights, such as int8, or lower --cache-bytes.", file=sys.stderr)
         sys.exit(NOTHING_DONE)

@@ -29,6 +29,9 @@ def chat(
     engine = engine_flags.load()
     opening = [{"role": "system", "content": system}] if system else []
     engine.chat_prompt([*opening, {"role": "user", "content": "?"}])  # Fails now if there is no template.
+    if hasattr(sys.stdin, "reconfigure"):
+        # Bytes that are not text then fail their own line, rather than the whole chat.
+        sys.stdin.reconfigure(errors="surrogateescape")
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -54,6 +57,7 @@ def _read_line(interactive: bool) -> str:
     try:
         return input(">>> " if interactive else "").strip()
     except EOFError:
+        print(end="\n" if interactive else "")
         return "/exit"
 
 

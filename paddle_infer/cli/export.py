@@ -1,5 +1,6 @@
 """`paddle-infer export`."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +19,12 @@ def export(flags: ModelFlags, output: Annotated[Path, typer.Option(help="The fol
 
     check_destination(output)  # Before the model is downloaded and loaded.
     engine = flags.load()
-    engine.export(output)
+    # As an exception, SIGTERM lets a half-written export be removed.
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        engine.export(output)
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
     info = engine.info
     details = f"{info.weights} weights, {info.weight_bytes / 1e6:.0f} MB, backend {info.backend}"
     print(f"Exported {flags.model} to {output} ({details}).", file=sys.stderr)

@@ -1,6 +1,7 @@
 """`paddle-infer generate`."""
 
 import itertools
+import os
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -67,12 +68,12 @@ def _gather_rows(prompts: list[str], input_file: Path | None, output: Path | Non
             raise RequestError('There is no prompt. Give one, as in `paddle-infer generate "Once upon"`, or --input.')
         return given, len(given)
     rows = itertools.chain(given, read_rows(input_file))
-    if input_file.exists() and not input_file.is_file() and not input_file.is_dir():
+    if os.path.exists(input_file) and not input_file.is_file() and not input_file.is_dir():
         return rows, None
     count = sum(1 for _ in read_rows(input_file))
     if count == 0:
         raise RequestError(f"{input_file} has no prompts. Put one on each line.")
-    if output and any(path.exists() and path.samefile(input_file) for path in (output, partial_path(output))):
+    if output and any(os.path.exists(path) and path.samefile(input_file) for path in (output, partial_path(output))):
         raise RequestError(f"--output would overwrite the input {input_file}. Name another file.")
     return rows, len(given) + count
 
@@ -100,6 +101,9 @@ def _outcomes(
 
 
 def _as_text(row: Row, result: Result, labelled: bool) -> str:
-    if not labelled:
-        return result.text
-    return "\n".join(f">>> {row.fields['prompt']}\n{each.text}\n" for each in result.candidates or [result])
+    prompt = row.fields["prompt"]
+    # A model without a tokenizer takes ids and has only ids to show.
+    texts = [
+        each.text or ("" if isinstance(prompt, str) else str(each.token_ids)) for each in result.candidates or [result]
+    ]
+    return "\n".join(f">>> {prompt}\n{text}\n" for text in texts) if labelled else texts[0]

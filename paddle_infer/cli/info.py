@@ -6,7 +6,9 @@ import typer
 
 from paddle_infer.cli.options import ModelFlags
 from paddle_infer.cli.startup import import_paddle_quietly
+from paddle_infer.config import WEIGHT_FORMATS
 from paddle_infer.machine import default_threads
+from paddle_infer.validation import check_choice
 from paddle_infer.version import __version__
 
 
@@ -17,6 +19,7 @@ def info(
     threads: Annotated[int | None, typer.Option(min=1, help="As for `generate`.")] = None,
 ) -> None:
     """Show the backend, the instruction set and the threads that would be used."""
+    check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
     import_paddle_quietly()
     import paddle
 

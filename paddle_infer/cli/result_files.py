@@ -42,9 +42,9 @@ def _result_fields(result: Result) -> dict[str, Any]:
 @contextmanager
 def open_output(path: Path) -> Iterator[TextIO]:
     """Rows go to NAME.partial as they come, which takes the file's name once all are written."""
-    if path.is_dir():
+    if os.path.isdir(path):
         raise RequestError(f"--output {path} is a folder. Name a file.")
-    is_device = path.exists() and not path.is_file()
+    is_device = os.path.exists(path) and not os.path.isfile(path)
     target = path if is_device else partial_path(path)
     try:
         with target.open("w", encoding="utf-8", buffering=1) as file:
@@ -54,7 +54,7 @@ def open_output(path: Path) -> Iterator[TextIO]:
     except OSError as error:
         raise RequestError(f"Cannot write {path}: {error.strerror}. Check the path and the free space.") from None
     finally:
-        if not is_device and target.is_file() and target.stat().st_size == 0:
+        if not is_device and os.path.isfile(target) and target.stat().st_size == 0:
             target.unlink()
 
 

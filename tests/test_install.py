@@ -1,0 +1,67 @@
+"""Packaging, in the cheap form: no compiler, and this environment's dependencies."""
+
+import os
+import shutil
+import tarfile
+import zipfile
+
+import pytest
+
+from paddle_infer import Engine
+from tests.support.command import ROOT, assert_refused, run_python
+
+# As the installed command would run, where Torch and Transformers are absent.
+COMMAND = """
+import sys
+sys.modules.update(torch=None, transformers=None)
+import paddle_infer.cli.app
+assert paddle_infer.__file__.startswith(sys.argv[1])
+paddle_infer.cli.app.main(sys.argv[2:])
+"""
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """A source archive, and the wheel that was built from it, unpacked into `site`."""
+    folder = tmp_path_factory.mktemp("install")
+    for name in ("paddle_infer", "custom_ops"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    outcome = run_python("-m", "build", "--no-isolation", "--skip-dependency-check", cwd=folder, CXX="/nonexistent")
+    assert outcome.code == 0, outcome
+    with zipfile.ZipFile(next(folder.glob("dist/*.whl"))) as wheel:
+        wheel.extractall(folder / "dist" / "site")
+    return folder / "dist"
+
+
+def installed(dist, cwd, *arguments):
+    return run_python("-c", COMMAND, dist, *arguments, cwd=cwd, PYTHONPATH=str(dist / "site"))
+
+
+def test_the_source_archive_has_every_native_source(dist):
+    with tarfile.open(next(dist.glob("*.tar.gz"))) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    sources = [path for path in (ROOT / "custom_ops").rglob("*") if path.suffix in (".cc", ".h", ".py")]
+    assert sources and {os.path.relpath(path, ROOT) for path in sources} <= names
+
+
+def test_the_wheel_has_the_command_and_needs_no_oracle(dist):
+    [metadata] = dist.glob("site/*.dist-info")
+    assert sorted(path.name for path in (dist / "site").iterdir()) == ["paddle_infer", metadata.name]
+    assert "paddle-infer = paddle_infer.cli.app:main" in (metadata / "entry_points.txt").read_text()
+    lines = (metadata / "METADATA").read_text().splitlines()
+    required = " ".join(line for line in lines if line.startswith("Requires-Dist") and "extra" not in line)
+    assert "paddlepaddle" in required and "torch" not in required and "transformers" not in required
+
+
+def test_without_a_compiler_it_works_and_says_once_why_it_is_slow(dist, tmp_path):
+    outcome = installed(dist, tmp_path, "generate", "The capital of France is", "--max-new-tokens", 2)
+    assert (outcome.code, outcome.out) == (0, " Paris.\n"), outcome.err
+    [warning] = outcome.err.splitlines()
+    assert "slower" in warning and "C++17 compiler" in warning
+
+
+def test_without_a_compiler_a_native_export_is_refused(dist, tiny_folder, tmp_path):
+    Engine.from_pretrained(tiny_folder, backend="cpu").export(tmp_path / "export")
+    assert_refused(installed(dist, tmp_path, "generate", "Hi", "--model", "export"), "native ops", "portable")
