@@ -26,7 +26,7 @@ PACKED = {
     "float32": "e64106da9001",
     "float16": "fcadb0546476",
     "bfloat16": "319402af964c",
-    "int8": "ea2c4992c766",
+    "int8": "b829c988d234",
     "int4": "a451db1e4357",
 }
 
