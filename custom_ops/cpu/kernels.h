@@ -37,7 +37,7 @@ struct Product {
   Activation activation = Activation::kNone;  // Of the gate, if the matrix is gated.
   float* output = nullptr;                    // [rows, outputs]. If null, the result goes to `next`.
   bool accumulate = false;                    // Add to `output`: the residual connection.
-  Staged next;
+  Staged next;                                // In the same format as `input`.
 };
 
 struct Range {
@@ -99,8 +99,8 @@ static constexpr size_t DrawScratchFloats(int vocabulary) { return 2 * (static_c
 struct Kernels {
   const char* name;
   StagingShape (*staging_shape)(Format format);
-  // Packs one panel from 32 rows of floats, `stride` apart. False if a value does not fit the format.
-  bool (*pack_panel)(const float* rows, int stride, int groups, Format format, uint8_t* panel);
+  // Packs one panel from 32 rows of floats, padded to whole groups. False if a value does not fit the format.
+  bool (*pack_panel)(const float* rows, int groups, Format format, uint8_t* panel);
   void (*widen)(const void* values, Format format, int count, float* output);
   void (*normalize)(const float* input, int width, const Norm& norm, float* output);
   void (*stage_row)(const float* input, int width, const Staged& staged, int row);

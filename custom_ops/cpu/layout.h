@@ -6,7 +6,7 @@
 //
 //   float32, float16   [32 inputs][32 outputs]
 //   bfloat16           [16 input pairs][32 outputs][2]
-//   int8               [8 input quads][32 outputs][4] as value + 128, then 32 float16 scales
+//   int8               [8 input quads][32 outputs][4] as value + 128; the panel ends with 32 float32 scales
 //   int4               [4][32 outputs][4] as value + 8, quads 0-3 in the low nibbles and 4-7 in the high
 //                      ones, then 32 float16 scales
 //
@@ -23,11 +23,12 @@ namespace paddle_infer {
 enum class Format { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
 
 constexpr int kPanel = 32;        // Outputs in a tile.
-constexpr int kGroup = 32;        // Inputs in a tile; they share one scale.
+constexpr int kGroup = 32;        // Inputs in a tile. Quantised activations share one scale for as many.
 constexpr int kBlockTokens = 32;  // Tokens in a cache block.
 constexpr int kHeadAlignment = 16;
 constexpr int kCacheLine = 64;
-constexpr int kScaleBytes = kPanel * 2;
+constexpr int kTileScaleBytes = kPanel * 2;
+constexpr int kPanelScaleBytes = kPanel * 4;
 
 template <typename T>
 static constexpr T Min(T a, T b) {
@@ -48,7 +49,7 @@ static constexpr int ValueBits(Format format) {
 }
 
 static constexpr int TileBytes(Format format) {
-  return kPanel * kGroup * ValueBits(format) / 8 + (IsQuantized(format) ? kScaleBytes : 0);
+  return kPanel * kGroup * ValueBits(format) / 8 + (format == Format::kInt4 ? kTileScaleBytes : 0);
 }
 
 struct Matrix {
@@ -66,7 +67,8 @@ static constexpr int PanelsPerStrip(const Matrix& matrix) { return matrix.gated 
 static constexpr int PanelCount(const Matrix& matrix) { return StripCount(matrix) * PanelsPerStrip(matrix); }
 static constexpr int GroupCount(const Matrix& matrix) { return CeilDiv(matrix.inputs, kGroup); }
 static constexpr size_t PanelBytes(const Matrix& matrix) {
-  return static_cast<size_t>(GroupCount(matrix)) * TileBytes(matrix.format);
+  const size_t scales = matrix.format == Format::kInt8 ? kPanelScaleBytes : 0;
+  return static_cast<size_t>(GroupCount(matrix)) * TileBytes(matrix.format) + scales;
 }
 static constexpr size_t MatrixBytes(const Matrix& matrix) { return PanelCount(matrix) * PanelBytes(matrix); }
 

@@ -1,5 +1,7 @@
 #include "cpu/thread_pool.h"
 
+#include <pthread.h>
+
 #include <chrono>
 #include <thread>
 
@@ -96,6 +98,9 @@ void ThreadPool::AwaitJob(int thread, uint64_t last_job) {
 }
 
 void ThreadPool::Serve(int thread) {
+#if defined(__linux__)
+  pthread_setname_np(pthread_self(), "paddle-infer");
+#endif
   while (true) {
     const uint64_t job = job_;
     Work(thread);

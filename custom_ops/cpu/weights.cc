@@ -14,13 +14,14 @@ T ElementOf(const uint8_t* bytes, int index) {
   return value;
 }
 
-void UnpackGroup(const uint8_t* tile, Format format, int column, int count, float* output) {
+void UnpackGroup(const uint8_t* tile, Format format, int column, float row_scale, int count, float* output) {
   const auto fill = [&](const auto& weight) {
     for (int k = 0; k < count; ++k) output[k] = weight(k);
   };
   const auto byte = [&](int k) { return tile[(k / 4 * kPanel + column) * 4 + k % 4]; };
-  const float scale =
-      IsQuantized(format) ? HalfToFloat(ElementOf<uint16_t>(tile + TileBytes(format) - kScaleBytes, column)) : 1;
+  const float scale = format == Format::kInt4
+                          ? HalfToFloat(ElementOf<uint16_t>(tile + TileBytes(format) - kTileScaleBytes, column))
+                          : row_scale;
   switch (format) {
     case Format::kFloat32:
       return fill([&](int k) { return ElementOf<float>(tile, k * kPanel + column); });
@@ -38,9 +39,9 @@ void UnpackGroup(const uint8_t* tile, Format format, int column, int count, floa
 
 }  // namespace
 
-bool PackMatrix(Context& context, const void* source, Format source_format, const Matrix& matrix, uint8_t* tiles) {
+bool PackMatrix(Context& context, const Source& source, const Matrix& matrix, uint8_t* tiles) {
   const size_t stride = GroupCount(matrix) * kGroup;
-  const size_t row_bytes = static_cast<size_t>(matrix.inputs) * ValueBits(source_format) / 8;
+  const size_t row_bytes = static_cast<size_t>(matrix.inputs) * ValueBits(source.format) / 8;
   const ThreadScratch scratch = context.Scratch(kPanel * stride);
   std::atomic<bool> fits{true};
   context.pool.Run(PanelCount(matrix), [&](int panel, int thread) {
@@ -49,19 +50,22 @@ bool PackMatrix(Context& context, const void* source, Format source_format, cons
     float* rows = scratch[thread];
     std::fill_n(rows, kPanel * stride, 0.0f);
     for (int row = 0; row < Min(kPanel, matrix.outputs - first); ++row) {
-      const uint8_t* values = static_cast<const uint8_t*>(source) + (first_row + row) * row_bytes;
-      context.kernels.widen(values, source_format, matrix.inputs, rows + row * stride);
+      const uint8_t* values = static_cast<const uint8_t*>(source.values) + (first_row + row) * row_bytes;
+      context.kernels.widen(values, source.format, matrix.inputs, rows + row * stride);
+      for (int k = 0; source.input_scales && k < matrix.inputs; ++k) rows[row * stride + k] *= source.input_scales[k];
     }
     uint8_t* packed = tiles + panel * PanelBytes(matrix);
-    if (!context.kernels.pack_panel(rows, stride, GroupCount(matrix), matrix.format, packed)) fits = false;
+    if (!context.kernels.pack_panel(rows, GroupCount(matrix), matrix.format, packed)) fits = false;
   });
   return fits;
 }
 
 void UnpackRow(const Matrix& matrix, int row, float* output) {
   const uint8_t* tile = matrix.tiles + row / kPanel * PanelBytes(matrix);
+  const uint8_t* scales = tile + PanelBytes(matrix) - kPanelScaleBytes;
+  const float row_scale = matrix.format == Format::kInt8 ? ElementOf<float>(scales, row % kPanel) : 1;
   for (int first = 0; first < matrix.inputs; first += kGroup, tile += TileBytes(matrix.format)) {
-    UnpackGroup(tile, matrix.format, row % kPanel, Min(kGroup, matrix.inputs - first), output + first);
+    UnpackGroup(tile, matrix.format, row % kPanel, row_scale, Min(kGroup, matrix.inputs - first), output + first);
   }
 }
 

@@ -36,7 +36,7 @@ const void* CheckedData(const Tensor& tensor, const std::string& name, DataType 
 
 const uint8_t* PackedTiles(const Tensor& tensor, const std::string& name, const Matrix& matrix, int64_t count) {
   Require(matrix.inputs > 0 && matrix.outputs > 0, name, " must have inputs and outputs");
-  const Shape shape = {count, PanelCount(matrix), GroupCount(matrix), TileBytes(matrix.format)};
+  const Shape shape = {count, PanelCount(matrix), static_cast<int64_t>(PanelBytes(matrix))};
   return static_cast<const uint8_t*>(CheckedData(tensor, name, DataType::UINT8, shape));
 }
 

@@ -20,7 +20,8 @@ Format FormatOf(DataType type) {
 }
 
 // Returns whether every value fits the format.
-Tensors Pack(const Tensor& source, Tensor& packed, const std::string& text) {
+Tensors Pack(const Tensor& source, const paddle::optional<Tensor>& input_scales, Tensor& packed,
+             const std::string& text) {
   return Guarded("paddle_infer_pack", [&] {
     Options options(text, {});
     const Matrix matrix = {nullptr,
@@ -33,19 +34,22 @@ Tensors Pack(const Tensor& source, Tensor& packed, const std::string& text) {
     const void* values =
         CheckedData(source, "source", source.dtype(), {matrix.outputs * PanelsPerStrip(matrix), matrix.inputs});
     uint8_t* tiles = const_cast<uint8_t*>(PackedTiles(packed, "packed", matrix, 1));
+    const float* scales = input_scales ? Floats(*input_scales, "input_scales", {matrix.inputs}) : nullptr;
     Tensor fits = NewTensor({1}, DataType::BOOL);
     Context context;
-    *fits.data<bool>() = PackMatrix(context, values, FormatOf(source.dtype()), matrix, tiles);
+    *fits.data<bool>() = PackMatrix(context, {values, FormatOf(source.dtype()), scales}, matrix, tiles);
     return Tensors{fits};
   });
 }
 
-// The table's row for each id. The id -1 - n stands for row n of `overrides`.
+// The table's row for each id, times `row_factors` if there are any. The id -1 - n stands for row n of `overrides`.
 Tensors Embed(const Tensor& ids, const paddle::optional<Tensor>& overrides, const Tensors& tensors,
               const std::string& text) {
   return Guarded("paddle_infer_embed", [&] {
     Options options(text, tensors);
     const Matrix table = options.StackedMatrix("matrix", 1, options.Size("outputs"), options.Size("inputs"));
+    const Tensor* row_factors = options.OptionalTensor("row_factors");
+    const float* factors = row_factors ? Floats(*row_factors, "row_factors", {1, table.inputs}) : nullptr;
     options.RequireAllRead();
     const size_t width = table.inputs;
     const int32_t* rows = Integers(ids, "ids", {kAnySize});
@@ -60,8 +64,13 @@ Tensors Embed(const Tensor& ids, const paddle::optional<Tensor>& overrides, cons
     float* values = output.data<float>();
     Context context;
     context.ForEachRow(ids.numel(), width, [&](int i, int) {
-      if (rows[i] >= 0) return UnpackRow(table, rows[i], values + i * width);
-      std::memcpy(values + i * width, given + (-1 - rows[i]) * width, sizeof(float) * width);
+      float* row = values + i * width;
+      if (rows[i] < 0) {
+        std::memcpy(row, given + (-1 - rows[i]) * width, sizeof(float) * width);
+        return;
+      }
+      UnpackRow(table, rows[i], row);
+      for (size_t k = 0; factors && k < width; ++k) row[k] *= factors[k];
     });
     return Tensors{output};
   });
@@ -87,8 +96,8 @@ Tensors Linear(const Tensor& input, const Tensors& tensors, const std::string& t
   });
 }
 
-Shapes PackShape(const Shape&, const Shape&, const std::string&) { return {{1}}; }
-DataTypes PackType(const DataType&, const DataType&) { return {DataType::BOOL}; }
+Shapes PackShape(const Shape&, const paddle::optional<Shape>&, const Shape&, const std::string&) { return {{1}}; }
+DataTypes PackType(const DataType&, const paddle::optional<DataType>&, const DataType&) { return {DataType::BOOL}; }
 
 Shapes EmbedShape(const Shape& ids, const paddle::optional<Shape>&, const Shapes&, const std::string& text) {
   return Guarded("paddle_infer_embed", [&] { return Shapes{{ids.at(0), SizeOption(text, "inputs")}}; });
@@ -106,7 +115,7 @@ DataTypes LinearType(const DataType&, const DataTypes&) { return {DataType::FLOA
 }  // namespace paddle_infer
 
 PD_BUILD_OP(paddle_infer_pack)
-    .Inputs({"source", "packed"})
+    .Inputs({"source", paddle::Optional("input_scales"), "packed"})
     .Outputs({"fits", "packed_out"})
     .Attrs({"options: std::string"})
     .SetInplaceMap({{"packed", "packed_out"}})

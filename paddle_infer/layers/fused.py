@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 
+import numpy as np
 import paddle
 
+from paddle_infer.batch import Array
 from paddle_infer.checkpoint.remap import Slot
 from paddle_infer.config import WeightFormat
 from paddle_infer.ops.backend import Backend
@@ -20,6 +22,13 @@ class FusedLayer(paddle.nn.Layer, ABC):
     @abstractmethod
     def slots(self) -> dict[str, Slot]:
         """Every tensor that the layer can have. Norms and biases that stay empty are left out of it."""
+
+    def store(self, name: str, layer: int, values: Array, slot: Slot) -> None:
+        """Fills one layer of a slot. A layer's vectors must be stored before its matrices."""
+        if slot.inputs is None:
+            self.weights.store_vector(name, layer, values.astype(np.float32))
+        else:
+            self.weights.store_matrix(name, layer, values, slot.gated)
 
     @abstractmethod
     def bind(self) -> None:

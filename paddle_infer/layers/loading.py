@@ -20,8 +20,8 @@ def load_layers(layers: Mapping[str, FusedLayer], tensors: Tensors, rules: Seque
     def size(target: str) -> int:
         return sum(slots[target].parts) * (slots[target].inputs or 1)
 
-    # The largest tensors go first, while the packed weights do not yet take up their memory.
-    ordered = sorted(rules, key=lambda rule: -size(rule.target))
+    # After the vectors, the largest matrices go first, while the packed weights do not yet take up their memory.
+    ordered = sorted(rules, key=lambda rule: (slots[rule.target].inputs is not None, -size(rule.target)))
     with progress_bar("Loading", sum(size(rule.target) * slots[rule.target].layers for rule in rules)) as advance:
         for tensor in remap(tensors, ordered, slots):
             name, _, key = tensor.target.partition(".")
@@ -35,10 +35,8 @@ def load_layers(layers: Mapping[str, FusedLayer], tensors: Tensors, rules: Seque
 def _store(layer: FusedLayer, key: str, slot: Slot, tensor: Remapped) -> None:
     if slot.inputs is None:
         _check_finite(tensor)
-        layer.weights.store_vector(key, tensor.layer, tensor.values.astype(np.float32))
-        return
     try:
-        layer.weights.store_matrix(key, tensor.layer, tensor.values, slot.gated)
+        layer.store(key, tensor.layer, tensor.values, slot)
     except UnfitWeightsError:
         _check_finite(tensor)
         raise CheckpointError(

@@ -18,17 +18,18 @@ class CausalLM(paddle.nn.Layer):
         super().__init__()
         width, norm = spec.transformer.width, spec.transformer.norm
 
-        def linear(inputs: int, outputs: int, matrix_format: WeightFormat = weight_format) -> FusedLinear:
+        # Four bits cost the most quality in the matrices at the two ends, so those keep eight.
+        outer_format: WeightFormat = "int8" if weight_format == "int4" else weight_format
+
+        def linear(inputs: int, outputs: int, matrix_format: WeightFormat = outer_format) -> FusedLinear:
             return FusedLinear(LinearSpec(inputs, outputs, norm=norm), backend, matrix_format)
 
         self.parts: dict[str, FusedLayer] = {
             "stack": FusedMultiTransformer(spec.transformer, backend, weight_format),
             "head": linear(spec.embedding_width, spec.vocab_size),
         }
-        # A table is read a row at a time, so fewer than 8 bits would cost quality and buy no speed.
-        table_format: WeightFormat = "int8" if weight_format == "int4" else weight_format
-        if not tied or table_format != weight_format:
-            self.parts["embedding"] = linear(spec.embedding_width, spec.vocab_size, table_format)
+        if not tied:
+            self.parts["embedding"] = linear(spec.embedding_width, spec.vocab_size)
         if spec.learned_positions:
             self.parts["positions"] = linear(width, spec.context_length, "float32")
         if spec.embedding_width != width:

@@ -29,8 +29,10 @@ class Weights(paddle.nn.Layer, ABC):
         self.layers = layers
 
     @abstractmethod
-    def store_matrix(self, name: str, layer: int, values: Array, gated: bool = False) -> None:
-        """Takes [outputs, inputs] floats. Raises UnfitWeightsError unless all are finite in the format."""
+    def store_matrix(
+        self, name: str, layer: int, values: Array, gated: bool = False, input_scales: Array | None = None
+    ) -> None:
+        """Stores [outputs, inputs] floats, times the scales. Raises UnfitWeightsError if one does not fit."""
 
     @abstractmethod
     def store_vector(self, name: str, layer: int, values: Array) -> None:
@@ -55,7 +57,7 @@ class Backend(Protocol):
     def cache_spec(self, spec: TransformerSpec, dtype: str) -> CacheSpec: ...
 
     def embed(self, spec: LinearSpec, weights: Weights) -> EmbedOp:
-        """(ids, overrides) -> the rows of `matrix.weight`. The id -1 - n takes row n of the overrides."""
+        """(ids, overrides) -> rows of `matrix.weight`, times any `row_factors`. Id -1 - n takes override n."""
 
     def linear(self, spec: LinearSpec, weights: Weights) -> LinearOp:
         """Reads `matrix.weight` and, if they are there, `matrix.bias`, `norm.weight` and `norm.bias`."""

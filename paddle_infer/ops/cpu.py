@@ -15,7 +15,8 @@ from paddle_infer.ops.library import load_library
 
 # These mirror custom_ops/cpu/layout.h; the ops refuse any other shape.
 _TILE = 32
-_TILE_BYTES = {"float32": 4096, "float16": 2048, "bfloat16": 2048, "int8": 1088, "int4": 576}
+_TILE_BYTES = {"float32": 4096, "float16": 2048, "bfloat16": 2048, "int8": 1024, "int4": 576}
+_INT8_SCALE_BYTES = 128
 _HEAD_ALIGNMENT = 16
 
 _run_op = paddle._C_ops._run_custom_op
@@ -33,16 +34,20 @@ class PackedWeights(Weights):
         self._arrays: dict[str, Array] = {}
         self.tensors: dict[str, Tensor] = {}
 
-    def store_matrix(self, name: str, layer: int, values: Array, gated: bool = False) -> None:
+    def store_matrix(
+        self, name: str, layer: int, values: Array, gated: bool = False, input_scales: Array | None = None
+    ) -> None:
         halves = 2 if gated else 1
         outputs, inputs = values.shape[0] // halves, values.shape[1]
-        shape = (halves * -(-outputs // _TILE), -(-inputs // _TILE), _TILE_BYTES[self.weight_format])
+        scale_bytes = _INT8_SCALE_BYTES if self.weight_format == "int8" else 0
+        shape = (halves * -(-outputs // _TILE), -(-inputs // _TILE) * _TILE_BYTES[self.weight_format] + scale_bytes)
         packed = as_tensor(self._stacked(name, shape, np.dtype(np.uint8))[layer : layer + 1])
         values = np.ascontiguousarray(values)
         # Paddle reads uint16 as bfloat16.
         source = as_tensor(values.view(np.uint16) if values.dtype == ml_dtypes.bfloat16 else values)
         options = _options(format=self.weight_format, outputs=outputs, inputs=inputs, gated=gated)
-        if not _run_op("paddle_infer_pack", source, packed, options)[0].item():
+        scales = None if input_scales is None else as_tensor(input_scales)
+        if not _run_op("paddle_infer_pack", source, scales, packed, options)[0].item():
             raise UnfitWeightsError
 
     def store_vector(self, name: str, layer: int, values: Array) -> None:
@@ -59,10 +64,10 @@ class PackedWeights(Weights):
         self.register_buffer(name.replace(".", "_"), self.tensors[name])
 
 
-def _bind(weights: Weights, only: str | None = None, **options: object) -> tuple[list[Tensor], str]:
-    """The last two arguments of every op."""
+def _bind(weights: Weights, prefixes: tuple[str, ...] = ("",), **options: object) -> tuple[list[Tensor], str]:
+    """The last two arguments of every op, with the tensors whose names have these prefixes."""
     assert isinstance(weights, PackedWeights)
-    names = [only] if only else list(weights.tensors)
+    names = [name for name in weights.tensors if name.startswith(prefixes)]
     text = _options(format=weights.weight_format, **options, tensors=",".join(names))
     return [weights.tensors[name] for name in names], text
 
@@ -86,12 +91,13 @@ class CpuBackend:
         return CacheSpec(spec.layers, (spec.kv_heads, 2, BLOCK_TOKENS * padded_size), dtype)
 
     def embed(self, spec: LinearSpec, weights: Weights) -> EmbedOp:
-        bound = _bind(weights, only="matrix.weight", outputs=spec.outputs, inputs=spec.inputs)
+        bound = _bind(weights, ("matrix.weight", "row_factors"), outputs=spec.outputs, inputs=spec.inputs)
         return lambda ids, overrides: _run_op("paddle_infer_embed", ids, overrides, *bound)[0]
 
     def linear(self, spec: LinearSpec, weights: Weights) -> LinearOp:
         bound = _bind(
             weights,
+            ("matrix.", "norm."),
             outputs=spec.outputs,
             inputs=spec.inputs,
             gated=spec.gated,

@@ -137,9 +137,13 @@ INLINE Range VisibleKeys(int index, int prefix_length, int window) {
   return {window > 0 ? Max(0, index + 1 - window) : 0, index + 1};
 }
 
+INLINE float* OutputOf(const AttentionLayer& layer, size_t row, int head) {
+  return layer.output + (row * layer.shape.heads + head) * layer.shape.head_size;
+}
+
 template <typename Element>
 void AttendAs(const AttentionLayer& layer, const AttentionTask& task, float* scratch) {
-  const AttentionShape& shape = layer.shape;
+  const AttentionShape shape = layer.shape;
   const HeadCache<Element> cache(layer, task);
   const int stride = cache.padded_size;
   const int heads = task.heads.end - task.heads.begin;
@@ -147,12 +151,18 @@ void AttendAs(const AttentionLayer& layer, const AttentionTask& task, float* scr
   float* const queries = scratch;
   float* const outputs = scratch + rows * stride;
   RunningSoftmax states[kMaxQueryRows];
+  // A head's rows lie too far apart for the processor to foresee them.
+  for (int token = task.rows.begin; token < task.rows.end; ++token) {
+    PrefetchFloats(HeadOf(layer, token, task.heads.begin), heads * shape.head_size);
+  }
   std::memset(outputs, 0, sizeof(float) * rows * stride);
-  for (int row = 0; row < rows; ++row) {
-    const int token = row / heads;
-    PrepareHead(layer, task.rows.begin + token, task.heads.begin + row % heads, layer.query_norm, layer.scale * kLog2E,
-                queries + row * stride);
-    states[row] = {Floats{}, -1e38f, VisibleKeys(task.first_index + token, task.prefix_length, layer.window)};
+  for (int token = task.rows.begin, row = 0; token < task.rows.end; ++token) {
+    const Range visible = VisibleKeys(task.first_index + token - task.rows.begin, task.prefix_length, layer.window);
+    PrefetchFloats(OutputOf(layer, token, task.heads.begin), heads * shape.head_size);
+    for (int head = task.heads.begin; head < task.heads.end; ++head, ++row) {
+      PrepareHead(layer, token, head, layer.query_norm, layer.scale * kLog2E, queries + row * stride);
+      states[row] = {Floats{}, -1e38f, visible};
+    }
   }
 
   // Both ends of the visible range only ever move forward from row to row.
@@ -171,13 +181,13 @@ void AttendAs(const AttentionLayer& layer, const AttentionTask& task, float* scr
     }
   }
 
-  for (int row = 0; row < rows; ++row) {
-    const size_t head =
-        static_cast<size_t>(task.rows.begin + row / heads) * shape.heads + task.heads.begin + row % heads;
-    const float inverse = 1 / SumLanes(states[row].total);
-    for (int i = 0; i < shape.head_size; i += kLanes) {
-      StoreUpTo(layer.output + head * shape.head_size + i, shape.head_size - i,
-                Load(outputs + row * stride + i) * inverse);
+  for (int token = task.rows.begin, row = 0; token < task.rows.end; ++token) {
+    for (int head = task.heads.begin; head < task.heads.end; ++head, ++row) {
+      float* output = OutputOf(layer, token, head);
+      const float inverse = 1 / SumLanes(states[row].total);
+      for (int i = 0; i < shape.head_size; i += kLanes) {
+        StoreUpTo(output + i, shape.head_size - i, Load(outputs + row * stride + i) * inverse);
+      }
     }
   }
 }

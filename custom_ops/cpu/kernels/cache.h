@@ -72,6 +72,14 @@ void StoreKeysAndValuesAs(const AttentionLayer& layer, const AttentionTask& task
   const HeadCache<Element> cache(layer, task);
   alignas(kCacheLine) float key[kMaxHeadSize];
   alignas(kCacheLine) Element rounded[kMaxHeadSize];
+  // Asked for all at once, the lines arrive together rather than one miss after another.
+  for (int i = 0; i < cache.block_elements; i += kCacheLine / sizeof(Element)) {
+    __builtin_prefetch(cache.Key(task.first_index) + i);
+  }
+  for (int row = task.rows.begin; row < task.rows.end; ++row) {
+    PrefetchFloats(HeadOf(layer, row, shape.heads + task.kv_head), shape.head_size);
+    PrefetchFloats(HeadOf(layer, row, shape.heads + shape.kv_heads + task.kv_head), shape.head_size);
+  }
   for (int row = task.rows.begin, index = task.first_index; row < task.rows.end; ++row, ++index) {
     PrepareHead(layer, row, shape.heads + task.kv_head, layer.key_norm, 1, key);
     const float* value = HeadOf(layer, row, shape.heads + shape.kv_heads + task.kv_head);

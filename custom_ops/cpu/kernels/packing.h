@@ -15,11 +15,12 @@ inline void Widen(const void* values, Format format, int count, float* output) {
   }
   const uint16_t* shorts = static_cast<const uint16_t*>(values);
   int i = 0;
-  if (format == Format::kBFloat16) {
-    for (; i < count; ++i) output[i] = BFloat16ToFloat(shorts[i]);
+  const bool half = format == Format::kFloat16;
+  for (; i + kLanes <= count; i += kLanes) {
+    Store(output + i,
+          half ? LoadHalves(shorts + i) : (Floats)(__builtin_convertvector(Load<Shorts>(shorts + i), Bits) << 16));
   }
-  for (; i + kLanes <= count; i += kLanes) Store(output + i, LoadHalves(shorts + i));
-  for (; i < count; ++i) output[i] = HalfToFloat(shorts[i]);
+  for (; i < count; ++i) output[i] = half ? HalfToFloat(shorts[i]) : BFloat16ToFloat(shorts[i]);
 }
 
 INLINE Bits RoundToBFloat16(Floats values) {
@@ -66,9 +67,8 @@ inline Floats Int4Scale(const Columns& columns) {
   return best_scale;
 }
 
-inline void PackIntegers(const Columns& columns, Format format, int column, uint8_t* tile) {
+inline void PackIntegers(const Columns& columns, Floats scale, Format format, int column, uint8_t* tile) {
   const bool nibbles = format == Format::kInt4;
-  const Floats scale = RoundToHalf(nibbles ? Int4Scale(columns) : Abs(Extreme(columns)) / 127.0f);
   const Floats inverse = Inverse(scale);
   Bits words[kGroup / 4] = {};
   for (int k = 0; k < kGroup; ++k) {
@@ -79,7 +79,7 @@ inline void PackIntegers(const Columns& columns, Format format, int column, uint
   for (int quad = 0; quad < (nibbles ? 4 : 8); ++quad) {
     Store(tile + (quad * kPanel + column) * 4, nibbles ? words[quad] | words[quad + 4] << 4 : words[quad]);
   }
-  Store(tile + TileBytes(format) - kScaleBytes + column * 2, ToHalves(scale));
+  if (nibbles) Store(tile + TileBytes(format) - kTileScaleBytes + column * 2, ToHalves(scale));
 }
 
 inline void PackFloats(const Columns& columns, Format format, int column, uint8_t* tile) {
@@ -94,21 +94,37 @@ inline void PackFloats(const Columns& columns, Format format, int column, uint8_
   }
 }
 
-inline bool PackPanel(const float* rows, int stride, int groups, Format format, uint8_t* panel) {
-  Ints magnitudes = {};
+inline bool PackPanel(const float* rows, int groups, Format format, uint8_t* panel) {
+  const size_t width = groups * kGroup;
+  const float limit = format == Format::kFloat16 || format == Format::kInt4 ? 65504.0f : 3.38e38f;
+  float row_scales[kPanel];
+  for (int row = 0; row < kPanel; ++row) {
+    Ints magnitudes = {};
+    for (size_t k = 0; k < width; k += kLanes)
+      magnitudes = Larger(magnitudes, MagnitudeBits(Load(rows + row * width + k)));
+    const float largest = BitCast<float>(MaxLane(magnitudes));
+    if (!(largest <= limit)) return false;
+    row_scales[row] = largest / 127;
+  }
   for (int group = 0; group < groups; ++group, panel += TileBytes(format)) {
     for (int column = 0; column < kPanel; column += kLanes) {
-      Columns columns;
+      alignas(kCacheLine) float transposed[kGroup][kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
-        const float* row = rows + static_cast<size_t>(column + lane) * stride + group * kGroup;
-        for (int k = 0; k < kGroup; ++k) columns[k][lane] = row[k];
+        const float* row = rows + (column + lane) * width + group * kGroup;
+        UNROLL for (int k = 0; k < kGroup; ++k) transposed[k][lane] = row[k];
       }
-      for (const Floats& value : columns) magnitudes = Larger(magnitudes, MagnitudeBits(value));
-      (IsQuantized(format) ? PackIntegers : PackFloats)(columns, format, column, panel);
+      Columns columns;
+      std::memcpy(columns, transposed, sizeof columns);
+      if (IsQuantized(format)) {
+        const Floats scale = format == Format::kInt4 ? RoundToHalf(Int4Scale(columns)) : Load(row_scales + column);
+        PackIntegers(columns, scale, format, column, panel);
+      } else {
+        PackFloats(columns, format, column, panel);
+      }
     }
   }
-  const bool wide_range = format == Format::kFloat32 || format == Format::kBFloat16;
-  return BitCast<float>(MaxLane(magnitudes)) <= (wide_range ? 3.38e38f : 65504.0f);
+  if (format == Format::kInt8) std::memcpy(panel, row_scales, sizeof row_scales);
+  return true;
 }
 
 }  // namespace paddle_infer::ISA

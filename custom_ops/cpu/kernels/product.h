@@ -9,39 +9,62 @@ namespace paddle_infer::ISA {
 // How far ahead a single row tile fetches the weights that it streams.
 constexpr int kStreamingDistance = 4096;
 
-// `results` holds the strip's first panel for `rows`, and `gated_results` its second.
-inline void FinishTile(const Product& product, Range rows, int strip, const float* results,
-                       const float* gated_results) {
-  const Matrix matrix = product.matrix;
-  const Activation activation = product.activation;
-  const int first = strip * kPanel;
-  const int width = matrix.outputs - first;
-  Floats bias[kPanelVectors] = {};
-  Floats gated_bias[kPanelVectors] = {};
-  if (matrix.bias) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      const float* start = matrix.bias + first + v * kLanes;
-      bias[v] = LoadUpTo(start, width - v * kLanes);
-      if (matrix.gated) gated_bias[v] = LoadUpTo(start + matrix.outputs, width - v * kLanes);
+// The epilogue is a few short loops over a tile's rows rather than one long one, so that the processor can
+// overlap the rows' chains of dependent instructions.
+INLINE void AddBias(const float* bias, int width, int rows, float* results) {
+  UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+    const Floats addend = LoadUpTo(bias + column, width - column);
+    for (int i = column; i < rows * kPanel; i += kPanel) Store(results + i, Load(results + i) + addend);
+  }
+}
+
+INLINE void WriteRows(const float* results, int rows, int width, bool accumulate, float* output, int stride) {
+  for (int row = 0; row < rows; ++row, results += kPanel, output += stride) {
+    UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+      Floats values = Load(results + column);
+      if (accumulate) values += LoadUpTo(output + column, width - column);
+      StoreUpTo(output + column, width - column, values);
     }
   }
-  for (int row = rows.begin; row < rows.end; ++row, results += kPanel, gated_results += kPanel) {
-    Floats values[kPanelVectors];
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      values[v] = Activate(Load(results + v * kLanes) + bias[v], activation);
-      if (matrix.gated) values[v] *= Load(gated_results + v * kLanes) + gated_bias[v];
+}
+
+// `results` holds the strip's first panel for a row tile, and `gated_results` its second.
+inline void FinishTile(const Product& product, Range tile, int strip, float* results, float* gated_results) {
+  const Matrix& matrix = product.matrix;
+  const int first = strip * kPanel;
+  const int width = matrix.outputs - first;
+  const int rows = tile.end - tile.begin;
+  if (matrix.bias) {
+    AddBias(matrix.bias + first, width, rows, results);
+    if (matrix.gated) AddBias(matrix.bias + matrix.outputs + first, width, rows, gated_results);
+  }
+  const Activation activation = product.activation;
+  const bool gated = matrix.gated;
+  if (activation != Activation::kNone || gated) {
+    for (int i = 0; i < rows * kPanel; i += kLanes) {
+      const Floats values = Activate(Load(results + i), activation);
+      Store(results + i, gated ? values * Load(gated_results + i) : values);
     }
-    if (!product.output) {
-      // A strip of these outputs is a group of the next product's inputs.
-      const RowRecords records = RecordsOf(product.next, row);
-      StageGroup(values, product.next.format, records.first + strip * records.group_stride);
-      continue;
-    }
-    float* output = product.output + static_cast<size_t>(row) * matrix.outputs + first;
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      if (product.accumulate) values[v] += LoadUpTo(output + v * kLanes, width - v * kLanes);
-      StoreUpTo(output + v * kLanes, width - v * kLanes, values[v]);
-    }
+  }
+  if (product.output) {
+    float* output = product.output + static_cast<size_t>(tile.begin) * matrix.outputs + first;
+    WriteRows(results, rows, width, product.accumulate, output, matrix.outputs);
+  } else {
+    // A strip of these outputs is a group of the next product's inputs, and the row tiles are the same.
+    StageGroups(results, rows, product.next.format, RecordsOf(product.next, tile.begin).Group(strip),
+                StagingShapeOf(product.next.format).record_bytes);
+  }
+}
+
+// Fetches what FinishTile will write to, while the tile is being multiplied.
+INLINE void PrefetchOutputs(const Product& product, Range tile, int strip) {
+  if (!product.output) {
+    const uint8_t* records = RecordsOf(product.next, tile.begin).Group(strip);
+    const int bytes = (tile.end - tile.begin) * StagingShapeOf(product.next.format).record_bytes;
+    return PrefetchFloats(reinterpret_cast<const float*>(records), bytes / sizeof(float));
+  }
+  for (int64_t row = tile.begin; row < tile.end; ++row) {
+    PrefetchFloats(product.output + row * product.matrix.outputs + strip * kPanel, kPanel);
   }
 }
 
@@ -64,6 +87,7 @@ void MultiplyAs(const Product& product, Range rows, Range strips) {
     for (int row = rows.begin; row < rows.end; row += kShape.tile_rows) {
       const int count = Min(kShape.tile_rows, rows.end - row);
       const uint8_t* records = product.input.records + static_cast<size_t>(row) * groups * kShape.record_bytes;
+      if (row_tiles > 1) PrefetchOutputs(product, {row, row + count}, strip);
       for (int panel = 0; panel < panels; ++panel) {
         const Prefetch prefetch = {ahead, ahead < last_ahead ? lines : 0};
         WithConstant<kShape.tile_rows>(count, [&](auto tile_rows) {

@@ -6,8 +6,6 @@
 
 namespace paddle_infer::ISA {
 
-constexpr int kGroupVectors = kGroup / kLanes;
-
 #if defined(ISA_HAS_BFLOAT16_DOT)
 constexpr bool kStagesBFloat16 = true;
 #else
@@ -25,42 +23,61 @@ constexpr StagingShape StagingShapeOf(Format format) {
   return {kFloatTileRows, kGroup * (format == Format::kBFloat16 && kStagesBFloat16 ? 2 : 4)};
 }
 
-INLINE void Quantize(const Floats (&values)[kGroupVectors], int weight_offset, IntegerRecord* record) {
-  Ints magnitudes = {};
-  UNROLL for (int v = 0; v < kGroupVectors; ++v) magnitudes = Larger(magnitudes, MagnitudeBits(values[v]));
-  const float largest = BitCast<float>(MaxLane(magnitudes));
-  const float inverse = largest > 1e-30f ? 127 / largest : 0;
-  Ints sum = {};
-  UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-    const Ints rounded = RoundToInts(values[v] * inverse);
-    StoreBytes(record->values + v * kLanes, rounded);
-    sum += rounded;
+constexpr int kMostGroupsAtOnce = 16;
+static_assert(kIntegerTileRows <= kMostGroupsAtOnce);
+
+// Each step is taken for all groups before the next, so that their long reductions overlap.
+INLINE void QuantizeGroups(const float* values, int count, int weight_offset, uint8_t* records, size_t stride) {
+  float scales[kMostGroupsAtOnce];
+  float inverses[kMostGroupsAtOnce];
+  for (int group = 0; group < count; ++group) {
+    Ints magnitudes = MagnitudeBits(Load(values + group * kGroup));
+    UNROLL for (int i = kLanes; i < kGroup; i += kLanes) {
+      magnitudes = Larger(magnitudes, MagnitudeBits(Load(values + group * kGroup + i)));
+    }
+    const float largest = BitCast<float>(MaxLane(magnitudes));
+    scales[group] = largest * (1.0f / 127);
+    inverses[group] = largest > 1e-30f ? 127 / largest : 0;
   }
-  record->scale = largest * (1.0f / 127);
-  record->correction = -weight_offset * static_cast<int16_t>(SumLanes(sum));
+  for (int group = 0; group < count; ++group) {
+    IntegerRecord* record = reinterpret_cast<IntegerRecord*>(records + group * stride);
+    Ints sum = {};
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      const Ints rounded = RoundToInts(Load(values + group * kGroup + i) * inverses[group]);
+      StoreBytes(record->values + i, rounded);
+      sum += rounded;
+    }
+    record->scale = scales[group];
+    record->correction = weight_offset ? -weight_offset * static_cast<int16_t>(SumLanes(sum)) : 0;
+  }
 }
 
-INLINE void StageGroup(const Floats (&values)[kGroupVectors], Format format, uint8_t* record) {
+// Stages up to kMostGroupsAtOnce consecutive groups of values into records that are `stride` bytes apart.
+inline void StageGroups(const float* values, int count, Format format, uint8_t* records, size_t stride) {
   if (IsQuantized(format)) {
-    return Quantize(values, format == Format::kInt4 ? 8 : kInt8Offset, reinterpret_cast<IntegerRecord*>(record));
+    return QuantizeGroups(values, count, format == Format::kInt4 ? 8 : kInt8Offset, records, stride);
   }
+  for (int group = 0; group < count; ++group, values += kGroup, records += stride) {
 #if defined(ISA_HAS_BFLOAT16_DOT)
-  if (format == Format::kBFloat16) {
-    UNROLL for (int v = 0; v < kGroupVectors; ++v) Store(record + v * sizeof(Shorts), ToBFloat16(values[v]));
-    return;
-  }
+    if (format == Format::kBFloat16) {
+      UNROLL for (int i = 0; i < kGroup; i += kLanes) Store(records + i * 2, ToBFloat16(Load(values + i)));
+      continue;
+    }
 #endif
-  UNROLL for (int v = 0; v < kGroupVectors; ++v) Store(record + v * sizeof(Floats), values[v]);
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) Store(records + i * 4, Load(values + i));
+  }
 }
 
 struct RowRecords {
   uint8_t* first;
   size_t group_stride;
+
+  INLINE uint8_t* Group(int group) const { return first + group * group_stride; }
 };
 
 INLINE RowRecords RecordsOf(const Staged& staged, int row) {
   const StagingShape shape = StagingShapeOf(staged.format);
-  const int tile_start = row - row % shape.tile_rows;
+  const int tile_start = row - (IsQuantized(staged.format) ? row % kIntegerTileRows : row % kFloatTileRows);
   const size_t tile_rows = Min(shape.tile_rows, staged.rows - tile_start);
   const size_t first = static_cast<size_t>(tile_start) * staged.groups + (row - tile_start);
   return {staged.records + first * shape.record_bytes, tile_rows * shape.record_bytes};
@@ -68,14 +85,15 @@ INLINE RowRecords RecordsOf(const Staged& staged, int row) {
 
 inline void StageRow(const float* input, int width, const Staged& staged, int row) {
   const RowRecords records = RecordsOf(staged, row);
-  const Format format = staged.format;
-  for (int group = 0; group * kGroup < width; ++group) {
-    Floats values[kGroupVectors];
-    UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-      const int start = group * kGroup + v * kLanes;
-      values[v] = LoadUpTo(input + start, width - start);
-    }
-    StageGroup(values, format, records.first + group * records.group_stride);
+  const int whole = width / kGroup;
+  for (int group = 0; group < whole; group += kMostGroupsAtOnce) {
+    StageGroups(input + group * kGroup, Min(kMostGroupsAtOnce, whole - group), staged.format, records.Group(group),
+                records.group_stride);
+  }
+  if (width % kGroup) {
+    float padded[kGroup] = {};
+    std::memcpy(padded, input + whole * kGroup, width % kGroup * sizeof(float));
+    StageGroups(padded, 1, staged.format, records.Group(whole), 0);
   }
 }
 

@@ -85,13 +85,14 @@ INLINE void AddIntegerGroup(const uint8_t* bytes, const uint8_t* tile, int colum
   }
   Floats scales[kVectors];
   UNROLL for (int v = 0; v < kVectors; ++v) {
-    scales[v] = LoadHalves(tile + TileBytes(kFormat) - kScaleBytes + (column + v * kLanes) * 2);
+    scales[v] =
+        kNibbles ? LoadHalves(tile + TileBytes(kFormat) - kTileScaleBytes + (column + v * kLanes) * 2) : Floats{};
   }
   UNROLL for (int row = 0; row < kRows; ++row) {
     const Floats input_scale = Splat(records[row].scale);
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const Ints dot = kNibbles ? FinishInt4(dots[row][v], SplatInt(records[row].correction)) : dots[row][v];
-      sums[row][v] = MulAdd(ToFloats(dot), scales[v] * input_scale, sums[row][v]);
+      sums[row][v] = MulAdd(ToFloats(dot), kNibbles ? scales[v] * input_scale : input_scale, sums[row][v]);
     }
   }
 }
@@ -123,7 +124,11 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* records, const uint8_
       }
     }
     UNROLL for (int row = 0; row < kRows; ++row) {
-      UNROLL for (int v = 0; v < kVectors; ++v) Store(results + row * kPanel + column + v * kLanes, sums[row][v]);
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const int output = column + v * kLanes;
+        if constexpr (kFormat == Format::kInt8) sums[row][v] *= Load(tile + output * 4);
+        Store(results + row * kPanel + output, sums[row][v]);
+      }
     }
   }
 }

@@ -23,15 +23,21 @@ INLINE void WithConstant(int count, const Body& body) {
 
 // Lanes past `count` read as `fill` and touch no memory.
 INLINE Floats LoadUpTo(const float* address, int count, float fill = 0) {
-  if (count >= kLanes) return Load(address);
-  Floats values = Splat(fill);
-  for (int lane = 0; lane < count; ++lane) values[lane] = address[lane];
-  return values;
+  if (__builtin_expect(count >= kLanes, 1)) return Load(address);
+  float values[kLanes];
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) values[lane] = lane < count ? address[lane] : fill;
+  return Load(values);
 }
 
 INLINE void StoreUpTo(float* address, int count, Floats values) {
-  if (count >= kLanes) return Store(address, values);
-  for (int lane = 0; lane < count; ++lane) address[lane] = values[lane];
+  if (__builtin_expect(count >= kLanes, 1)) return Store(address, values);
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) address[lane] = values[lane];
+  }
+}
+
+INLINE void PrefetchFloats(const float* address, int count) {
+  for (int i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(address + i);
 }
 
 INLINE Ints LaneIndices(int first) {

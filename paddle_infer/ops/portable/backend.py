@@ -41,6 +41,8 @@ class PortableBackend:
 
         def run(ids: Tensor, overrides: Tensor | None) -> Tensor:
             rows = weights.matrix("matrix.weight", rows=paddle.clip(ids, min=0))
+            if (factors := weights.vector("row_factors")) is not None:
+                rows = rows * factors
             if overrides is None:
                 return rows
             given = paddle.gather(overrides, paddle.clip(-1 - ids, min=0))

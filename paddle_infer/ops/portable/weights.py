@@ -9,10 +9,10 @@ from paddle_infer.batch import Array
 from paddle_infer.config import WeightFormat
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.host import as_tensor
-from paddle_infer.ops.portable.quantization import GROUP, quantize
+from paddle_infer.ops.portable.quantization import GROUP, quantize_int4, quantize_int8
 
 _FLOAT_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
-_LARGEST = {"float32": 3.38e38, "bfloat16": 3.38e38, "float16": 65504, "int8": 65504, "int4": 65504}
+_LARGEST = {"float32": 3.38e38, "bfloat16": 3.38e38, "float16": 65504, "int8": 3.38e38, "int4": 65504}
 
 
 def _buffer_name(name: str, layer: int) -> str:
@@ -30,8 +30,10 @@ class PlainWeights(Weights):
         self._place = place
         self._inputs: dict[str, int] = {}
 
-    def store_matrix(self, name: str, layer: int, values: Array, gated: bool = False) -> None:
-        values = values.astype(np.float32, copy=False)
+    def store_matrix(
+        self, name: str, layer: int, values: Array, gated: bool = False, input_scales: Array | None = None
+    ) -> None:
+        values = values.astype(np.float32, copy=False) if input_scales is None else values * input_scales
         if not -_LARGEST[self.weight_format] <= values.min() <= values.max() <= _LARGEST[self.weight_format]:
             raise UnfitWeightsError
         self._inputs[name] = values.shape[1]
@@ -39,8 +41,10 @@ class PlainWeights(Weights):
             rounded = values.astype(_FLOAT_TYPES[self.weight_format], copy=False)
             self.store_vector(name, layer, rounded.astype(np.float32, copy=False))
             return
-        levels, scales = quantize(values, 4 if self.weight_format == "int4" else 8)
-        if self.weight_format == "int4":
+        if self.weight_format == "int8":
+            levels, scales = quantize_int8(values)
+        else:
+            levels, scales = quantize_int4(values)
             nibbles = (levels + 8).astype(np.uint8)
             levels = nibbles[..., : GROUP // 2] | nibbles[..., GROUP // 2 :] << 4
         self.store_vector(name, layer, levels)
@@ -62,9 +66,11 @@ class PlainWeights(Weights):
         if scales is None:
             return values
         scales = scales.astype("float32")
+        if rows is not None:
+            scales = paddle.gather(scales, rows)
         levels = values.astype("float32")
-        if self.weight_format == "int4":
-            high = paddle.floor(levels / 16)
-            levels = paddle.concat([levels - 16 * high, high], axis=-1) - 8
-        widened = (levels * (scales if rows is None else paddle.gather(scales, rows))).flatten(1)
+        if self.weight_format == "int8":
+            return levels * scales
+        high = paddle.floor(levels / 16)
+        widened = ((paddle.concat([levels - 16 * high, high], axis=-1) - 8) * scales).flatten(1)
         return widened[:, : self._inputs[name]] if self._inputs[name] % GROUP else widened

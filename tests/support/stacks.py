@@ -1,0 +1,48 @@
+"""Random transformer stacks, built straight from a spec on any backend."""
+
+import numpy as np
+
+from paddle_infer.batch import Run, Step, blocks_for, pack_step
+from paddle_infer.layers.cache import KVCache
+from paddle_infer.layers.transformer import FusedMultiTransformer
+from paddle_infer.ops.host import as_tensor
+
+MATRICES = [f"{branch}.{end}" for branch in ("attention", "feed_forward") for end in ("input", "output")]
+
+
+def random_stack(spec, backend, weight_format, vectors, seed=0):
+    """`vectors` names the optional slots to fill: norms' weights, and biases."""
+    stack = FusedMultiTransformer(spec, backend, weight_format)
+    random = np.random.default_rng(seed)
+    for name in [f"{matrix}.weight" for matrix in MATRICES] + sorted(vectors):
+        slot = stack.slots()[name]
+        for layer in range(spec.layers):
+            if slot.inputs:
+                values = random.normal(0, slot.inputs**-0.5, (sum(slot.parts), slot.inputs))
+                stack.weights.store_matrix(name, layer, values.astype(np.float32), slot.gated)
+            else:
+                values = random.normal(name.endswith("weight"), 0.2, sum(slot.parts))
+                stack.weights.store_vector(name, layer, values.astype(np.float32))
+    stack.bind()
+    return stack
+
+
+def as_step(runs):
+    return Step(*map(as_tensor, pack_step(runs, 1)))
+
+
+def run_in_two_steps(stack, lengths, prefix_lengths, seed=0):
+    """Runs each sequence's first `length` tokens, then 2 more. Returns the last 3 rows of each, step by step."""
+    random = np.random.default_rng(seed)
+    per_sequence = blocks_for(max(lengths) + 2)
+    tables = random.permutation(len(lengths) * per_sequence).reshape(len(lengths), -1).tolist()
+    cache = KVCache(stack.cache_spec(), len(lengths) * per_sequence, stack.backend.place)
+    outputs = []
+    for pasts, counts in (([0] * len(lengths), lengths), (lengths, [2] * len(lengths))):
+        runs = [
+            Run([0] * count, past, table, min(count, 3), None, prefix)
+            for past, count, table, prefix in zip(pasts, counts, tables, prefix_lengths, strict=True)
+        ]
+        hidden = random.normal(size=(sum(counts), stack.spec.width)).astype(np.float32)
+        outputs.append(stack(as_tensor(hidden), as_step(runs), cache.tensor).numpy())
+    return np.concatenate(outputs)
