@@ -31,7 +31,7 @@ _INSTRUCTION_SETS = {
     "x86_64": (
         ("avx2", "avx2", _AVX2),
         ("avx512", "avx512", _AVX512),
-        ("avx512bf16", "avx512", (*_AVX512, "-mavx512bf16")),
+        ("avx512bf16", "avx512", (*_AVX512, "-mavx512bf16", "-DISA_HAS_BFLOAT16_DOT")),
     ),
     "aarch64": (("neon", "neon", ("-march=armv8.2-a+dotprod",)),),
 }

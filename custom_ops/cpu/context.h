@@ -1,6 +1,7 @@
 // What an op runs with: the kernels, the threads and scratch memory.
 #pragma once
 
+#include <cfenv>
 #include <mutex>
 
 #include "cpu/kernels.h"
@@ -56,7 +57,19 @@ class Context {
   explicit Context(Shared& shared);
   static Shared& ProcessShared();
 
+  // Paddle Inference flushes subnormals to zero on the thread that calls an op. Results must not depend on
+  // which thread computes them, so all run in the default mode; workers inherit it from the thread they start on.
+  struct DefaultFloatMode {
+    DefaultFloatMode() {
+      std::fegetenv(&callers);
+      std::fesetenv(FE_DFL_ENV);
+    }
+    ~DefaultFloatMode() { std::fesetenv(&callers); }
+    std::fenv_t callers;
+  };
+
   std::lock_guard<std::mutex> lock_;
+  DefaultFloatMode float_mode_;
 };
 
 // Sets the size of the pool for ops that this thread calls. The default is one thread for each usable core.

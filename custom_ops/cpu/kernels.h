@@ -53,6 +53,9 @@ struct AttentionShape {
   float soft_cap = 0;  // 0: none.
 };
 
+// With kEither16 the cache is bfloat16 where that multiplies faster, and float16 elsewhere.
+enum class CacheFormat { kFloat32, kFloat16, kEither16 };
+
 // One layer's attention. The cache is [block][kv head][keys, values][32 * padded head size], with the keys
 // of a block transposed, so that neighbouring lanes are neighbouring tokens.
 struct AttentionLayer {
@@ -64,7 +67,7 @@ struct AttentionLayer {
   float scale = 1;
   int window = 0;  // 0: none.
   void* cache = nullptr;
-  bool half_cache = false;
+  CacheFormat cache_format = CacheFormat::kFloat32;
   float* output = nullptr;  // [tokens, heads * head size]
 };
 

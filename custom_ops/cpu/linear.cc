@@ -4,7 +4,7 @@ namespace paddle_infer {
 namespace {
 
 // A block of staged rows stays in a core's L2 cache while the weights stream past it.
-constexpr int kRowBlockBytes = 320 << 10;
+constexpr int kRowBlockBytes = 192 << 10;
 // With this many rows for each thread, reading all weights costs a thread less than reading others' rows.
 constexpr int kOwnRows = 96;
 // Weight bytes times row tiles: small enough to balance threads, large enough to hide taking a task.

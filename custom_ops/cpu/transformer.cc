@@ -56,7 +56,7 @@ class Pass {
     float* qkv = Reserve(context_.workspace.qkv, layer.attention.input.outputs);
     Multiply(context_, {input, layer.attention.input, Activation::kNone, qkv, false, {}});
     plan.Run(context_, {transformer_.attention, qkv, rotations_, layer.query_norm, layer.key_norm,
-                        layer.attention_scale, layer.window, layer.cache, transformer_.half_cache, attended_});
+                        layer.attention_scale, layer.window, layer.cache, transformer_.cache_format, attended_});
   }
 
   // The feed-forward's first product, staged for its second.

@@ -33,7 +33,7 @@ struct Transformer {
   AttentionShape attention;
   Activation activation = Activation::kNone;
   bool parallel_residual = false;  // The feed-forward reads the attention branch's normalised input.
-  bool half_cache = false;
+  CacheFormat cache_format = CacheFormat::kFloat32;
   const float* rotary_frequencies = nullptr;
   float rotary_scale = 1;
   std::vector<Layer> layers;

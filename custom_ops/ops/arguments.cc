@@ -1,10 +1,20 @@
 #include "ops/arguments.h"
 
+#include <atomic>
+#include <memory>
+
+#include "cpu/memory.h"
 #include "paddle/phi/api/include/api.h"
+#include "paddle/phi/api/include/tensor_utils.h"
 #include "paddle/phi/core/dense_tensor.h"
 
 namespace paddle_infer {
 namespace {
+
+// A batch's logits take megabytes, which malloc would return to the system and fault in again at each step.
+constexpr size_t kRecycledFrom = 2 << 20;
+constexpr size_t kRecycledUpTo = 32 << 20;
+std::atomic<Buffer*> spare_buffer{nullptr};
 
 std::string Describe(const Shape& shape) {
   std::string text;
@@ -41,7 +51,15 @@ const uint8_t* PackedTiles(const Tensor& tensor, const std::string& name, const 
 }
 
 Tensor NewTensor(const Shape& shape, DataType type) {
-  return paddle::experimental::empty(shape, type, paddle::CPUPlace());
+  size_t bytes = phi::SizeOf(type);
+  for (int64_t size : shape) bytes *= size;
+  if (bytes < kRecycledFrom || bytes > kRecycledUpTo)
+    return paddle::experimental::empty(shape, type, paddle::CPUPlace());
+  std::unique_ptr<Buffer> buffer(spare_buffer.exchange(nullptr));
+  if (!buffer) buffer = std::make_unique<Buffer>();
+  void* data = buffer->Reserve<char>(bytes);
+  return paddle::from_blob(data, shape, type, phi::DataLayout::NCHW, paddle::CPUPlace(),
+                           [owner = buffer.release()](void*) { delete spare_buffer.exchange(owner); });
 }
 
 }  // namespace paddle_infer

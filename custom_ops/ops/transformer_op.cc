@@ -72,11 +72,16 @@ Transformer ReadTransformer(Options& options, Tensor& cache) {
   const float* scales = Floats(options.RequiredTensor("attention_scales"), "attention_scales", {layers});
   const int32_t* windows = Integers(options.RequiredTensor("windows"), "windows", {layers});
 
-  transformer.half_cache = cache.dtype() == DataType::FLOAT16;
+  const bool half_cache = cache.dtype() == DataType::FLOAT16;
+  if (half_cache) {
+    // Weights coarser than float16 lose nothing more to a bfloat16 cache.
+    const bool fine = attention.input.format == Format::kFloat32 || attention.input.format == Format::kFloat16;
+    transformer.cache_format = fine ? CacheFormat::kFloat16 : CacheFormat::kEither16;
+  }
   const void* blocks =
-      CheckedData(cache, "cache", transformer.half_cache ? DataType::FLOAT16 : DataType::FLOAT32,
+      CheckedData(cache, "cache", half_cache ? DataType::FLOAT16 : DataType::FLOAT32,
                   {layers, kAnySize, shape.kv_heads, 2, kBlockTokens * RoundUp(shape.head_size, kHeadAlignment)});
-  const size_t layer_bytes = cache.numel() / layers * (transformer.half_cache ? 2 : 4);
+  const size_t layer_bytes = cache.numel() / layers * (half_cache ? 2 : 4);
 
   transformer.layers.reserve(layers);
   for (int layer = 0; layer < layers; ++layer) {

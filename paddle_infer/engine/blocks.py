@@ -7,7 +7,7 @@ from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.sequence import Sequence
 
 # Blocks that nobody holds may make the cache touch new memory only up to this number.
-_IDLE_BLOCKS = blocks_for(4096)
+_IDLE_BLOCKS = blocks_for(2048)
 
 
 class BlockManager:

@@ -14,6 +14,8 @@ CPU = paddle.CPUPlace()
 
 _HUGE_PAGE = 2 << 20
 _Tensor = paddle.base.core.eager.Tensor
+# Paddle wraps the constructor in Python that costs more than the call, and a step makes ten tensors.
+_initialize = getattr(paddle, "original_init", _Tensor.__init__)
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -33,7 +35,9 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 def as_tensor(array: Array, place: paddle.base.core.Place = CPU) -> paddle.Tensor:
     """On the CPU the tensor shares the contiguous array's memory, and keeps it alive."""
-    return _Tensor(array, place, False, place is CPU)
+    tensor = _Tensor.__new__(_Tensor)
+    _initialize(tensor, array, place, False, place is CPU)
+    return tensor
 
 
 def as_array(tensor: paddle.Tensor) -> Array:

@@ -83,7 +83,8 @@ def _time_in_turns(
 ) -> None:
     """A machine's speed drifts, so each repeat visits every engine, with the same prompts."""
     rng = random.Random(workload.name)
-    for repeat in range(settings.repeats + 1):
+    repeats = settings.repeats * workload.turns
+    for repeat in range(repeats + 1):
         work = workload if repeat else workload.warm_up()
         prompts = work.draw_prompts(rng)
         for row, worker in rng.sample(entrants, len(entrants)):  # nobody always goes first
@@ -94,7 +95,7 @@ def _time_in_turns(
                 if repeat:
                     speed = workload.counted_tokens / seconds
                     row.samples.setdefault(workload.name, []).append(speed)
-                    turn = f"{workload.name} {repeat}/{settings.repeats}"
+                    turn = f"{workload.name} {repeat}/{repeats}"
                     _progress(comparison, f"{turn}  {row.label:<26}{speed:8.1f} tokens/s")
 
 

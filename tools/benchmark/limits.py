@@ -1,8 +1,8 @@
 """The most tokens/s that the machine's arithmetic and memory allow on a workload.
 
 Each phase takes as long as the slower of its arithmetic and its reads. Only matrix products count, and
-weights count at their nominal width, without scales. A last-level cache that holds a good part of the weights
-can carry an engine past a limit that is set by reads.
+weights count at their nominal width, without scales and with a head of at least 8 bits. A last-level cache that
+holds a good part of the weights can carry an engine past a limit that is set by reads.
 """
 
 from .models import Shape
@@ -20,14 +20,16 @@ def limit_tokens_per_second(machine: Machine, shape: Shape, precision: str, work
     key_value_weights = 2 * shape.hidden * shape.key_width
     feed_forward_weights = (3 if shape.gated else 2) * shape.hidden * shape.feed_forward
     layer_weights = 2 * shape.hidden**2 + key_value_weights + feed_forward_weights
-    all_weights = shape.layers * layer_weights + shape.vocabulary * shape.hidden
+    stack_weights, head_weights = shape.layers * layer_weights, shape.vocabulary * shape.hidden
+    all_weights = stack_weights + head_weights
+    weight_bytes = stack_weights * BYTES_PER_WEIGHT[precision] + head_weights * max(BYTES_PER_WEIGHT[precision], 1)
     # A position whose logits nobody wants needs only its keys and values from the last layer.
     inner_weights = (shape.layers - 1) * layer_weights + key_value_weights
 
     def phase_seconds(products: float, attended_pairs: float, cached_tokens: float) -> float:
         arithmetic = 2 * products / linear_peak + 4 * shape.hidden * attended_pairs / float_peak
         cache_bytes = cached_tokens * shape.layers * 2 * shape.key_width * BYTES_PER_CACHE_VALUE
-        return max(arithmetic, (all_weights * BYTES_PER_WEIGHT[precision] + cache_bytes) / machine.bandwidth)
+        return max(arithmetic, (weight_bytes + cache_bytes) / machine.bandwidth)
 
     lengths = workload.prompt_lengths
     sequences, prompt_tokens = len(lengths), sum(lengths)

@@ -1,6 +1,7 @@
 """Results as Markdown."""
 
 from .results import Comparison, Machine, Results, Row
+from .workloads import WORKLOADS
 
 LEGEND = (
     "A speed is the median in tokens/s, then its ratio to the best peer and its share of the limit. Peak "
@@ -59,7 +60,7 @@ def _speed_cell(comparison: Comparison, row: Row, workload: str, repeats: int) -
         return ""
     best_peer = comparison.best_peer_speed(workload)
     ratio = f"{speed / best_peer:.2f}x, " if best_peer else ""
-    mark = "†" if len(row.samples[workload]) < repeats else ""
+    mark = "†" if len(row.samples[workload]) < repeats * WORKLOADS[workload].turns else ""
     return f"{_tokens_per_second(speed)}{mark} ({ratio}{speed / comparison.limits[workload]:.0%})"
 
 

@@ -34,6 +34,13 @@ class Handlers:
     def save_logits(self, tokens: Tokens, path: str) -> None:
         np.save(path, self._adapter.logits(tokens))
 
+    def idle(self, seconds: float) -> float:
+        """Sleeps straight after a short generation, and returns the processor time that the process used."""
+        self._adapter.generate([[1000]], 2)
+        start = time.process_time()
+        time.sleep(seconds)
+        return time.process_time() - start
+
     def peak_memory(self) -> int:
         # Not getrusage, whose figure starts from the parent's.
         (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())

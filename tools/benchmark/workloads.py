@@ -13,6 +13,7 @@ class Workload:
     prompt_lengths: tuple[int, ...]
     new_tokens: int
     counts_prompt: bool = False  # whether tokens/s means prompt tokens or new tokens
+    turns: int = 1  # timed runs for each repeat: a short run is a noisy one
 
     @property
     def counted_tokens(self) -> int:
@@ -38,7 +39,7 @@ RAGGED_LENGTHS = (
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("prefill", (512,), 1, counts_prompt=True),
+        Workload("prefill", (512,), 1, counts_prompt=True, turns=3),
         Workload("decode", (16,), 128),
         Workload("batch", RAGGED_LENGTHS, 48),
     )

@@ -1,38 +1,38 @@
 // Reads heads out of the fused QKV rows, and writes keys and values into the paged cache.
 #pragma once
 
+#include "cpu/kernels/cache_codings.h"
 #include "cpu/kernels/norm.h"
 
 namespace paddle_infer::ISA {
 
-INLINE Floats LoadCached(const float* address) { return Load(address); }
-INLINE Floats LoadCached(const uint16_t* address) { return LoadHalves(address); }
-INLINE void StoreCached(float* address, Floats values) { Store(address, values); }
-INLINE void StoreCached(uint16_t* address, Floats values) { Store(address, ToHalves(values)); }
-
 // One KV head's keys and values within one sequence.
-template <typename Element>
+template <typename Coding>
 class HeadCache {
  public:
+  using Word = typename Coding::Word;
+
   HeadCache(const AttentionLayer& layer, const AttentionTask& task)
       : padded_size(RoundUp(layer.shape.head_size, kHeadAlignment)),
-        block_elements(kBlockTokens * padded_size),
-        block_stride_(static_cast<size_t>(layer.shape.kv_heads) * 2 * block_elements),
-        first_(static_cast<Element*>(layer.cache) + static_cast<size_t>(task.kv_head) * 2 * block_elements),
+        block_words(kBlockTokens / Coding::kDepth * padded_size),
+        block_stride_(static_cast<size_t>(layer.shape.kv_heads) * 2 * block_words),
+        first_(static_cast<Word*>(layer.cache) + static_cast<size_t>(task.kv_head) * 2 * block_words),
         blocks_(task.blocks) {}
 
-  // A key's elements are kBlockTokens apart.
-  Element* Key(unsigned index) const { return Block(index) + index % kBlockTokens; }
-  Element* Value(unsigned index) const { return Block(index) + block_elements + index % kBlockTokens * padded_size; }
+  // A key's words are kBlockTokens apart.
+  Word* Key(unsigned index) const { return Block(index) + index % kBlockTokens; }
+  Word* Value(unsigned index) const {
+    return Block(index) + block_words + index % kBlockTokens / Coding::kDepth * padded_size;
+  }
 
   const int padded_size;
-  const int block_elements;
+  const int block_words;
 
  private:
-  Element* Block(unsigned index) const { return first_ + blocks_[index / kBlockTokens] * block_stride_; }
+  Word* Block(unsigned index) const { return first_ + blocks_[index / kBlockTokens] * block_stride_; }
 
   const size_t block_stride_;
-  Element* const first_;
+  Word* const first_;
   const int32_t* const blocks_;
 };
 
@@ -66,14 +66,15 @@ inline void PrepareHead(const AttentionLayer& layer, int row, int head, const No
   }
 }
 
-template <typename Element>
+template <typename Coding>
 void StoreKeysAndValuesAs(const AttentionLayer& layer, const AttentionTask& task) {
+  using Word = typename Coding::Word;
   const AttentionShape shape = layer.shape;
-  const HeadCache<Element> cache(layer, task);
+  const HeadCache<Coding> cache(layer, task);
   alignas(kCacheLine) float key[kMaxHeadSize];
-  alignas(kCacheLine) Element rounded[kMaxHeadSize];
+  alignas(kCacheLine) Word words[kMaxHeadSize];
   // Asked for all at once, the lines arrive together rather than one miss after another.
-  for (int i = 0; i < cache.block_elements; i += kCacheLine / sizeof(Element)) {
+  for (int i = 0; i < cache.block_words; i += kCacheLine / sizeof(Word)) {
     __builtin_prefetch(cache.Key(task.first_index) + i);
   }
   for (int row = task.rows.begin; row < task.rows.end; ++row) {
@@ -83,18 +84,18 @@ void StoreKeysAndValuesAs(const AttentionLayer& layer, const AttentionTask& task
   for (int row = task.rows.begin, index = task.first_index; row < task.rows.end; ++row, ++index) {
     PrepareHead(layer, row, shape.heads + task.kv_head, layer.key_norm, 1, key);
     const float* value = HeadOf(layer, row, shape.heads + shape.kv_heads + task.kv_head);
-    Element* const cached_key = cache.Key(index);
-    Element* const cached_value = cache.Value(index);
+    Word* const cached_key = cache.Key(index);
+    Word* const cached_value = cache.Value(index);
     for (int i = 0; i < cache.padded_size; i += kLanes) {
-      StoreCached(rounded + i, Load(key + i));
-      StoreCached(cached_value + i, LoadUpTo(value + i, shape.head_size - i));
+      Coding::StoreKey(words, i, Load(key + i));
+      Coding::StoreValue(cached_value + i, index, LoadUpTo(value + i, shape.head_size - i));
     }
-    for (int i = 0; i < shape.head_size; ++i) cached_key[i * kBlockTokens] = rounded[i];
+    for (int i = 0; i < CeilDiv(shape.head_size, Coding::kDepth); ++i) cached_key[i * kBlockTokens] = words[i];
   }
 }
 
 inline void StoreKeysAndValues(const AttentionLayer& layer, const AttentionTask& task) {
-  (layer.half_cache ? StoreKeysAndValuesAs<uint16_t> : StoreKeysAndValuesAs<float>)(layer, task);
+  WithCoding(layer.cache_format, [&](auto coding) { StoreKeysAndValuesAs<decltype(coding)>(layer, task); });
 }
 
 }  // namespace paddle_infer::ISA

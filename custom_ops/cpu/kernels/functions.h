@@ -27,7 +27,8 @@ INLINE Floats Exp2(Floats x) {
 
 // numerator * sigmoid(x)
 INLINE Floats TimesSigmoid(Floats numerator, Floats x) {
-  return numerator / (1.0f + Exp2(Smaller(Splat(100), x * -kLog2E)));
+  const Floats exponent = x * -kLog2E;
+  return exponent > 100.0f ? Floats{} : numerator / (1.0f + Exp2(exponent));
 }
 
 INLINE Floats Tanh(Floats x) { return TimesSigmoid(Splat(2), x + x) - 1.0f; }

@@ -7,7 +7,7 @@
 namespace paddle_infer::ISA {
 
 // How far ahead a single row tile fetches the weights that it streams.
-constexpr int kStreamingDistance = 4096;
+constexpr int kStreamingDistance = 6144;
 
 // The epilogue is a few short loops over a tile's rows rather than one long one, so that the processor can
 // overlap the rows' chains of dependent instructions.
@@ -89,7 +89,7 @@ void MultiplyAs(const Product& product, Range rows, Range strips) {
       const uint8_t* records = product.input.records + static_cast<size_t>(row) * groups * kShape.record_bytes;
       if (row_tiles > 1) PrefetchOutputs(product, {row, row + count}, strip);
       for (int panel = 0; panel < panels; ++panel) {
-        const Prefetch prefetch = {ahead, ahead < last_ahead ? lines : 0};
+        const Prefetch prefetch = {ahead, ahead < last_ahead ? lines : 0, row_tiles == 1};
         WithConstant<kShape.tile_rows>(count, [&](auto tile_rows) {
           MultiplyTile<kFormat, tile_rows.value>(records, weights + panel * panel_bytes, groups, prefetch,
                                                  results[panel]);

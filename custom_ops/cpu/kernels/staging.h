@@ -14,8 +14,10 @@ constexpr bool kStagesBFloat16 = false;
 
 struct IntegerRecord {
   int8_t values[kGroup];
+  // Turns a packed weight w + 128 into w, or into -w - 1, with one exclusive or.
+  int8_t flips[kInt8Style == Int8Style::kMovedSigns ? kGroup : 0];
   float scale;
-  int32_t correction;  // Takes the weights' offset back out of the integer sum.
+  int32_t correction;  // Takes the weights' offset, or the -1 of a flip, back out of the integer sum.
 };
 
 constexpr StagingShape StagingShapeOf(Format format) {
@@ -27,7 +29,9 @@ constexpr int kMostGroupsAtOnce = 16;
 static_assert(kIntegerTileRows <= kMostGroupsAtOnce);
 
 // Each step is taken for all groups before the next, so that their long reductions overlap.
-INLINE void QuantizeGroups(const float* values, int count, int weight_offset, uint8_t* records, size_t stride) {
+INLINE void QuantizeGroups(const float* values, int count, bool int4, uint8_t* records, size_t stride) {
+  const bool moves_signs = !int4 && kInt8Style == Int8Style::kMovedSigns;
+  const int offset = int4 ? 8 : kInt8Style == Int8Style::kOffsetWeights ? 128 : moves_signs;
   float scales[kMostGroupsAtOnce];
   float inverses[kMostGroupsAtOnce];
   for (int group = 0; group < count; ++group) {
@@ -44,18 +48,20 @@ INLINE void QuantizeGroups(const float* values, int count, int weight_offset, ui
     Ints sum = {};
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
       const Ints rounded = RoundToInts(Load(values + group * kGroup + i) * inverses[group]);
-      StoreBytes(record->values + i, rounded);
-      sum += rounded;
+      const Ints negative = rounded < 0;
+      StoreBytes(record->values + i, moves_signs ? (rounded ^ negative) - negative : rounded);
+      if constexpr (kInt8Style == Int8Style::kMovedSigns) StoreBytes(record->flips + i, negative ^ -128);
+      sum += moves_signs ? rounded & negative : rounded;
     }
     record->scale = scales[group];
-    record->correction = weight_offset ? -weight_offset * static_cast<int16_t>(SumLanes(sum)) : 0;
+    record->correction = offset ? -offset * static_cast<int16_t>(SumLanes(sum)) : 0;
   }
 }
 
 // Stages up to kMostGroupsAtOnce consecutive groups of values into records that are `stride` bytes apart.
 inline void StageGroups(const float* values, int count, Format format, uint8_t* records, size_t stride) {
   if (IsQuantized(format)) {
-    return QuantizeGroups(values, count, format == Format::kInt4 ? 8 : kInt8Offset, records, stride);
+    return QuantizeGroups(values, count, format == Format::kInt4, records, stride);
   }
   for (int group = 0; group < count; ++group, values += kGroup, records += stride) {
 #if defined(ISA_HAS_BFLOAT16_DOT)

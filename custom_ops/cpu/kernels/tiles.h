@@ -12,7 +12,10 @@ constexpr int kWordRowBytes = kPanel * 4;  // One 32-bit word for each output of
 struct Prefetch {
   const uint8_t* next;
   int lines;
+  bool read_once;  // Then they pass by the outer caches, which keep what the rest of the step needs.
 };
+
+constexpr int kStreamingRows = 4;  // More rows than this wait on arithmetic as much as on memory.
 
 INLINE Ints SplatWord(const void* address) { return SplatInt(Load<int32_t>(address)); }
 
@@ -66,7 +69,7 @@ INLINE void AddIntegerGroup(const uint8_t* bytes, const uint8_t* tile, int colum
   const IntegerRecord* records = reinterpret_cast<const IntegerRecord*>(bytes);
   Ints dots[kRows][kVectors];
   UNROLL for (int row = 0; row < kRows; ++row) {
-    const Ints correction = kNibbles || kInt8Offset ? SplatInt(records[row].correction) : Ints{};
+    const Ints correction = kNibbles || kInt8Style != Int8Style::kSigned ? SplatInt(records[row].correction) : Ints{};
     UNROLL for (int v = 0; v < kVectors; ++v) dots[row][v] = kNibbles ? StartInt4(correction) : correction;
   }
   UNROLL for (int step = 0; step < kGroup / 4; ++step) {
@@ -78,10 +81,13 @@ INLINE void AddIntegerGroup(const uint8_t* bytes, const uint8_t* tile, int colum
     }
     UNROLL for (int row = 0; row < kRows; ++row) {
       const Ints inputs = SplatWord(records[row].values + quad * 4);
+      Ints flips = {};
+      if constexpr (!kNibbles && kInt8Style == Int8Style::kMovedSigns) flips = SplatWord(records[row].flips + quad * 4);
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        dots[row][v] = (kNibbles ? DotInt4 : DotInt8)(dots[row][v], weights[v], inputs);
+        dots[row][v] = (kNibbles ? DotInt4 : DotInt8)(dots[row][v], weights[v] ^ flips, inputs);
       }
     }
+    if constexpr (kLanes < 16) asm volatile("" ::: "memory");  // Early loads would push sums out of their registers.
   }
   Floats scales[kVectors];
   UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -112,7 +118,10 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* records, const uint8_
     const uint8_t* inputs = records;
     const uint8_t* tile = panel;
     for (int group = 0; group < groups; ++group, inputs += kGroupBytes, tile += TileBytes(kFormat)) {
-      for (int line = 0; line < lines; ++line, prefetch.next += kCacheLine) __builtin_prefetch(prefetch.next);
+      for (int line = 0; line < lines; ++line, prefetch.next += kCacheLine) {
+        kRows <= kStreamingRows&& prefetch.read_once ? __builtin_prefetch(prefetch.next, 0, 0)
+                                                     : __builtin_prefetch(prefetch.next);
+      }
       if constexpr (IsQuantized(kFormat)) {
         AddIntegerGroup<kFormat>(inputs, tile, column, sums);
 #if defined(ISA_HAS_BFLOAT16_DOT)

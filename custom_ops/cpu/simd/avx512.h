@@ -27,21 +27,29 @@ INLINE float MaxLane(Floats values) { return _mm512_reduce_max_ps(values); }
 INLINE int32_t MaxLane(Ints values) { return _mm512_reduce_max_epi32((__m512i)values); }
 
 // The dot products are assembly because GCC 12 copies the sum to another register around the intrinsics.
-constexpr int kInt8Offset = 128;
+// Those remain for the tests, which emulate them where the processor lacks the instructions.
+constexpr Int8Style kInt8Style = Int8Style::kOffsetWeights;
 INLINE Ints LoadInt8(const void* address) { return Load<Ints>(address); }
 INLINE Ints DotInt8(Ints sum, Ints weights, Ints inputs) {
+#if defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
   return sum;
+#else
+  return _mm512_dpbusd_epi32(sum, weights, inputs);
+#endif
 }
 INLINE Ints StartInt4(Ints correction) { return correction; }
 INLINE Ints DotInt4(Ints sum, Ints weights, Ints inputs) { return DotInt8(sum, weights, inputs); }
 INLINE Ints FinishInt4(Ints sum, Ints) { return sum; }
 
-#if defined(__AVX512BF16__)
-#define ISA_HAS_BFLOAT16_DOT
+#if defined(ISA_HAS_BFLOAT16_DOT)
 INLINE Floats DotBFloat16(Floats sum, Ints weights, Ints inputs) {
+#if defined(__AVX512BF16__)
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
   return sum;
+#else
+  return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)inputs);
+#endif
 }
 INLINE Shorts ToBFloat16(Floats values) { return (Shorts)_mm512_cvtneps_pbh(values); }
 #endif

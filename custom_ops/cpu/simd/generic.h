@@ -42,7 +42,7 @@ INLINE auto MaxLane(Vector values) {
   return largest;
 }
 
-constexpr int kInt8Offset = 0;
+constexpr Int8Style kInt8Style = Int8Style::kSigned;
 INLINE Ints LoadInt8(const void* address) { return (Ints)(Load<Bits>(address) ^ 0x80808080u); }
 
 // Two products of values within +-127 fit 16 bits, so even and odd bytes are multiplied as shorts.

@@ -28,7 +28,7 @@ INLINE int32_t SumLanes(Ints values) { return vaddvq_s32(values); }
 INLINE float MaxLane(Floats values) { return vmaxvq_f32(values); }
 INLINE int32_t MaxLane(Ints values) { return vmaxvq_s32(values); }
 
-constexpr int kInt8Offset = 0;
+constexpr Int8Style kInt8Style = Int8Style::kSigned;
 INLINE Ints LoadInt8(const void* address) { return (Ints)(Load<Bits>(address) ^ 0x80808080u); }
 INLINE Ints DotInt8(Ints sum, Ints weights, Ints inputs) {
   return vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)inputs);

@@ -18,6 +18,13 @@ typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
 
+// What an instruction set's int8 dot product multiplies. All three give the same sums.
+enum class Int8Style {
+  kSigned,         // Signed weights by signed inputs.
+  kOffsetWeights,  // Weights plus 128, as they are packed, by signed inputs.
+  kMovedSigns,     // The inputs' magnitudes by the weights, whose bits are inverted where an input is negative.
+};
+
 template <typename Vector = Floats>
 INLINE Vector Load(const void* address) {
   Vector vector;

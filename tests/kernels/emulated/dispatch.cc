@@ -1,0 +1,9 @@
+// Selects the emulated kernels, whatever the processor has.
+#include "cpu/kernels.h"
+
+namespace paddle_infer {
+namespace ISA {
+extern const Kernels kKernels;
+}
+const Kernels& ActiveKernels() { return ISA::kKernels; }
+}  // namespace paddle_infer
