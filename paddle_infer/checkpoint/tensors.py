@@ -8,7 +8,6 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - importing it gives NumPy the bfloat16 type
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -16,6 +15,7 @@ from paddle_infer.batch import Array
 from paddle_infer.config import WeightFormat
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import read_json
+from paddle_infer.ops.host import float_type
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -83,6 +83,7 @@ class Tensors:
 
     def read(self, key: str) -> Array:
         self.check_is_float(key)
+        float_type(_FORMATS[self.entries[key].dtype])  # The reader looks the type up by name.
         # A file that stayed mapped would count against this process's memory as it is read.
         with _opened(self.entries[key].file) as reader:
             values: Array = reader.get_tensor(key)

@@ -8,7 +8,7 @@ from paddle_infer.machine import memory_bytes
 from paddle_infer.ops.host import CPU
 from paddle_infer.runtime.runner import Runner
 
-_STEP_LOGITS_BYTES = 30 << 20
+_STEP_LOGITS_BYTES = 16 << 20
 _DEVICE_CACHE_BYTES = 2 << 30  # On a device the whole budget is allocated at once.
 _MOST_FULL_CONTEXTS = 1024
 _MOST_BLOCKS = 1 << 24
@@ -25,7 +25,7 @@ def new_scheduler(runner: Runner, cache_bytes: int | None, step_tokens: int, pre
         blocks = cache_bytes // runner.block_bytes
     if blocks == 0:
         raise RequestError(f"cache_bytes must be at least {runner.block_bytes}, which holds {BLOCK_TOKENS} tokens.")
-    step_rows = max(16, _STEP_LOGITS_BYTES // (4 * card.vocab_size))
+    step_rows = max(32, _STEP_LOGITS_BYTES // (4 * card.vocab_size))
     return Scheduler(BlockManager(min(blocks, _MOST_BLOCKS), prefix_caching), step_tokens, step_rows)
 
 

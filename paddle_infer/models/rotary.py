@@ -40,6 +40,8 @@ def read_rotary(
 
     share = holder("partial_rotary_factor").number("partial_rotary_factor", fraction or 1.0)
     size = int(head_size * share + 1e-9)
+    if share == 1 and head_size % 2:
+        config.refuse(config.spelling("head_dim", "hidden_size"), "such that a head has an even size, for rotary")
     if size % 2 or not 0 < size <= head_size or (fraction is None and share != 1):
         expected = "1" if fraction is None and share != 1 else f"an even number of a head's {head_size} elements"
         holder("partial_rotary_factor").refuse("partial_rotary_factor", expected)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -44,7 +43,7 @@ class PackedWeights(Weights):
         packed = as_tensor(self._stacked(name, shape, np.dtype(np.uint8))[layer : layer + 1])
         values = np.ascontiguousarray(values)
         # Paddle reads uint16 as bfloat16.
-        source = as_tensor(values.view(np.uint16) if values.dtype == ml_dtypes.bfloat16 else values)
+        source = as_tensor(values.view(np.uint16) if values.dtype.name == "bfloat16" else values)
         options = _options(format=self.weight_format, outputs=outputs, inputs=inputs, gated=gated)
         scales = None if input_scales is None else as_tensor(input_scales)
         if not _run_op("paddle_infer_pack", source, scales, packed, options)[0].item():

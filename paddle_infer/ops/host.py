@@ -1,6 +1,7 @@
 """Host memory that NumPy and Paddle share without copies."""
 
 import contextlib
+import importlib
 import math
 import mmap
 
@@ -16,6 +17,13 @@ _HUGE_PAGE = 2 << 20
 _Tensor = paddle.base.core.eager.Tensor
 # Paddle wraps the constructor in Python that costs more than the call, and a step makes ten tensors.
 _initialize = getattr(paddle, "original_init", _Tensor.__init__)
+
+
+def float_type(name: str) -> np.dtype:
+    """NumPy learns of bfloat16 from ml_dtypes, whose import takes half a second that an export need not pay."""
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:

@@ -1,6 +1,5 @@
 """Weights as plain tensors, one for each layer."""
 
-import ml_dtypes
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -8,10 +7,9 @@ from paddle import Tensor
 from paddle_infer.batch import Array
 from paddle_infer.config import WeightFormat
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
-from paddle_infer.ops.host import as_tensor
+from paddle_infer.ops.host import as_tensor, float_type
 from paddle_infer.ops.portable.quantization import GROUP, quantize_int4, quantize_int8
 
-_FLOAT_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 _LARGEST = {"float32": 3.38e38, "bfloat16": 3.38e38, "float16": 65504, "int8": 3.38e38, "int4": 65504}
 
 
@@ -37,8 +35,8 @@ class PlainWeights(Weights):
         if not -_LARGEST[self.weight_format] <= values.min() <= values.max() <= _LARGEST[self.weight_format]:
             raise UnfitWeightsError
         self._inputs[name] = values.shape[1]
-        if self.weight_format in _FLOAT_TYPES:
-            rounded = values.astype(_FLOAT_TYPES[self.weight_format], copy=False)
+        if self.weight_format not in ("int8", "int4"):
+            rounded = values.astype(float_type(self.weight_format), copy=False)
             self.store_vector(name, layer, rounded.astype(np.float32, copy=False))
             return
         if self.weight_format == "int8":
