@@ -87,6 +87,17 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
+class VisionCard:
+    """How a model takes images. Its image encoder turns one square tile into a block of features."""
+
+    image_size: int  # A tile's side, in pixels.
+    feature_rows: int
+    feature_width: int
+    image_token_id: int | None  # None if the config names none.
+    cross_attention: bool = False  # The features are keys and values to attend to, not embeddings of tokens.
+
+
+@dataclass(frozen=True)
 class ModelCard:
     """All that the engine needs to know of a model, be it loaded or exported."""
 
@@ -100,3 +111,4 @@ class ModelCard:
     cache: CacheSpec
     weight_bytes: int
     streamed_bytes: int
+    vision: VisionCard | None = None

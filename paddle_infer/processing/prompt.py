@@ -33,6 +33,11 @@ class EncodedPrompt:
     token_ids: list[int]  # The id -1 - n stands for row n of `embeds`.
     embeds: Array | None = None
     prefix_length: int = 0  # Leading tokens that attend to each other bidirectionally.
+    # Each is float32 tiles [tiles, 3, size, size], or ready-made features [rows, width]. Unless the model
+    # cross-attends, their features continue the rows of `embeds`, in order.
+    images: tuple[Array, ...] = ()
+    image_starts: tuple[int, ...] = ()  # With cross-attention: the first token that sees each image.
+    memory: tuple[Array, ...] = ()  # With cross-attention: each image's features, once the engine has them.
 
 
 class PromptEncoder:
