@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from paddle_infer.engine.info import EngineInfo
     from paddle_infer.generation.params import SamplingParams
     from paddle_infer.generation.results import Chunk, Result
+    from paddle_infer.models.vision.perceiver import PerceiverResampler
     from paddle_infer.processing.prompt import Prompt
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "ExportError",
     "NumericalError",
     "PaddleInferError",
+    "PerceiverResampler",
     "Prompt",
     "RequestError",
     "Result",
@@ -41,6 +43,7 @@ _MODULES = {
     "Chunk": "generation.results",
     "Engine": "engine.engine",
     "EngineInfo": "engine.info",
+    "PerceiverResampler": "models.vision.perceiver",
     "Prompt": "processing.prompt",
     "Result": "generation.results",
     "SamplingParams": "generation.params",

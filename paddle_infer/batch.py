@@ -1,5 +1,6 @@
 """The packed step: the one input of every model, loaded or exported."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -38,6 +39,8 @@ class Run(NamedTuple):
     wanted: int  # Logits are wanted for this many of the last tokens.
     embeds: Array | None = None  # The rows that negative ids stand for.
     prefix_length: int = 0
+    memory: Sequence[Array] = ()  # For cross-attention: each image's keys and values,
+    image_starts: Sequence[int] = ()  # and the first token that sees it.
 
 
 class Draw(NamedTuple):
@@ -81,3 +84,22 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
         block_tables=block_tables,
         wanted_rows=np.array(wanted_rows or [0], np.int32),
     )
+
+
+def pack_memory(runs: Sequence[Run], width: int) -> tuple[Array, Array]:
+    """The images that the step's tokens see, each once, and for each token its first row there and its row count.
+
+    A token sees the latest image that starts at or before it.
+    """
+    images = [np.zeros((1, width), np.float32)]  # So that the tensor is never empty.
+    span_of: dict[int, tuple[int, int]] = {}
+    spans = []
+    for run in runs:
+        for index in range(run.past_length, run.past_length + len(run.token_ids)):
+            seen = bisect_right(run.image_starts, index)
+            image = run.memory[seen - 1] if seen else None
+            if image is not None and id(image) not in span_of:
+                span_of[id(image)] = (sum(map(len, images)), len(image))
+                images.append(image)
+            spans.append(span_of.get(id(image), (0, 0)))
+    return np.concatenate(images), np.array(spans, np.int32)

@@ -58,12 +58,32 @@ class TransformerSpec:
     soft_cap: float = 0.0  # Of attention scores; 0 for none.
     attention_scales: tuple[float, ...] | None = None  # For each layer; by default head_size ** -0.5.
     windows: tuple[int, ...] | None = None  # For each layer, the sliding window or 0.
+    first_cache_layer: int = 0  # Several stacks can share one cache.
+    keeps_cache: bool = True  # If not, as in a tower, all layers use one layer of the cache in turn.
+
+    @property
+    def cache_layers(self) -> int:
+        return self.layers if self.keeps_cache else 1
+
+    def cache_layer(self, layer: int) -> int:
+        return self.first_cache_layer + layer % self.cache_layers
 
     def attention_scale(self, layer: int) -> float:
         return self.attention_scales[layer] if self.attention_scales else float(self.head_size**-0.5)
 
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
+
+
+@dataclass(frozen=True)
+class CrossAttentionSpec:
+    heads: int
+    head_size: int
+    norm: NormSpec = NormSpec()  # Of the input, the queries and the keys, where they have weights for one.
+
+    @property
+    def inner_width(self) -> int:
+        return self.heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -75,6 +95,9 @@ class DecoderSpec:
     context_length: int
     embedding_width: int  # If it is not the stack's width, projections lead in and out.
     learned_positions: bool = False
+    embedding_scale: float = 1.0  # Of looked-up tokens, not of embeddings that are given.
+    logit_soft_cap: float = 0.0
+    cross_attention_interval: int = 0  # If set, gated cross-attention comes before every so many layers.
 
 
 @dataclass(frozen=True)

@@ -80,8 +80,12 @@ Transformer ReadTransformer(Options& options, Tensor& cache) {
   }
   const void* blocks =
       CheckedData(cache, "cache", half_cache ? DataType::FLOAT16 : DataType::FLOAT32,
-                  {layers, kAnySize, shape.kv_heads, 2, kBlockTokens * RoundUp(shape.head_size, kHeadAlignment)});
-  const size_t layer_bytes = cache.numel() / layers * (half_cache ? 2 : 4);
+                  {kAnySize, kAnySize, shape.kv_heads, 2, kBlockTokens * RoundUp(shape.head_size, kHeadAlignment)});
+  // A stack may be one of several on the same cache. One that keeps nothing reuses a single layer of it.
+  const int first_cache_layer = Min<float>(options.Number("first_cache_layer", 0), kMaxSize);
+  const int cache_stride = options.Flag("discards_cache") ? 0 : 1;
+  Require(first_cache_layer + (layers - 1) * cache_stride < cache.dims()[0], "the cache has too few layers");
+  const size_t layer_bytes = cache.numel() / cache.dims()[0] * (half_cache ? 2 : 4);
 
   transformer.layers.reserve(layers);
   for (int layer = 0; layer < layers; ++layer) {
@@ -89,7 +93,7 @@ Transformer ReadTransformer(Options& options, Tensor& cache) {
     transformer.layers.push_back({AtLayer(attention, layer, width), AtLayer(feed_forward, layer, width),
                                   AtLayer(query_norm, layer, shape.head_size),
                                   AtLayer(key_norm, layer, shape.head_size), scales[layer], windows[layer],
-                                  static_cast<uint8_t*>(const_cast<void*>(blocks)) + layer * layer_bytes});
+                                  static_cast<uint8_t*>(const_cast<void*>(blocks)) + (first_cache_layer + layer * cache_stride) * layer_bytes});
   }
   return transformer;
 }

@@ -1,7 +1,7 @@
 """Remaps a state dict by a table: renames, transposes, reorders and fuses its tensors."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,9 @@ class Rule:
     interleaved_heads: int = 0  # Stored as [heads, 3, head size] rather than [3, heads, head size].
     skipped_rows: int = 0
     first_layer: int = 0
+    parts: tuple[int, ...] | None = None  # Each source's outputs, where the slot does not tell.
+    stored_shape: tuple[int, ...] | None = None  # If it is not the slot's: reshaped, or a lone value repeated.
+    transform: Callable[[Array], Array] | None = None  # Applied in float32.
 
     def keys(self, layer: int) -> list[str]:
         return [source.format(layer + self.first_layer) for source in self.sources]
@@ -61,7 +64,9 @@ def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, S
         for key, shape in zip(rule.keys(layer), _source_shapes(rule, slots[rule.target]), strict=False)
     }
     missing = [key for key in expected if key not in tensors]
-    unexpected = [key for key in tensors.entries if key not in expected and not re.fullmatch(ignored, key)]
+    unexpected = [
+        entry.stored_key for key, entry in tensors.entries.items() if key not in expected and not re.fullmatch(ignored, key)
+    ]
     faults = [_list_keys(kind, keys) for kind, keys in (("missing", missing), ("unexpected", unexpected)) if keys]
     remedy = "Check that the weights and config.json are of the same causal language model."
     if faults:
@@ -70,7 +75,7 @@ def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, S
         tensors.check_is_float(key)
         if tensors.entries[key].shape != shape:
             raise CheckpointError(
-                f"The tensor {key} has shape {list(tensors.entries[key].shape)}, "
+                f"The tensor {tensors.entries[key].stored_key} has shape {list(tensors.entries[key].shape)}, "
                 f"but the config implies {list(shape)}. {remedy}"
             )
 
@@ -90,13 +95,19 @@ def _assemble(tensors: Tensors, rule: Rule, slot: Slot, layer: int) -> Array:
     if len({part.dtype for part in parts}) > 1:
         parts = [part.astype(np.float32) for part in parts]
     values = (np.concatenate(parts) if len(parts) > 1 else parts[0])[rule.skipped_rows :]
+    if rule.transform:
+        values = rule.transform(values.astype(np.float32))
+    if rule.stored_shape:
+        return np.resize(values, (sum(slot.parts), slot.inputs) if slot.inputs else sum(slot.parts))
     if rule.interleaved_heads:
         return values.reshape(rule.interleaved_heads, 3, -1).swapaxes(0, 1).reshape(values.shape)
     return values
 
 
 def _source_shapes(rule: Rule, slot: Slot) -> list[tuple[int, ...]]:
-    rows = slot.parts if len(rule.sources) > 1 else (sum(slot.parts) + rule.skipped_rows,)
+    if rule.stored_shape:
+        return [rule.stored_shape]
+    rows = (rule.parts or slot.parts) if len(rule.sources) > 1 else (sum(slot.parts) + rule.skipped_rows,)
     if slot.inputs is None:
         return [(count,) for count in rows]
     return [(slot.inputs, count) if rule.transposed else (count, slot.inputs) for count in rows]

@@ -1,7 +1,8 @@
 """Reads a checkpoint's tensors, one at a time."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -26,6 +27,7 @@ _FORMATS: dict[str, WeightFormat] = {"F64": "float32", "F32": "float32", "F16": 
 @dataclass(frozen=True)
 class TensorEntry:
     file: Path
+    stored_key: str
     shape: tuple[int, ...]
     dtype: str
 
@@ -69,10 +71,24 @@ class Tensors:
                             "Save the checkpoint again into an empty folder."
                         )
                     view = reader.get_slice(key)
-                    self.entries[key] = TensorEntry(file, tuple(view.get_shape()), view.get_dtype())
+                    self.entries[key] = TensorEntry(file, key, tuple(view.get_shape()), view.get_dtype())
 
     def __contains__(self, key: str) -> bool:
         return key in self.entries
+
+    def rename(self, prefixes: Mapping[str, str]) -> None:
+        """Replaces the first pattern that a key starts with, so that one table serves all its spellings."""
+        renamed: dict[str, TensorEntry] = {}
+        for key, entry in self.entries.items():
+            matches = ((re.match(pattern, key), prefix) for pattern, prefix in prefixes.items())
+            name = next((prefix + key[match.end() :] for match, prefix in matches if match), key)
+            if name in renamed:
+                raise CheckpointError(
+                    f"The tensors {renamed[name].stored_key} and {key} are two spellings of one. "
+                    "Save the checkpoint again into an empty folder."
+                )
+            renamed[name] = entry
+        self.entries = renamed
 
     def check_is_float(self, key: str) -> None:
         if self.entries[key].dtype not in _FORMATS:
@@ -86,7 +102,7 @@ class Tensors:
         float_type(_FORMATS[self.entries[key].dtype])  # The reader looks the type up by name.
         # A file that stayed mapped would count against this process's memory as it is read.
         with _opened(self.entries[key].file) as reader:
-            values: Array = reader.get_tensor(key)
+            values: Array = reader.get_tensor(self.entries[key].stored_key)
         return values.astype(np.float32) if values.dtype == np.float64 else values
 
     def stored_format(self) -> WeightFormat:
@@ -96,3 +112,14 @@ class Tensors:
             if entry.dtype in _FORMATS and len(entry.shape) == 2:
                 sizes[_FORMATS[entry.dtype]] += prod(entry.shape)
         return sizes.most_common(1)[0][0]
+
+
+class ArrayTensors(Tensors):
+    """A state dict that is in memory already."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._arrays = arrays
+        self.entries = {key: TensorEntry(Path(), key, values.shape, "F32") for key, values in arrays.items()}
+
+    def read(self, key: str) -> Array:
+        return self._arrays[key].astype(np.float32)

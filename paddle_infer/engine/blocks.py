@@ -126,4 +126,7 @@ def _digest(sequence: Sequence, before: bytes, start: int, end: int) -> bytes:
     digest = hashlib.sha256(before + array("i", tokens).tobytes())
     if sequence.embeds is not None:
         digest.update(sequence.embeds[[-1 - token for token in tokens if token < 0]].tobytes())
+    for first_token, image in zip(sequence.image_starts, sequence.memory, strict=True):
+        if start <= first_token < end:
+            digest.update(array("i", [first_token]).tobytes() + image.tobytes())
     return digest.digest()

@@ -13,6 +13,7 @@ from paddle_infer.config import BACKENDS, WEIGHT_FORMATS
 from paddle_infer.engine.budget import check_fits, new_scheduler
 from paddle_infer.engine.driver import Driver
 from paddle_infer.engine.generating import BeamRequest, SamplingRequest
+from paddle_infer.engine.images import ImageFeatures
 from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduler
@@ -24,9 +25,10 @@ from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Chunk, Result
 from paddle_infer.machine import default_threads
 from paddle_infer.ops.selection import select_backend
-from paddle_infer.processing.chat import Message, render_chat
+from paddle_infer.processing.chat import Message
 from paddle_infer.processing.detokenizer import Detokenizer
-from paddle_infer.processing.prompt import Prompt, PromptEncoder, PromptLike
+from paddle_infer.processing.image_prompts import ImageProcessor, load_image_processor
+from paddle_infer.processing.prompt import EncodedPrompt, Prompt, PromptEncoder, PromptLike
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export import export_model
@@ -41,16 +43,19 @@ Outcome = Result | RequestError | NumericalError
 
 _MOST_THREADS = 256
 _READ_AHEAD = 512
+_IMAGES_READ_AHEAD = 8  # An image takes seconds to encode, which holds back the results before it.
 
 
 class Engine:
     """A model with its cache. Calls may come from several threads, and are batched together."""
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer | None, scheduler: Scheduler) -> None:
+    def __init__(self, runner: Runner, tokenizer: Tokenizer | None, image_processor: ImageProcessor | None, scheduler: Scheduler) -> None:
         """Not for direct use: see `from_pretrained`."""
         self._runner = runner
         self._tokenizer = tokenizer
-        self._encoder = PromptEncoder(runner.card, tokenizer)
+        self._encoder = PromptEncoder(runner.card, tokenizer, image_processor)
+        self._images = ImageFeatures(runner)
+        self._side_files = {name: content for part in (tokenizer, image_processor) if part for name, content in part.files.items()}
         self._stepper = Stepper(runner, scheduler)
         self._driver = Driver(self._stepper)
 
@@ -65,6 +70,7 @@ class Engine:
         cache_bytes: int | None = None,
         step_tokens: int = 512,
         prefix_caching: bool = True,
+        max_tiles: int | None = None,
     ) -> "Engine":
         """Loads a Hugging Face name, a checkpoint folder or an exported folder. See docs/python.md."""
         check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
@@ -74,6 +80,8 @@ class Engine:
         threads = check_integer("threads", default_threads() if threads is None else threads, 1, _MOST_THREADS)
         if cache_bytes is not None:
             cache_bytes = check_integer("cache_bytes", cache_bytes, 1)
+        if max_tiles is not None:
+            max_tiles = check_integer("max_tiles", max_tiles, 1)
         folder = find_folder(source)
         runner: Runner
         if is_export(folder):
@@ -81,12 +89,14 @@ class Engine:
         else:
             weight_format = next((name for name in WEIGHT_FORMATS if name == weights), None)
             runner = DynamicRunner(folder, select_backend(backend), weight_format, threads)
-        return cls(runner, load_tokenizer(folder), new_scheduler(runner, cache_bytes, step_tokens, prefix_caching))
+        tokenizer = load_tokenizer(folder)
+        image_processor = load_image_processor(folder, runner.card, tokenizer, max_tiles)
+        return cls(runner, tokenizer, image_processor, new_scheduler(runner, cache_bytes, step_tokens, prefix_caching))
 
     def generate(
         self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Sequence[ParamsLike] = None
     ) -> list[Result]:
-        """One result for each prompt, in order. All prompts are checked before any work starts."""
+        """One result for each prompt, in order. All prompts are checked before any is continued."""
         listed = _as_list(prompts)
         each = _one_each("params", params, listed) if isinstance(params, list | tuple) else [params] * len(listed)
         return self._run(self._generation_request, listed, each)
@@ -110,13 +120,22 @@ class Engine:
 
     def chat_prompt(self, messages: Sequence[Message]) -> Prompt:
         """The conversation in the model's chat template, for `generate` or `stream`."""
-        tokenizer = self._encoder.tokenizer("chat")
-        return Prompt(token_ids=tokenizer.encode(render_chat(tokenizer, messages), add_special_tokens=False))
+        return self._encoder.chat_prompt(messages)
+
+    def caption_prompt(self, image: object, question: str | None = None) -> Prompt:
+        """Asks for a caption, or the answer to a question, in the way that the model was trained to be asked."""
+        return self._encoder.caption_prompt(image, question)
+
+    def embed_images(self, images: Sequence[object]) -> Array:
+        """Float32 [images, tower width]: for each image, the mean of the tower's tokens."""
+        if not isinstance(images, list | tuple) or not images:
+            raise RequestError("images must be a list of at least one image.")
+        return np.stack([self._images.mean_token(self._encoder.tiles(image)) for image in images])
 
     def logits(self, prompts: Iterable[PromptLike] | PromptLike) -> list[Array]:
         """One float32 array [positions, vocabulary] for each prompt."""
         vocab_size = self._runner.card.vocab_size
-        return self._run(lambda prompt: LogitsRequest(self._encoder.encode(prompt), vocab_size), _as_list(prompts))
+        return self._run(lambda prompt: LogitsRequest(self._encode(prompt), vocab_size), _as_list(prompts))
 
     def score(
         self, prompts: Iterable[PromptLike] | PromptLike, continuations: Iterable[str | Sequence[int]] | str
@@ -129,7 +148,7 @@ class Engine:
         """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
         if not isinstance(self._runner, DynamicRunner):
             raise ExportError("This model is an export already. Copy its folder, or export the checkpoint again.")
-        export_model(self._runner, self._tokenizer.files if self._tokenizer else {}, folder)
+        export_model(self._runner, self._side_files, folder)
 
     @property
     def info(self) -> EngineInfo:
@@ -151,7 +170,12 @@ class Engine:
             steps=self._stepper.steps,
             tokens_computed=self._stepper.tokens_computed,
             preemptions=scheduler.preemptions,
+            takes_images=card.vision is not None,
+            tiles_encoded=self._images.tiles_encoded,
         )
+
+    def _encode(self, prompt: PromptLike) -> EncodedPrompt:
+        return self._images.resolve(self._encoder.encode(prompt))
 
     def _generation_request(self, prompt: PromptLike, params: ParamsLike, streamed: bool = False) -> Request[Result]:
         params = _as_params(params)
@@ -159,13 +183,14 @@ class Engine:
             self._encoder.tokenizer("stop")
         encoded = self._encoder.encode(prompt)
         goal = Goal(params, self._runner.card, encoded.token_ids, streamed)
+        encoded = self._images.resolve(encoded)
         start = Continuation(goal, Detokenizer(self._tokenizer, encoded.token_ids) if self._tokenizer else None)
         if params.num_beams > 1:
             return BeamRequest(encoded, goal, start)
         return SamplingRequest(encoded, goal, start, streamed)
 
     def _score_request(self, prompt: PromptLike, continuation: str | Sequence[int]) -> ScoreRequest:
-        encoded, token_ids = self._encoder.encode(prompt), self._encoder.encode_continuation(continuation)
+        token_ids, encoded = self._encoder.encode_continuation(continuation), self._encode(prompt)
         request = ScoreRequest(encoded, token_ids)
         # The last token is only scored, so it needs no position.
         self._encoder.check_length(request.longest, "The prompt with all but the last token of its continuation")
@@ -220,7 +245,8 @@ class Engine:
                     self._driver.submit(request)
                 except RequestError as error:
                     window.append(error)
-                if len(window) == _READ_AHEAD:
+                has_images = isinstance(prompt, Prompt) and prompt.images is not None and bool(self._runner.card.vision)
+                while len(window) >= (_IMAGES_READ_AHEAD if has_images else _READ_AHEAD):
                     yield take_first()
                     window.popleft()
             while window:

@@ -21,3 +21,5 @@ class EngineInfo:
     steps: int
     tokens_computed: int
     preemptions: int
+    takes_images: bool
+    tiles_encoded: int

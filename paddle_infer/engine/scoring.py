@@ -1,5 +1,7 @@
 """Requests that read the logits of given tokens."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from paddle_infer.batch import Array
@@ -26,7 +28,7 @@ class ScoreRequest(Request[list[float]]):
     """Keeps one number for each token, and no more logits than one step has."""
 
     def __init__(self, prompt: EncodedPrompt, continuation: list[int]) -> None:
-        fed = EncodedPrompt(prompt.token_ids + continuation[:-1], prompt.embeds, prompt.prefix_length)
+        fed = replace(prompt, token_ids=prompt.token_ids + continuation[:-1])
         super().__init__(fed, first_wanted=len(prompt.token_ids) - 1, longest=len(fed.token_ids))
         self._continuation = continuation
         self._logprobs: list[float] = []

@@ -15,6 +15,8 @@ class Sequence:
     next_wanted: int  # The first token whose logits are still to be delivered; all later ones follow.
     embeds: Array | None = None
     prefix_length: int = 0
+    memory: tuple[Array, ...] = ()  # For cross-attention: each image's keys and values,
+    image_starts: tuple[int, ...] = ()  # and the first token that sees it.
     owner: Any = None  # Its request, until that lets go of it.
     computed: int = 0  # Tokens whose keys and values are in the cache.
     draft: list[int] = field(default_factory=list)  # Guesses of what follows, to check if a step has room.

@@ -44,3 +44,12 @@ def matrix_slots(
 
 def norm_slots(name: str, width: int, layers: int = 1) -> dict[str, Slot]:
     return {f"{name}.{kind}": Slot((width,), layers=layers) for kind in ("weight", "bias")}
+
+
+def fused_layers(model: paddle.nn.Layer) -> dict[str, FusedLayer]:
+    """By their dotted paths, which are how rules name them."""
+    return {name: layer for name, layer in model.named_sublayers() if isinstance(layer, FusedLayer)}
+
+
+def size_in_bytes(model: paddle.nn.Layer) -> int:
+    return sum(int(tensor.size) * tensor.element_size() for tensor in model.buffers())

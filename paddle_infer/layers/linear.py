@@ -13,9 +13,11 @@ from paddle_infer.ops.backend import Backend
 class FusedLinear(FusedLayer):
     """A product with a norm before it, and a bias and an activation after it. Tied, it is an embedding too."""
 
-    def __init__(self, spec: LinearSpec, backend: Backend, weight_format: WeightFormat) -> None:
+    def __init__(self, spec: LinearSpec, backend: Backend, weight_format: WeightFormat, row_scale: float = 1.0) -> None:
+        """`row_scale` multiplies the rows that are looked up."""
         super().__init__(backend, weight_format)
         self.spec = spec
+        self._row_scale = row_scale
         self._norm: dict[str, Array] = {}
 
     def slots(self) -> dict[str, Slot]:
@@ -40,7 +42,9 @@ class FusedLinear(FusedLayer):
         if self._norm and self.weights.weight_format in ("int8", "int4"):
             gain = np.abs(self._norm["norm.weight"])
             shift = np.sqrt(np.clip(gain / max(np.median(gain), np.float32(1e-6)), 1 / 64, 64))
-            self.weights.store_vector("row_factors", 0, 1 / shift)
+        if shift is not None or self._row_scale != 1:
+            factors = np.full(self.spec.inputs, self._row_scale, np.float32)
+            self.weights.store_vector("row_factors", 0, factors if shift is None else factors / shift)
         for name, values in self._norm.items():
             self.weights.store_vector(name, 0, values if shift is None else values / shift)
         self.weights.store_matrix("matrix.weight", 0, matrix, self.spec.gated, shift)

@@ -14,7 +14,8 @@ from paddle_infer.progress import progress_bar
 
 def load_layers(layers: Mapping[str, FusedLayer], tensors: Tensors, rules: Sequence[Rule], ignored: str) -> None:
     """A rule's target is a layer's name, a dot, and one of its slots."""
-    slots = {f"{name}.{key}": slot for name, layer in layers.items() for key, slot in layer.slots().items()}
+    owners = {f"{name}.{key}": (layer, key, slot) for name, layer in layers.items() for key, slot in layer.slots().items()}
+    slots = {target: slot for target, (_, _, slot) in owners.items()}
     check_tensors(tensors, rules, slots, ignored)
 
     def size(target: str) -> int:
@@ -24,8 +25,7 @@ def load_layers(layers: Mapping[str, FusedLayer], tensors: Tensors, rules: Seque
     ordered = sorted(rules, key=lambda rule: (slots[rule.target].inputs is not None, -size(rule.target)))
     with progress_bar("Loading", sum(size(rule.target) * slots[rule.target].layers for rule in rules)) as advance:
         for tensor in remap(tensors, ordered, slots):
-            name, _, key = tensor.target.partition(".")
-            _store(layers[name], key, slots[tensor.target], tensor)
+            _store(*owners[tensor.target], tensor)
             advance(tensor.values.size)
             del tensor  # Freed before the next one is read.
     for layer in layers.values():

@@ -1,14 +1,22 @@
 """The decoder that every family's blueprint builds."""
 
+from dataclasses import replace
+
 import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Step
-from paddle_infer.config import DecoderSpec, LinearSpec, WeightFormat
-from paddle_infer.layers.fused import FusedLayer
+from paddle_infer.config import CacheSpec, DecoderSpec, LinearSpec, WeightFormat
+from paddle_infer.layers.fused import size_in_bytes
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.layers.transformer import FusedMultiTransformer
+from paddle_infer.models.gated_cross_attention import GatedCrossAttention
 from paddle_infer.ops.backend import Backend
+
+
+def at_least_8_bits(weight_format: WeightFormat) -> WeightFormat:
+    """For the matrices where four bits would cost the most quality, or buy no speed."""
+    return "int8" if weight_format == "int4" else weight_format
 
 
 class CausalLM(paddle.nn.Layer):
@@ -16,41 +24,56 @@ class CausalLM(paddle.nn.Layer):
 
     def __init__(self, spec: DecoderSpec, backend: Backend, weight_format: WeightFormat, tied: bool) -> None:
         super().__init__()
-        width, norm = spec.transformer.width, spec.transformer.norm
+        self.spec = spec
+        stack, width = spec.transformer, spec.transformer.width
 
-        # Four bits cost the most quality in the matrices at the two ends, so those keep eight.
-        outer_format: WeightFormat = "int8" if weight_format == "int4" else weight_format
+        def linear(inputs: int, outputs: int, matrix_format: WeightFormat, row_scale: float = 1.0) -> FusedLinear:
+            return FusedLinear(LinearSpec(inputs, outputs, norm=stack.norm), backend, matrix_format, row_scale)
 
-        def linear(inputs: int, outputs: int, matrix_format: WeightFormat = outer_format) -> FusedLinear:
-            return FusedLinear(LinearSpec(inputs, outputs, norm=norm), backend, matrix_format)
+        outer_format = at_least_8_bits(weight_format)
+        vocabulary = (spec.embedding_width, spec.vocab_size, outer_format)
+        projected = spec.embedding_width != width
+        self.head = linear(*vocabulary, spec.embedding_scale if tied else 1.0)
+        self.embedding = None if tied else linear(*vocabulary, spec.embedding_scale)
+        self.positions = linear(width, spec.context_length, "float32") if spec.learned_positions else None
+        self.project_in = linear(spec.embedding_width, width, outer_format) if projected else None
+        self.project_out = linear(width, spec.embedding_width, outer_format) if projected else None
 
-        self.parts: dict[str, FusedLayer] = {
-            "stack": FusedMultiTransformer(spec.transformer, backend, weight_format),
-            "head": linear(spec.embedding_width, spec.vocab_size),
-        }
-        if not tied:
-            self.parts["embedding"] = linear(spec.embedding_width, spec.vocab_size)
-        if spec.learned_positions:
-            self.parts["positions"] = linear(width, spec.context_length, "float32")
-        if spec.embedding_width != width:
-            self.parts["project_in"] = linear(spec.embedding_width, width)
-            self.parts["project_out"] = linear(width, spec.embedding_width)
-        for name, part in self.parts.items():
-            self.add_sublayer(name, part)
+        # Cross-attention cuts the layers into several stacks, and comes before each.
+        layers = spec.cross_attention_interval or stack.layers
+        stacks = [replace(stack, layers=layers, first_cache_layer=first) for first in range(0, stack.layers, layers)]
+        self.stacks = paddle.nn.LayerList([FusedMultiTransformer(each, backend, weight_format) for each in stacks])
+        self.cross = paddle.nn.LayerList(
+            [GatedCrossAttention(stack, backend, weight_format) for _ in stacks if spec.cross_attention_interval]
+        )
 
-    def forward(self, step: Step[Tensor], cache: Tensor) -> Tensor:
-        parts = self.parts
-        hidden = parts.get("embedding", parts["head"]).look_up(step.token_ids, step.embeds)
-        if "project_in" in parts:
-            hidden = parts["project_in"](hidden)
-        if "positions" in parts:
-            hidden = hidden + parts["positions"].look_up(step.positions)
-        hidden = parts["stack"](hidden, step, cache)
-        if "project_out" in parts:
-            hidden = parts["project_out"](hidden)
-        return parts["head"](hidden)
+    def forward(
+        self, step: Step[Tensor], cache: Tensor, memory: Tensor | None = None, spans: Tensor | None = None
+    ) -> Tensor:
+        """With cross-attention, `memory` holds each cross layer's keys and values side by side."""
+        table = self.head if self.embedding is None else self.embedding
+        hidden = table.look_up(step.token_ids, step.embeds)
+        if self.project_in is not None:
+            hidden = self.project_in(hidden)
+        if self.positions is not None:
+            hidden = hidden + self.positions.look_up(step.positions)
+        if memory is None:
+            hidden = self.stacks[0](hidden, step, cache)
+        else:
+            every_row = step._replace(wanted_rows=paddle.arange(step.offsets[-1], dtype="int32"))
+            for index, own_memory in enumerate(paddle.split(memory, len(self.cross), axis=1)):
+                hidden = self.cross[index](hidden, own_memory, spans)
+                hidden = self.stacks[index](hidden, step if index == len(self.stacks) - 1 else every_row, cache)
+        if self.project_out is not None:
+            hidden = self.project_out(hidden)
+        logits = self.head(hidden)
+        cap = self.spec.logit_soft_cap
+        return paddle.tanh(logits / cap) * cap if cap else logits
 
-    def size_in_bytes(self, with_tables: bool = True) -> int:
-        """Without the tables that are only looked up in, this is what one step reads."""
-        tables = () if with_tables else ("embedding", "positions")
-        return sum(part.weights.size_in_bytes() for name, part in self.parts.items() if name not in tables)
+    def cache_spec(self) -> CacheSpec:
+        return replace(self.stacks[0].cache_spec(), layers=self.spec.transformer.layers)
+
+    def streamed_bytes(self) -> int:
+        """What one step reads: all but the tables that are only looked up in."""
+        tables = [table for table in (self.embedding, self.positions) if table is not None]
+        return size_in_bytes(self) - sum(map(size_in_bytes, tables))

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import paddle
+
 from paddle_infer.checkpoint.remap import Rule
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import Activation, DecoderSpec
+from paddle_infer.config import Activation, DecoderSpec, VisionCard, WeightFormat
+from paddle_infer.ops.backend import Backend
 
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
@@ -24,6 +27,24 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 @dataclass(frozen=True)
+class VisionBlueprint:
+    """How to build a model's image encoder. The rules name its layers."""
+
+    card: VisionCard
+    build: Callable[[Backend, WeightFormat], paddle.nn.Layer]
+    rules: list[Rule]
+
+
+@dataclass(frozen=True)
+class AddedVocabulary:
+    """The last rows of the two vocabulary matrices, where they are stored apart."""
+
+    size: int
+    embedding_key: str
+    head_key: str
+
+
+@dataclass(frozen=True)
 class Blueprint:
     """How to build a model from one checkpoint.
 
@@ -38,6 +59,9 @@ class Blueprint:
     tied: bool
     default_eos: tuple[int, ...]
     ignored: str = r".*\.rotary_emb\.inv_freq"  # Keys of buffers that old checkpoints carry.
+    added_vocabulary: AddedVocabulary | None = None
+    vision: VisionBlueprint | None = None
+    text_config: Settings | None = None  # The section that names EOS, if that is not the top level.
 
 
 Family = Callable[[Settings, Tensors], Blueprint]
@@ -46,3 +70,11 @@ Family = Callable[[Settings, Tensors], Blueprint]
 def optional_prefix(prefix: str, tensors: Tensors) -> str:
     """A model that was saved without its head lacks the prefix of its keys."""
     return prefix if any(key.startswith(prefix) for key in tensors.entries) else ""
+
+
+def image_token_id(config: Settings, default: int | None) -> int | None:
+    key = config.spelling("image_token_id", "image_token_index")
+    token = config.values.get(key, default)
+    if token is not None and (type(token) is not int or token < 0):
+        config.refuse(key, "a token id")
+    return token

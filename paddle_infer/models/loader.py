@@ -1,9 +1,12 @@
 """Builds a model from a checkpoint folder."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import paddle
 
 from paddle_infer.checkpoint.remap import Rule
 from paddle_infer.checkpoint.settings import Settings
@@ -11,16 +14,24 @@ from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import ModelCard, WeightFormat
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import read_json
+from paddle_infer.layers.fused import fused_layers, size_in_bytes
 from paddle_infer.layers.loading import load_layers
-from paddle_infer.models.causal_lm import CausalLM
+from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
 from paddle_infer.models.family import Blueprint, Family
+from paddle_infer.models.gemma import gemma, gemma2
 from paddle_infer.models.gpt2 import gpt2
 from paddle_infer.models.llama import llama, mistral
 from paddle_infer.models.opt import opt
 from paddle_infer.models.phi import phi, phi_msft
+from paddle_infer.models.vision.blip2 import blip2
+from paddle_infer.models.vision.idefics import idefics
+from paddle_infer.models.vision.paligemma import paligemma
+from paddle_infer.models.vision.smolvlm import smolvlm
 from paddle_infer.ops.backend import Backend
 
 FAMILIES: dict[str, Family] = {
+    "gemma": gemma,
+    "gemma2": gemma2,
     "gpt2": gpt2,
     "llama": llama,
     "mistral": mistral,
@@ -28,10 +39,21 @@ FAMILIES: dict[str, Family] = {
     "phi": phi,
     "phi-msft": phi_msft,
     "mixformer-sequential": phi_msft,
+    "blip-2": blip2,
+    "idefics": idefics,
+    "idefics3": smolvlm,
+    "smolvlm": smolvlm,
+    "paligemma": paligemma,
 }
 
 
-def load_model(folder: Path, backend: Backend, weight_format: WeightFormat | None) -> tuple[CausalLM, ModelCard]:
+class LoadedModel(NamedTuple):
+    card: ModelCard
+    decoder: CausalLM
+    image_encoder: paddle.nn.Layer | None
+
+
+def load_model(folder: Path, backend: Backend, weight_format: WeightFormat | None) -> LoadedModel:
     """With no format given, the weights stay as they are stored."""
     if not (folder / "config.json").exists():
         raise CheckpointError(
@@ -48,13 +70,16 @@ def load_model(folder: Path, backend: Backend, weight_format: WeightFormat | Non
 
     embedding_key, head_key = _vocabulary_keys(blueprint, tensors)
     model = CausalLM(blueprint.spec, backend, weight_format, tied=embedding_key == head_key)
-    rules = [*blueprint.rules, Rule("head.matrix.weight", (head_key,))]
-    if "embedding" in model.parts:
-        rules.append(Rule("embedding.matrix.weight", (embedding_key,)))
-    load_layers(model.parts, tensors, rules, f"{blueprint.ignored}|{re.escape(blueprint.head_key)}")
+    layers, rules = fused_layers(model), _decoder_rules(blueprint, model, embedding_key, head_key)
+    vision, encoder = blueprint.vision, None
+    if vision:
+        encoder = vision.build(backend, at_least_8_bits(weight_format))
+        layers, rules = layers | fused_layers(encoder), rules + vision.rules
+    spare_heads = [blueprint.head_key, *([blueprint.added_vocabulary.head_key] if blueprint.added_vocabulary else [])]
+    load_layers(layers, tensors, rules, "|".join([blueprint.ignored, *map(re.escape, spare_heads)]))
 
     spec = blueprint.spec
-    return model, ModelCard(
+    card = ModelCard(
         family=config.values["model_type"],
         backend=backend.name,
         weights=weight_format,
@@ -62,10 +87,35 @@ def load_model(folder: Path, backend: Backend, weight_format: WeightFormat | Non
         context_length=spec.context_length,
         embedding_width=spec.embedding_width,
         eos_token_ids=tuple(token for token in _eos_ids(folder, config, blueprint) if 0 <= token < spec.vocab_size),
-        cache=model.parts["stack"].cache_spec(),
-        weight_bytes=model.size_in_bytes(),
-        streamed_bytes=model.size_in_bytes(with_tables=False),
+        cache=model.cache_spec(),
+        weight_bytes=size_in_bytes(model) + (0 if encoder is None else size_in_bytes(encoder)),
+        streamed_bytes=model.streamed_bytes(),
+        vision=vision.card if vision else None,
     )
+    return LoadedModel(card, model, encoder)
+
+
+def _decoder_rules(blueprint: Blueprint, model: CausalLM, embedding_key: str, head_key: str) -> list[Rule]:
+    """The family's rules, with those of `stack` shared among the model's stacks, and the vocabulary's."""
+    rules = [rule for rule in blueprint.rules if not rule.target.startswith("stack.")]
+    for index, stack in enumerate(model.stacks):
+        rules += [
+            replace(
+                rule,
+                target=rule.target.replace("stack", f"stacks.{index}", 1),
+                first_layer=rule.first_layer + stack.spec.first_cache_layer,
+            )
+            for rule in blueprint.rules
+            if rule.target.startswith("stack.")
+        ]
+    added = blueprint.added_vocabulary
+    for name, key in [("head", head_key)] + [("embedding", embedding_key)] * (model.embedding is not None):
+        rule = Rule(f"{name}.matrix.weight", (key,))
+        if added:
+            rest = added.embedding_key if key == blueprint.embedding_key else added.head_key
+            rule = replace(rule, sources=(key, rest), parts=(blueprint.spec.vocab_size - added.size, added.size))
+        rules.append(rule)
+    return rules
 
 
 def _vocabulary_keys(blueprint: Blueprint, tensors: Tensors) -> tuple[str, str]:
@@ -81,6 +131,7 @@ def _vocabulary_keys(blueprint: Blueprint, tensors: Tensors) -> tuple[str, str]:
 
 
 def _eos_ids(folder: Path, config: Settings, blueprint: Blueprint) -> tuple[int, ...]:
+    config = blueprint.text_config or config
     eos = () if config.is_null("eos_token_id") else config.token_ids("eos_token_id", blueprint.default_eos)
     generation = folder / "generation_config.json"
     if not generation.exists():

@@ -8,12 +8,13 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array, Draw, Step
-from paddle_infer.config import CacheSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.config import CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 from paddle_infer.errors import CheckpointError
 
 EmbedOp = Callable[[Tensor, Tensor | None], Tensor]
 LinearOp = Callable[[Tensor], Tensor]
 TransformerOp = Callable[[Tensor, Step[Tensor], Tensor], Tensor]
+CrossAttentionOp = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class UnfitWeightsError(CheckpointError):
@@ -38,9 +39,6 @@ class Weights(paddle.nn.Layer, ABC):
     def store_vector(self, name: str, layer: int, values: Array) -> None:
         """Takes float32 or int32 values, and keeps their type."""
 
-    def size_in_bytes(self) -> int:
-        return sum(int(tensor.size) * tensor.element_size() for tensor in self.buffers())
-
 
 class Backend(Protocol):
     """Activations are float32 `[tokens, width]` on every backend."""
@@ -64,6 +62,9 @@ class Backend(Protocol):
 
     def transformer(self, spec: TransformerSpec, weights: Weights) -> TransformerOp:
         """(hidden, step, cache) -> the step's wanted rows after all layers. Updates the cache in place."""
+
+    def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:
+        """(queries, memory of keys and values, each token's first row and row count) -> the attended values."""
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
         """A token for each draw, or -1 if its row is not finite. Filters keep all tokens that tie at their edge."""

@@ -7,8 +7,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, Draw, Step
-from paddle_infer.config import CacheSpec, LinearSpec, TransformerSpec, WeightFormat
-from paddle_infer.ops.backend import EmbedOp, LinearOp, TransformerOp, UnfitWeightsError, Weights
+from paddle_infer.config import CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, TransformerOp, UnfitWeightsError, Weights
 from paddle_infer.ops.host import CPU, as_tensor, lazy_zeros
 from paddle_infer.ops.library import load_library
 
@@ -87,7 +87,7 @@ class CpuBackend:
 
     def cache_spec(self, spec: TransformerSpec, dtype: str) -> CacheSpec:
         padded_size = spec.head_size + -spec.head_size % _HEAD_ALIGNMENT
-        return CacheSpec(spec.layers, (spec.kv_heads, 2, BLOCK_TOKENS * padded_size), dtype)
+        return CacheSpec(spec.cache_layers, (spec.kv_heads, 2, BLOCK_TOKENS * padded_size), dtype)
 
     def embed(self, spec: LinearSpec, weights: Weights) -> EmbedOp:
         bound = _bind(weights, ("matrix.weight", "row_factors"), outputs=spec.outputs, inputs=spec.inputs)
@@ -128,6 +128,8 @@ class CpuBackend:
             parallel_residual=spec.parallel_residual,
             rotary_scale=spec.rotary.scale if spec.rotary else 1,
             soft_cap=spec.soft_cap,
+            first_cache_layer=spec.first_cache_layer,
+            discards_cache=not spec.keeps_cache,
         )
 
         def run(hidden: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
@@ -135,6 +137,13 @@ class CpuBackend:
             return _run_op("paddle_infer_transformer", hidden, *layout, step.wanted_rows, cache, *bound)[0]
 
         return run
+
+    def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:
+        assert isinstance(weights, PackedWeights)
+        weights.add_tensor("scale", np.array([spec.head_size**-0.5], np.float32))
+        norm = spec.norm
+        bound = _bind(weights, heads=spec.heads, head_size=spec.head_size, norm=norm.kind, epsilon=norm.epsilon)
+        return lambda *inputs: _run_op("paddle_infer_cross_attention", *inputs, *bound)[0]
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
         tokens = _run_op("paddle_infer_sample", as_tensor(logits), as_tensor(np.array(draws, np.float64)))[0]

@@ -1,5 +1,6 @@
 """Runs a model that was loaded from a checkpoint."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from paddle import Tensor
@@ -14,8 +15,12 @@ from paddle_infer.runtime.runner import Runner
 class DynamicRunner(Runner):
     def __init__(self, folder: Path, backend: Backend, weight_format: WeightFormat | None, threads: int) -> None:
         backend.use_threads(threads)
-        self.model, card = load_model(folder, backend, weight_format)
+        card, self.model, self.image_encoder = load_model(folder, backend, weight_format)
         super().__init__(card, backend, threads)
 
-    def _forward(self, step: Step[Tensor], cache: Tensor) -> Tensor:
-        return self.model.forward(step, cache)
+    def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
+        return self.model.forward(step, cache, *memory)
+
+    def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
+        assert self.image_encoder is not None
+        return self.image_encoder(pixels)

@@ -16,12 +16,13 @@ from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.manifest import (
     MANIFEST_FILE,
     PROGRAM_STEM,
+    VISION_STEM,
     is_export,
     read_manifest,
     write_manifest,
 )
 from paddle_infer.runtime.predictor import PredictorRunner
-from paddle_infer.runtime.program import save_program
+from paddle_infer.runtime.program import save_image_encoder, save_program
 from paddle_infer.runtime.runner import Runner
 
 # Relative to the largest logit. Both sides run the same kernels, so only a fault comes near it.
@@ -65,7 +66,7 @@ def _check_replaceable(path: Path) -> None:
             )
 
 
-def export_model(runner: DynamicRunner, tokenizer_files: Mapping[str, bytes], folder: str | os.PathLike[str]) -> None:
+def export_model(runner: DynamicRunner, side_files: Mapping[str, bytes], folder: str | os.PathLike[str]) -> None:
     destination = check_destination(folder)
     with _file_errors(folder):
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +74,7 @@ def export_model(runner: DynamicRunner, tokenizer_files: Mapping[str, bytes], fo
         fresh, previous = workspace / "new", workspace / "previous"
         try:
             with progress_bar("Exporting", None):
-                _write(runner, tokenizer_files, fresh)
+                _write(runner, side_files, fresh)
                 _verify(runner, fresh)
             if check_destination(destination).exists():
                 destination.rename(previous)
@@ -84,13 +85,15 @@ def export_model(runner: DynamicRunner, tokenizer_files: Mapping[str, bytes], fo
             shutil.rmtree(workspace, ignore_errors=True)
 
 
-def _write(runner: DynamicRunner, tokenizer_files: Mapping[str, bytes], folder: Path) -> None:
+def _write(runner: DynamicRunner, side_files: Mapping[str, bytes], folder: Path) -> None:
     folder.mkdir()
     free = shutil.disk_usage(folder).free
     if free < runner.card.weight_bytes:
         raise ExportError(f"The export needs {runner.card.weight_bytes} bytes, but {free} are free. Make room.")
     save_program(runner.model, runner.card, folder / PROGRAM_STEM)
-    for name, content in tokenizer_files.items():
+    if runner.card.vision:
+        save_image_encoder(runner.image_encoder, runner.card.vision, folder / VISION_STEM)
+    for name, content in side_files.items():
         (folder / name).write_bytes(content)
     write_manifest(folder, runner.card)
     for file in folder.iterdir():
@@ -118,11 +121,16 @@ def _verify(runner: DynamicRunner, folder: Path) -> None:
 
 
 def _probe(runner: Runner) -> Array:
-    """A ragged prefill that crosses a block and takes embeddings, and a second step that needs its cache."""
+    """A ragged prefill that crosses a block and takes embeddings or an image, and a step that needs its cache."""
     card = runner.card
     random = np.random.default_rng(0)
     long = random.integers(card.vocab_size, size=min(BLOCK_TOKENS + 3, card.context_length - 1)).tolist()
     embeds = random.normal(0, 0.05, (1, card.embedding_width)).astype(np.float32)
+    short = Run([-1], 0, [1], 1, embeds)
+    if card.vision:
+        size = card.vision.image_size
+        features, _ = runner.encode_tile(random.normal(size=(3, size, size)).astype(np.float32))
+        short = short._replace(memory=[features], image_starts=[0]) if card.vision.cross_attention else short._replace(embeds=features)
     cache = runner.new_cache(3)
-    first = runner.run([Run(long, 0, [2, 0], 1), Run([-1], 0, [1], 1, embeds)], cache).copy()
+    first = runner.run([Run(long, 0, [2, 0], 1), short], cache).copy()
     return np.concatenate([first, runner.run([Run(long[:1], 1, [1], 1), Run(long[:1], len(long), [2, 0], 1)], cache)])

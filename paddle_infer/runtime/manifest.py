@@ -7,13 +7,14 @@ from pathlib import Path
 import paddle
 
 from paddle_infer.batch import BLOCK_TOKENS
-from paddle_infer.config import BACKENDS, WEIGHT_FORMATS, CacheSpec, ModelCard
+from paddle_infer.config import BACKENDS, WEIGHT_FORMATS, CacheSpec, ModelCard, VisionCard
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import read_json
 from paddle_infer.version import __version__
 
 MANIFEST_FILE = "paddle_infer.json"
 PROGRAM_STEM = "model"
+VISION_STEM = "vision"
 FORMAT_VERSION = 1
 
 
@@ -33,7 +34,7 @@ def write_manifest(folder: Path, card: ModelCard) -> None:
         "format_version": FORMAT_VERSION,
         "written_by": {"paddle-infer": __version__, "paddle": paddle.__version__},
         "block_tokens": BLOCK_TOKENS,
-        "model": asdict(card),
+        "model": {name: value for name, value in asdict(card).items() if value is not None},
         "files": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
     }
     (folder / MANIFEST_FILE).write_text(json.dumps(content, indent=2) + "\n")
@@ -53,7 +54,8 @@ def read_manifest(folder: Path) -> Manifest:
             raise ValueError(f"format_version is {version!r}")
         model, cache = content["model"], content["model"]["cache"]
         cache_spec = CacheSpec(cache["layers"], tuple(cache["block_shape"]), cache["dtype"])
-        card = ModelCard(**model | {"cache": cache_spec, "eos_token_ids": tuple(model["eos_token_ids"])})
+        vision = VisionCard(**model["vision"]) if "vision" in model else None
+        card = ModelCard(**model | {"cache": cache_spec, "vision": vision, "eos_token_ids": tuple(model["eos_token_ids"])})
         if content["block_tokens"] != BLOCK_TOKENS:
             raise ValueError(f"block_tokens is {content['block_tokens']!r}")
         _check_card(card)
@@ -65,7 +67,8 @@ def read_manifest(folder: Path) -> Manifest:
 def _check_card(card: ModelCard) -> None:
     cache = card.cache
     sizes = (card.vocab_size, card.context_length, card.embedding_width, card.weight_bytes, card.streamed_bytes)
-    if not all(type(size) is int and size > 0 for size in (*sizes, cache.layers, *cache.block_shape)):
+    image_sizes = (card.vision.image_size, card.vision.feature_rows, card.vision.feature_width) if card.vision else ()
+    if not all(type(size) is int and size > 0 for size in (*sizes, *image_sizes, cache.layers, *cache.block_shape)):
         raise ValueError("a size is not a positive integer")
     if not all(type(token) is int and 0 <= token < card.vocab_size for token in card.eos_token_ids):
         raise ValueError("eos_token_ids are not in the vocabulary")
@@ -79,7 +82,7 @@ def check_files(folder: Path, manifest: Manifest) -> None:
         if not file.is_file():
             raise CheckpointError(f"{file} is missing. Copy the whole exported folder, or export the model again.")
         # The tokenizer's files are text, which their readers check and which users may edit.
-        if file.stem == PROGRAM_STEM and file.stat().st_size != size:
+        if file.stem in (PROGRAM_STEM, VISION_STEM) and file.stat().st_size != size:
             raise CheckpointError(
                 f"{file} is cut off or changed: it has {file.stat().st_size} bytes, not {size}. "
                 "Copy the exported folder again, or export the model again."

@@ -1,5 +1,6 @@
 """Runs an exported folder on Paddle Inference."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from paddle import Tensor, inference
@@ -9,7 +10,7 @@ from paddle_infer.errors import BackendError, CheckpointError, RequestError
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.library import MissingLibraryError
 from paddle_infer.ops.selection import select_backend
-from paddle_infer.runtime.manifest import PROGRAM_STEM, check_files, read_manifest
+from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM, check_files, read_manifest
 from paddle_infer.runtime.runner import Runner
 
 
@@ -31,12 +32,14 @@ class PredictorRunner(Runner):
                 f"{folder} needs the native ops; an export with the backend 'portable' would not. {error}"
             ) from None
         try:
-            self._predictor = inference.create_predictor(self._config(folder))
+            self._predictor = inference.create_predictor(self._config(folder / PROGRAM_STEM))
+            if card.vision:
+                self._image_predictor = inference.create_predictor(self._config(folder / VISION_STEM))
         except Exception as error:  # Paddle raises many kinds, with a C++ trace in the text.
             raise CheckpointError(f"Paddle Inference cannot load {folder}. Export the model again.") from error
 
-    def _config(self, folder: Path) -> inference.Config:
-        config = inference.Config(str(folder / f"{PROGRAM_STEM}.json"), str(folder / f"{PROGRAM_STEM}.pdiparams"))
+    def _config(self, stem: Path) -> inference.Config:
+        config = inference.Config(f"{stem}.json", f"{stem}.pdiparams")
         config.disable_glog_info()
         # The program is fused already, and a pass could turn the cache's in-place update into a copy.
         config.switch_ir_optim(False)
@@ -46,5 +49,8 @@ class PredictorRunner(Runner):
             config.enable_use_gpu(0, self.backend.place.get_device_id())
         return config
 
-    def _forward(self, step: Step[Tensor], cache: Tensor) -> Tensor:
-        return self._predictor.run([*step, cache])[0]
+    def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
+        return self._predictor.run([*step, cache, *memory])[0]
+
+    def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
+        return self._image_predictor.run([pixels])

@@ -1,11 +1,11 @@
-"""What the engine sees of a model. Loaded and exported models differ only in `_forward`."""
+"""What the engine sees of a model. Loaded and exported models differ only in `_forward` and `_encode`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from paddle import Tensor
 
-from paddle_infer.batch import Array, Run, Step, pack_step
+from paddle_infer.batch import Array, Run, Step, pack_memory, pack_step
 from paddle_infer.config import ModelCard
 from paddle_infer.layers.cache import KVCache, block_bytes
 from paddle_infer.ops.backend import Backend
@@ -26,8 +26,19 @@ class Runner(ABC):
         """Returns float32 logits for the runs' wanted tokens, in order. The next step may overwrite them."""
         place = self.backend.place
         step = Step(*[as_tensor(array, place) for array in pack_step(runs, self.card.embedding_width)])
+        vision = self.card.vision
+        memory = pack_memory(runs, vision.feature_width) if vision and vision.cross_attention else ()
         self.backend.use_threads(self.threads)
-        return as_array(self._forward(step, cache.tensor))
+        return as_array(self._forward(step, cache.tensor, *[as_tensor(array, place) for array in memory]))
+
+    def encode_tile(self, pixels: Array) -> tuple[Array, Array]:
+        """Takes float32 [3, size, size]. Returns its features, and the mean of the tower's tokens."""
+        self.backend.use_threads(self.threads)
+        features, mean = self._encode(as_tensor(pixels, self.backend.place))
+        return features.numpy(), mean.numpy()
 
     @abstractmethod
-    def _forward(self, step: Step[Tensor], cache: Tensor) -> Tensor: ...
+    def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _encode(self, pixels: Tensor) -> Sequence[Tensor]: ...

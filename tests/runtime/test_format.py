@@ -18,7 +18,7 @@ OPS = {
     "paddle_infer_transformer": (
         "hidden positions offsets past_lengths prefix_lengths block_tables wanted_rows cache tensors@VECTOR",
         "format layers width heads kv_heads head_size intermediate activation gated norm epsilon parallel_residual "
-        "rotary_scale soft_cap tensors",
+        "rotary_scale soft_cap first_cache_layer discards_cache tensors",
     ),
 }
 MODULES = "attention.input attention.output attention.norm feed_forward.input feed_forward.output query_norm key_norm"

@@ -39,7 +39,8 @@ class HeadCache {
 // `head` counts query heads, then key heads, then value heads.
 INLINE const float* HeadOf(const AttentionLayer& layer, int row, int head) {
   const AttentionShape& shape = layer.shape;
-  return layer.qkv + (static_cast<size_t>(row) * (shape.heads + 2 * shape.kv_heads) + head) * shape.head_size;
+  const size_t width = layer.row_width ? layer.row_width : (shape.heads + 2 * shape.kv_heads) * shape.head_size;
+  return layer.qkv + row * width + head * shape.head_size;
 }
 
 // Copies a query or key head to `output`, normalised, rotated, scaled and padded with zeros.

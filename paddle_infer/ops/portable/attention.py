@@ -54,7 +54,7 @@ class PagedAttention:
 
     def _places(self, layer: int, sequences: Tensor, indices: Tensor) -> list[Tensor]:
         blocks = paddle.gather_nd(self._block_tables, paddle.stack([sequences, indices // BLOCK_TOKENS], axis=1))
-        return [paddle.full_like(indices, layer), blocks, indices % BLOCK_TOKENS]
+        return [paddle.full_like(indices, self._spec.cache_layer(layer)), blocks, indices % BLOCK_TOKENS]
 
     def _attend(self, layer: int, queries: Tensor, rows: Tensor) -> Tensor:
         """Attention for some rows of one sequence."""

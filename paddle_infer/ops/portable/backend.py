@@ -8,9 +8,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, Draw
-from paddle_infer.config import CacheSpec, LinearSpec, TransformerSpec, WeightFormat
-from paddle_infer.ops.backend import EmbedOp, LinearOp, TransformerOp, Weights
+from paddle_infer.config import CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, TransformerOp, Weights
 from paddle_infer.ops.host import CPU
+from paddle_infer.ops.portable.cross_attention import cross_attend
 from paddle_infer.ops.portable.dense import activate, normalize, project
 from paddle_infer.ops.portable.sampling import draw_token
 from paddle_infer.ops.portable.transformer import run_transformer
@@ -34,7 +35,7 @@ class PortableBackend:
 
     def cache_spec(self, spec: TransformerSpec, dtype: str) -> CacheSpec:
         # Always float32, since Paddle's CPU build cannot gather 16-bit floats.
-        return CacheSpec(spec.layers, (BLOCK_TOKENS, 2 * spec.kv_heads * spec.head_size), "float32")
+        return CacheSpec(spec.cache_layers, (BLOCK_TOKENS, 2 * spec.kv_heads * spec.head_size), "float32")
 
     def embed(self, spec: LinearSpec, weights: Weights) -> EmbedOp:
         assert isinstance(weights, PlainWeights)
@@ -64,6 +65,10 @@ class PortableBackend:
         if spec.rotary:
             weights.store_vector("rotary_frequencies", 0, np.array(spec.rotary.frequencies, np.float32))
         return functools.partial(run_transformer, spec, weights)
+
+    def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:
+        assert isinstance(weights, PlainWeights)
+        return functools.partial(cross_attend, spec, weights)
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
         return [draw_token(logits[draw.row], draw) for draw in draws]

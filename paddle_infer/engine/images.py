@@ -1,0 +1,52 @@
+"""Turns a prompt's image tiles into features, once for each image."""
+
+import hashlib
+import threading
+from dataclasses import replace
+
+import numpy as np
+
+from paddle_infer.batch import Array
+from paddle_infer.errors import RequestError
+from paddle_infer.processing.prompt import EncodedPrompt
+from paddle_infer.runtime.runner import Runner
+
+# Enough for the images of a conversation, which come again at each turn.
+_REMEMBERED_IMAGES = 8
+
+
+class ImageFeatures:
+    def __init__(self, runner: Runner) -> None:
+        self.tiles_encoded = 0
+        self._runner = runner
+        self._remembered: dict[bytes, tuple[Array, Array]] = {}
+        self._lock = threading.Lock()
+
+    def resolve(self, prompt: EncodedPrompt) -> EncodedPrompt:
+        """The prompt with features in place of its images."""
+        vision = self._runner.card.vision
+        if not prompt.images or vision is None:
+            return prompt
+        features = tuple(image if image.ndim == 2 else self._encode(image)[0] for image in prompt.images)
+        if vision.cross_attention:
+            return replace(prompt, images=(), memory=features)
+        return replace(prompt, images=(), embeds=np.concatenate([*([] if prompt.embeds is None else [prompt.embeds]), *features]))
+
+    def mean_token(self, tiles: Array) -> Array:
+        if tiles.ndim == 2:
+            raise RequestError("Ready-made features have passed the tower already. Give the image itself.")
+        return self._encode(tiles)[1]
+
+    def _encode(self, tiles: Array) -> tuple[Array, Array]:
+        tiles = np.ascontiguousarray(tiles, np.float32)
+        key = hashlib.sha256(tiles.data).digest()
+        with self._lock:
+            encoded = self._remembered.pop(key, None)
+            if encoded is None:
+                features, means = zip(*map(self._runner.encode_tile, tiles), strict=True)
+                encoded = np.concatenate(features), np.mean(means, axis=0)
+                self.tiles_encoded += len(tiles)
+            self._remembered[key] = encoded
+            if len(self._remembered) > _REMEMBERED_IMAGES:
+                del self._remembered[next(iter(self._remembered))]
+        return encoded

@@ -1,0 +1,76 @@
+"""Gemma and Gemma 2."""
+
+from dataclasses import replace
+
+from paddle_infer.checkpoint.remap import module
+from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.tensors import Tensors
+from paddle_infer.models.family import Blueprint, optional_prefix
+from paddle_infer.models.llama import llama
+
+_DEFAULTS = {
+    "vocab_size": 256000,
+    "hidden_size": 3072,
+    "intermediate_size": 24576,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 256,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+_DEFAULTS_2 = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+}
+_LAYER_TYPES = {"sliding_attention": True, "full_attention": False}
+
+
+def gemma(config: Settings, tensors: Tensors) -> Blueprint:
+    config.forbid("use_bidirectional_attention", "mlp_bias")
+    # The published configs say "gelu" and mean its tanh form.
+    activation = config.values.get("hidden_act", "gelu")
+    activation = "gelu_pytorch_tanh" if activation == "gelu" else activation
+    plain = llama(config.with_values(_DEFAULTS, hidden_act=activation), tensors)
+    spec = replace(plain.spec, embedding_scale=plain.spec.transformer.width**0.5)
+    return _with_gains_less_one(replace(plain, spec=spec, default_eos=(1,)))
+
+
+def gemma2(config: Settings, tensors: Tensors) -> Blueprint:
+    activation = config.values.get("hidden_activation")
+    first = gemma(config.with_values(_DEFAULTS_2, hidden_act=activation, sliding_window=None, layer_types=None), tensors)
+    stack = first.spec.transformer
+    kinds = config.values.get("layer_types", [list(_LAYER_TYPES)[layer % 2] for layer in range(stack.layers)])
+    if not isinstance(kinds, list) or len(kinds) != stack.layers or any(str(kind) not in _LAYER_TYPES for kind in kinds):
+        config.refuse("layer_types", f"a list of {stack.layers}, each {' or '.join(_LAYER_TYPES)}")
+
+    def soft_cap(key: str, default: float) -> float:
+        return 0.0 if config.is_null(key) else config.number(key, default)
+
+    stack = replace(
+        stack,
+        soft_cap=soft_cap("attn_logit_softcapping", 50),
+        attention_scales=(config.number("query_pre_attn_scalar", 256) ** -0.5,) * stack.layers,
+        windows=tuple(config.size("sliding_window", 4096) * _LAYER_TYPES[kind] for kind in kinds),
+    )
+    layer = optional_prefix("model.", tensors) + "layers.{}."
+    rules = [
+        *(rule for rule in first.rules if rule.target != "stack.feed_forward.norm.weight"),
+        *module("stack.attention.branch_norm", layer + "post_attention_layernorm", bias=False),
+        *module("stack.feed_forward.norm", layer + "pre_feedforward_layernorm", bias=False),
+        *module("stack.feed_forward.branch_norm", layer + "post_feedforward_layernorm", bias=False),
+    ]
+    spec = replace(first.spec, transformer=stack, logit_soft_cap=soft_cap("final_logit_softcapping", 30))
+    return _with_gains_less_one(replace(first, spec=spec, rules=rules))
+
+
+def _with_gains_less_one(blueprint: Blueprint) -> Blueprint:
+    """Gemma's norms multiply by 1 + weight."""
+    rules = [
+        replace(rule, transform=lambda stored: stored + 1) if rule.target.endswith("norm.weight") else rule
+        for rule in blueprint.rules
+    ]
+    return replace(blueprint, rules=rules)

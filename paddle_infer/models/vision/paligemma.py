@@ -1,0 +1,44 @@
+"""PaliGemma 1 and 2: SigLIP, one projection, and Gemma."""
+
+from dataclasses import replace
+
+from paddle_infer.checkpoint.remap import module
+from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.tensors import Tensors
+from paddle_infer.config import LinearSpec, VisionCard
+from paddle_infer.models.family import Blueprint, VisionBlueprint, image_token_id
+from paddle_infer.models.gemma import gemma, gemma2
+from paddle_infer.models.vision.encoder import ImageEncoder
+from paddle_infer.models.vision.tower import ROOT, SIGLIP_DEFAULTS, clip_style_rules, read_tower
+
+_SPELLINGS = {
+    r"(model\.)?language_model\.lm_head\.": "lm_head.",
+    r"(model\.)?language_model\.(model\.)?": "model.",
+    r"(model\.)?vision_tower\.(vision_model\.)?": ROOT,
+    r"model\.multi_modal_projector\.": "multi_modal_projector.",
+}
+
+
+def paligemma(config: Settings, tensors: Tensors) -> Blueprint:
+    tensors.rename(_SPELLINGS)
+    text, vision = config.section("text_config"), config.section("vision_config")
+    if not text.flag("use_bidirectional_attention", True):
+        text.refuse("use_bidirectional_attention", "absent or true")
+    # Here the option means the prompt's bidirectional prefix, which is the step's business, not the decoder's.
+    causal = text.with_values({}, use_bidirectional_attention=None)
+    decoder = text.choice("model_type", "gemma", {"gemma": gemma, "gemma2": gemma2})(causal, tensors)
+    vision.choice("model_type", "siglip_vision_model", {"siglip_vision_model": None})
+    tower = read_tower(vision.with_values(SIGLIP_DEFAULTS))
+    projection = LinearSpec(tower.width, decoder.spec.embedding_width)
+    encoder = VisionBlueprint(
+        VisionCard(tower.image_size, tower.tokens, projection.outputs, image_token_id(config, 256000)),
+        lambda *storage: ImageEncoder(tower, None, [projection], *storage),
+        [*clip_style_rules(tower), *module("projections.0.matrix", "multi_modal_projector.linear")],
+    )
+    return replace(
+        decoder,
+        vision=encoder,
+        text_config=text,
+        tied=config.flag("tie_word_embeddings", True),
+        ignored=rf"{decoder.ignored}|vision_model\.head\..*",  # SigLIP's pooling head, which nothing reads.
+    )

@@ -1,0 +1,132 @@
+"""Idefics' perceiver resampler."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+from numpy.typing import ArrayLike
+from paddle import Tensor
+
+from paddle_infer.checkpoint.remap import Rule, module
+from paddle_infer.checkpoint.tensors import ArrayTensors
+from paddle_infer.config import WEIGHT_FORMATS, CrossAttentionSpec, LinearSpec, WeightFormat
+from paddle_infer.errors import RequestError
+from paddle_infer.layers.branches import CrossAttention, FeedForward
+from paddle_infer.layers.constants import Constants, LayerNorm
+from paddle_infer.layers.fused import fused_layers
+from paddle_infer.layers.linear import FusedLinear
+from paddle_infer.layers.loading import load_layers
+from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.selection import select_backend
+from paddle_infer.validation import check_choice, check_flag, check_integer
+
+_EPSILON = 1e-5
+
+
+@dataclass(frozen=True)
+class PerceiverSpec:
+    width: int
+    depth: int
+    heads: CrossAttentionSpec
+    latents: int
+    qk_norm: bool
+
+
+class _Block(paddle.nn.Layer):
+    def __init__(self, spec: PerceiverSpec, backend: Backend, weight_format: WeightFormat) -> None:
+        super().__init__()
+        self.context_norm = LayerNorm(backend, spec.width, _EPSILON)
+        self.latents_norm = LayerNorm(backend, spec.width, _EPSILON)
+        self.memory = FusedLinear(LinearSpec(spec.width, 2 * spec.heads.inner_width), backend, weight_format)
+        self.attention = CrossAttention(spec.heads, spec.width, backend, weight_format)
+        self.feed_forward = FeedForward(LinearSpec(spec.width, 4 * spec.width, "relu"), backend, weight_format)
+
+    def forward(self, latents: Tensor, context: Tensor) -> Tensor:
+        normed = self.latents_norm(latents)
+        latents = latents + self.attention(normed, self.memory(paddle.concat([self.context_norm(context), normed])))
+        return latents + self.feed_forward(latents)
+
+
+class Perceiver(paddle.nn.Layer):
+    """Learned latents query the context and themselves: any number of tokens in, a fixed number out."""
+
+    def __init__(self, spec: PerceiverSpec, backend: Backend, weight_format: WeightFormat) -> None:
+        super().__init__()
+        self.constants = Constants(backend, {"latents": (spec.latents, spec.width)})
+        self.blocks = paddle.nn.LayerList([_Block(spec, backend, weight_format) for _ in range(spec.depth)])
+        self.norm = LayerNorm(backend, spec.width, _EPSILON)
+
+    def forward(self, context: Tensor) -> Tensor:
+        latents = self.constants.latents
+        for block in self.blocks:
+            latents = block(latents, context)
+        return self.norm(latents)
+
+
+def perceiver_rules(spec: PerceiverSpec, target: str, source: str) -> list[Rule]:
+    """Both prefixes are empty or end in a dot."""
+    rules = [
+        Rule(f"{target}constants.latents", (f"{source}latents",), stored_shape=(spec.latents, spec.width)),
+        *module(f"{target}norm", f"{source}layer_norm"),
+    ]
+    halves = (spec.heads.inner_width,) * 2
+    for index in range(spec.depth):
+        block, attention, mlp = f"{target}blocks.{index}.", f"{source}blocks.{index}.0.", f"{source}blocks.{index}.1."
+        rules += [
+            *module(block + "context_norm", attention + "context_layer_norm"),
+            *module(block + "latents_norm", attention + "latents_layer_norm"),
+            *module(block + "memory.matrix", attention + "k_proj", attention + "v_proj", bias=False, parts=halves),
+            *module(block + "attention.query.matrix", attention + "q_proj", bias=False),
+            *module(block + "attention.output.matrix", attention + "output_proj", bias=False),
+            *module(block + "feed_forward.input.norm", mlp + "ln"),
+            *module(block + "feed_forward.input.matrix", mlp + "fc", bias=False),
+            *module(block + "feed_forward.output.matrix", mlp + "c_proj", bias=False),
+        ]
+        if spec.qk_norm:
+            rules += module(block + "attention.heads.query_norm", attention + "q_layer_norm")
+            rules += module(block + "attention.heads.key_norm", attention + "k_layer_norm")
+    return rules
+
+
+class PerceiverResampler(paddle.nn.Layer):
+    """The resampler by itself, for inference. Give it weights with `set_state_dict` before calling it."""
+
+    def __init__(
+        self,
+        width: int,
+        depth: int,
+        heads: int,
+        head_size: int,
+        latents: int,
+        qk_norm: bool = False,
+        weights: WeightFormat = "float32",
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        sizes = {"width": width, "depth": depth, "heads": heads, "head_size": head_size, "latents": latents}
+        for name, size in sizes.items():
+            check_integer(name, size, 1)
+        check_flag("qk_norm", qk_norm)
+        check_choice("weights", weights, WEIGHT_FORMATS)
+        self._spec = PerceiverSpec(width, depth, CrossAttentionSpec(heads, head_size), latents, qk_norm)
+        self._backend, self._weight_format = select_backend(backend), weights
+        self.perceiver: Perceiver | None = None
+
+    def set_state_dict(self, state_dict: Mapping[str, ArrayLike]) -> None:
+        """Takes the keys and [outputs, inputs] matrices of Transformers' IdeficsPerceiverResampler."""
+        tensors = ArrayTensors({key: np.asarray(values) for key, values in state_dict.items()})
+        perceiver = Perceiver(self._spec, self._backend, self._weight_format)
+        load_layers(fused_layers(perceiver), tensors, perceiver_rules(self._spec, "", ""), ignored="")
+        self.perceiver = perceiver
+
+    def forward(self, context: Tensor) -> Tensor:
+        """[tokens, width] to [latents, width], or a batch of them."""
+        if self.perceiver is None:
+            raise RequestError("The resampler has no weights yet. Call set_state_dict first.")
+        context, width = paddle.to_tensor(context, "float32"), self._spec.width
+        if context.ndim not in (2, 3) or context.shape[-1] != width or 0 in context.shape:
+            raise RequestError(f"context must be [tokens, {width}] or [batch, tokens, {width}], not {context.shape}.")
+        if context.ndim == 2:
+            return self.perceiver(context)
+        return paddle.stack([self.perceiver(each) for each in context.unbind()])
