@@ -69,7 +69,7 @@ struct AttentionLayer {
   void* cache = nullptr;
   CacheFormat cache_format = CacheFormat::kFloat32;
   float* output = nullptr;  // [tokens, heads * head size]
-  int row_width = 0;  // Of `qkv`, if it has only queries, or only keys and values.
+  int row_width = 0;        // Of `qkv`, if it has only queries, or only keys and values.
 };
 
 // Some consecutive tokens of one sequence, for some query heads of one KV head.

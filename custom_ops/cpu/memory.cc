@@ -7,6 +7,7 @@
 #include <mutex>
 #include <new>
 #include <set>
+#include <thread>
 #include <utility>
 
 namespace paddle_infer {
@@ -43,7 +44,10 @@ void PreferHugePages([[maybe_unused]] const void* data, [[maybe_unused]] size_t 
   static std::mutex mutex;
   static std::set<std::pair<uintptr_t, uintptr_t>> advised;
   const std::lock_guard<std::mutex> lock(mutex);
-  if (advised.emplace(begin, end).second) madvise(reinterpret_cast<void*>(begin), end - begin, kCollapse);
+  if (!advised.emplace(begin, end).second) return;
+  // The copying can take most of a second, which the first token should not wait for. The advice changes no
+  // contents, so it is harmless if the range is freed meanwhile.
+  std::thread([=] { madvise(reinterpret_cast<void*>(begin), end - begin, kCollapse); }).detach();
 #endif
 }
 

@@ -90,10 +90,11 @@ Transformer ReadTransformer(Options& options, Tensor& cache) {
   transformer.layers.reserve(layers);
   for (int layer = 0; layer < layers; ++layer) {
     Require(windows[layer] >= 0, "windows must not be negative");
-    transformer.layers.push_back({AtLayer(attention, layer, width), AtLayer(feed_forward, layer, width),
-                                  AtLayer(query_norm, layer, shape.head_size),
-                                  AtLayer(key_norm, layer, shape.head_size), scales[layer], windows[layer],
-                                  static_cast<uint8_t*>(const_cast<void*>(blocks)) + (first_cache_layer + layer * cache_stride) * layer_bytes});
+    transformer.layers.push_back(
+        {AtLayer(attention, layer, width), AtLayer(feed_forward, layer, width),
+         AtLayer(query_norm, layer, shape.head_size), AtLayer(key_norm, layer, shape.head_size), scales[layer],
+         windows[layer],
+         static_cast<uint8_t*>(const_cast<void*>(blocks)) + (first_cache_layer + layer * cache_stride) * layer_bytes});
   }
   return transformer;
 }

@@ -65,7 +65,9 @@ def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, S
     }
     missing = [key for key in expected if key not in tensors]
     unexpected = [
-        entry.stored_key for key, entry in tensors.entries.items() if key not in expected and not re.fullmatch(ignored, key)
+        entry.stored_key
+        for key, entry in tensors.entries.items()
+        if key not in expected and not re.fullmatch(ignored, key)
     ]
     faults = [_list_keys(kind, keys) for kind, keys in (("missing", missing), ("unexpected", unexpected)) if keys]
     remedy = "Check that the weights and config.json are of the same causal language model."

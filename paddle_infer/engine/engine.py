@@ -49,13 +49,17 @@ _IMAGES_READ_AHEAD = 8  # An image takes seconds to encode, which holds back the
 class Engine:
     """A model with its cache. Calls may come from several threads, and are batched together."""
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer | None, image_processor: ImageProcessor | None, scheduler: Scheduler) -> None:
+    def __init__(
+        self, runner: Runner, tokenizer: Tokenizer | None, image_processor: ImageProcessor | None, scheduler: Scheduler
+    ) -> None:
         """Not for direct use: see `from_pretrained`."""
         self._runner = runner
         self._tokenizer = tokenizer
         self._encoder = PromptEncoder(runner.card, tokenizer, image_processor)
         self._images = ImageFeatures(runner)
-        self._side_files = {name: content for part in (tokenizer, image_processor) if part for name, content in part.files.items()}
+        self._side_files = {
+            name: content for part in (tokenizer, image_processor) if part for name, content in part.files.items()
+        }
         self._stepper = Stepper(runner, scheduler)
         self._driver = Driver(self._stepper)
 

@@ -30,7 +30,9 @@ class ImageFeatures:
         features = tuple(image if image.ndim == 2 else self._encode(image)[0] for image in prompt.images)
         if vision.cross_attention:
             return replace(prompt, images=(), memory=features)
-        return replace(prompt, images=(), embeds=np.concatenate([*([] if prompt.embeds is None else [prompt.embeds]), *features]))
+        return replace(
+            prompt, images=(), embeds=np.concatenate([*([] if prompt.embeds is None else [prompt.embeds]), *features])
+        )
 
     def mean_token(self, tiles: Array) -> Array:
         if tiles.ndim == 2:

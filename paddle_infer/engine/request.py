@@ -15,7 +15,15 @@ class Request(ABC, Generic[T]):
     """Owns some sequences, and turns their logits into an outcome. Only the stepping thread changes it."""
 
     def __init__(self, prompt: EncodedPrompt, first_wanted: int, longest: int) -> None:
-        self.root = Sequence(prompt.token_ids[:], first_wanted, prompt.embeds, prompt.prefix_length, prompt.memory, prompt.image_starts, owner=self)
+        self.root = Sequence(
+            prompt.token_ids[:],
+            first_wanted,
+            prompt.embeds,
+            prompt.prefix_length,
+            prompt.memory,
+            prompt.image_starts,
+            owner=self,
+        )
         self.longest = longest  # The most tokens that one of its sequences can have in the cache.
         self.sequences = {self.root}
         self.outcome: T | Exception | None = None

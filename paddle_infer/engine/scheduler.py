@@ -20,7 +20,16 @@ class Scheduled(NamedTuple):
         sequence = self.sequence
         tokens = sequence.tokens[sequence.computed : sequence.computed + self.tokens] + sequence.draft
         wanted = self.wanted + len(sequence.draft)
-        return Run(tokens, sequence.computed, sequence.blocks, wanted, sequence.embeds, sequence.prefix_length, sequence.memory, sequence.image_starts)
+        return Run(
+            tokens,
+            sequence.computed,
+            sequence.blocks,
+            wanted,
+            sequence.embeds,
+            sequence.prefix_length,
+            sequence.memory,
+            sequence.image_starts,
+        )
 
 
 class Scheduler:

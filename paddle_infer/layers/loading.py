@@ -14,7 +14,9 @@ from paddle_infer.progress import progress_bar
 
 def load_layers(layers: Mapping[str, FusedLayer], tensors: Tensors, rules: Sequence[Rule], ignored: str) -> None:
     """A rule's target is a layer's name, a dot, and one of its slots."""
-    owners = {f"{name}.{key}": (layer, key, slot) for name, layer in layers.items() for key, slot in layer.slots().items()}
+    owners = {
+        f"{name}.{key}": (layer, key, slot) for name, layer in layers.items() for key, slot in layer.slots().items()
+    }
     slots = {target: slot for target, (_, _, slot) in owners.items()}
     check_tensors(tensors, rules, slots, ignored)
 

@@ -130,7 +130,11 @@ def _probe(runner: Runner) -> Array:
     if card.vision:
         size = card.vision.image_size
         features, _ = runner.encode_tile(random.normal(size=(3, size, size)).astype(np.float32))
-        short = short._replace(memory=[features], image_starts=[0]) if card.vision.cross_attention else short._replace(embeds=features)
+        short = (
+            short._replace(memory=[features], image_starts=[0])
+            if card.vision.cross_attention
+            else short._replace(embeds=features)
+        )
     cache = runner.new_cache(3)
     first = runner.run([Run(long, 0, [2, 0], 1), short], cache).copy()
     return np.concatenate([first, runner.run([Run(long[:1], 1, [1], 1), Run(long[:1], len(long), [2, 0], 1)], cache)])

@@ -55,7 +55,9 @@ def read_manifest(folder: Path) -> Manifest:
         model, cache = content["model"], content["model"]["cache"]
         cache_spec = CacheSpec(cache["layers"], tuple(cache["block_shape"]), cache["dtype"])
         vision = VisionCard(**model["vision"]) if "vision" in model else None
-        card = ModelCard(**model | {"cache": cache_spec, "vision": vision, "eos_token_ids": tuple(model["eos_token_ids"])})
+        card = ModelCard(
+            **model | {"cache": cache_spec, "vision": vision, "eos_token_ids": tuple(model["eos_token_ids"])}
+        )
         if content["block_tokens"] != BLOCK_TOKENS:
             raise ValueError(f"block_tokens is {content['block_tokens']!r}")
         _check_card(card)
