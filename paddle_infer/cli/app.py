@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
+from paddle_infer.cli.caption import caption
 from paddle_infer.cli.chat import chat
 from paddle_infer.cli.export import export
 from paddle_infer.cli.generate import generate
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, chat, export, info):
+for command in (generate, caption, chat, export, info):
     app.command()(command)
 
 

@@ -3,24 +3,24 @@
 import itertools
 import os
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from paddle_infer.cli.options import EngineFlags, SamplingFlags, with_flag_groups
+from paddle_infer.cli.outcomes import exit_if_any_failed, needs_json, outcomes, under_label
 from paddle_infer.cli.prompt_files import Row, read_rows
-from paddle_infer.cli.result_files import open_output, partial_path, result_line
+from paddle_infer.cli.result_files import json_line, open_output, partial_path, result_row
 from paddle_infer.errors import RequestError
-from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Result
 from paddle_infer.progress import progress_bar
 
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine
+    from paddle_infer.processing.prompt import PromptLike
 
 
 @with_flag_groups
@@ -37,14 +37,15 @@ def generate(
     """Continue prompts, as one batch."""
     params = sampling_flags.params()
     rows, total = _gather_rows(prompts or [], input_file, output)
-    as_json = output is not None or params.logprobs or params.top_logprobs > 0
+    as_json = output is not None or needs_json(params)
     done = failed = 0
     with open_output(output) if output else nullcontext(sys.stdout) as file:
         engine = engine_flags.load()
         if chat:
             engine.chat_prompt([{"role": "user", "content": "?"}])  # A model without a template fails once.
+        prompted = ((row, _prompt(engine, row, chat)) for row in rows)
         with progress_bar("Generating", total) as advance:
-            for number, (row, outcome) in enumerate(_outcomes(engine, rows, params, chat), 1):
+            for number, (row, outcome) in enumerate(outcomes(engine, prompted, params), 1):
                 if isinstance(outcome, str):
                     failed += 1
                     print(f"error: {f'Prompt {number}: ' if total != 1 else ''}{outcome}", file=sys.stderr)
@@ -52,12 +53,11 @@ def generate(
                     done += 1
                 stream = file if output else sys.stdout  # The progress bar may have wrapped stdout.
                 if as_json:
-                    print(result_line(row.fields, outcome), file=stream, flush=True)
+                    print(json_line(result_row(row.fields, outcome)), file=stream, flush=True)
                 elif isinstance(outcome, Result):
                     print(_as_text(row, outcome, labelled=total != 1 or params.n > 1), file=stream, flush=True)
                 advance(1)
-    if failed:
-        raise typer.Exit(1 if done else 2)
+    exit_if_any_failed(failed, failed + done)
 
 
 def _gather_rows(prompts: list[str], input_file: Path | None, output: Path | None) -> tuple[Iterable[Row], int | None]:
@@ -78,26 +78,14 @@ def _gather_rows(prompts: list[str], input_file: Path | None, output: Path | Non
     return rows, len(given) + count
 
 
-def _outcomes(
-    engine: "Engine", rows: Iterable[Row], params: SamplingParams, chat: bool
-) -> Iterator[tuple[Row, Result | str]]:
-    """Each row with its result or its error message, in order."""
-    pending: deque[Row] = deque()
-
-    def prompts() -> Iterator[Any]:
-        for row in rows:
-            prompt, error = row.fields.get("prompt"), row.error
-            if chat and prompt and not error:
-                try:
-                    prompt = engine.chat_prompt([{"role": "user", "content": prompt}])
-                except RequestError as refusal:
-                    error = str(refusal)
-            pending.append(Row(row.fields, error))
-            yield "" if error else prompt  # An empty prompt keeps the bad row's place, and costs no work.
-
-    for outcome in engine.generate_iter(prompts(), params):
-        row = pending.popleft()
-        yield row, row.error or (outcome if isinstance(outcome, Result) else str(outcome))
+def _prompt(engine: "Engine", row: Row, chat: bool) -> "PromptLike | RequestError":
+    if row.error:
+        return RequestError(row.error)
+    prompt = row.fields["prompt"]
+    try:
+        return engine.chat_prompt([{"role": "user", "content": prompt}]) if chat and prompt else prompt
+    except RequestError as refusal:
+        return refusal
 
 
 def _as_text(row: Row, result: Result, labelled: bool) -> str:
@@ -106,4 +94,4 @@ def _as_text(row: Row, result: Result, labelled: bool) -> str:
     texts = [
         each.text or ("" if isinstance(prompt, str) else str(each.token_ids)) for each in result.candidates or [result]
     ]
-    return "\n".join(f">>> {prompt}\n{text}\n" for text in texts) if labelled else texts[0]
+    return under_label(prompt, texts) if labelled else texts[0]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_CAPTION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,19 @@ class EngineFlags(ModelFlags):
             prefix_caching=self.prefix_caching,
             **others,
         )
+
+
+@dataclass(frozen=True)
+class CaptionFlags(EngineFlags):
+    model: Annotated[str, Option(help="A Hugging Face name, a checkpoint folder or an exported folder.")] = (
+        DEFAULT_CAPTION_MODEL
+    )
+    max_tiles: Annotated[
+        int | None, Option(help="SmolVLM: the most tiles for an image. 1 is fastest; more see finer detail.")
+    ] = None
+
+    def load(self, **others: Any) -> "Engine":
+        return super().load(max_tiles=self.max_tiles, **others)
 
 
 @dataclass(frozen=True)
@@ -91,7 +105,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups = {
         name: parameter.annotation
         for name, parameter in signature.parameters.items()
-        if parameter.annotation in (ModelFlags, EngineFlags, SamplingFlags)
+        if parameter.annotation in (ModelFlags, EngineFlags, CaptionFlags, SamplingFlags)
     }
     flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
 

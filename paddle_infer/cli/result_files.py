@@ -13,7 +13,7 @@ from paddle_infer.generation.results import Result
 _OWN_FIELDS = ("text", "finish_reason", "error", "token_ids", "logprobs", "top_logprobs", "candidates")
 
 
-def result_line(fields: dict[str, Any], outcome: Result | str) -> str:
+def result_row(fields: dict[str, Any], outcome: Result | str) -> dict[str, Any]:
     """The input's fields and then the result or the error. An input field with one of our names is renamed."""
     row = {}
     for name, value in fields.items():
@@ -21,7 +21,10 @@ def result_line(fields: dict[str, Any], outcome: Result | str) -> str:
         while kept in _OWN_FIELDS or (kept != name and kept in fields):
             kept = f"input_{kept}"
         row[kept] = value
-    row |= {"error": outcome} if isinstance(outcome, str) else _result_fields(outcome)
+    return row | ({"error": outcome} if isinstance(outcome, str) else _result_fields(outcome))
+
+
+def json_line(row: dict[str, Any]) -> str:
     # A lone surrogate, which a bad row can hold, becomes its JSON escape.
     return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
@@ -47,12 +50,11 @@ def open_output(path: Path) -> Iterator[TextIO]:
     is_device = os.path.exists(path) and not os.path.isfile(path)
     target = path if is_device else partial_path(path)
     try:
-        with target.open("w", encoding="utf-8", buffering=1) as file:
+        with write_errors(path), target.open("w", encoding="utf-8", buffering=1) as file:
             yield file
         if not is_device:
-            os.replace(target, path.resolve())
-    except OSError as error:
-        raise RequestError(f"Cannot write {path}: {error.strerror}. Check the path and the free space.") from None
+            with write_errors(path):
+                os.replace(target, path.resolve())
     finally:
         if not is_device and os.path.isfile(target) and target.stat().st_size == 0:
             target.unlink()
@@ -60,3 +62,11 @@ def open_output(path: Path) -> Iterator[TextIO]:
 
 def partial_path(path: Path) -> Path:
     return Path(f"{path.resolve()}.partial")
+
+
+@contextmanager
+def write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RequestError(f"Cannot write {path}: {error.strerror}. Check the path and the free space.") from None

@@ -1,0 +1,129 @@
+"""A JSON Lines output that a later run continues."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from paddle_infer.cli.result_files import json_line, write_errors
+from paddle_infer.errors import RequestError
+
+
+class ResumableOutput:
+    """Rows are only ever appended, so a kill can damage no more than the last line.
+
+    Each row starts with the field `key` and ends with the run's `settings`, named as their flags are. As they are
+    in the rows rather than beside the file, they survive copying, filtering and joining.
+    """
+
+    def __init__(self, path: Path, file: FileIO, key: str, settings: dict[str, Any]) -> None:
+        self._path = path
+        self._file = file
+        self._key = key
+        self._settings = json.loads(json.dumps(settings))  # As they are read back: a tuple as a list.
+        self._cut_line_start: int | None = None
+        self._lacks_newline = False
+
+    def earlier_rows(self) -> Iterator[dict[str, Any]]:
+        """The whole rows of earlier runs. Read them all before appending: this refuses what must not be continued."""
+        if not os.path.isfile(self._path):  # A pipe or a device.
+            return
+        with write_errors(self._path), self._path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                row = _parse(line)
+                if row is None and self._is_cut_row(line, number):
+                    self._cut_line_start = file.tell() - len(line)
+                    return
+                self._lacks_newline = not line.endswith(b"\n")
+                if line.strip():
+                    yield self._checked(row, number)
+
+    def append(self, row: dict[str, Any]) -> None:
+        line = ("\n" * self._lacks_newline + json_line(row | {"settings": self._settings}) + "\n").encode()
+        self.drop_cut_line()
+        with write_errors(self._path):
+            while line:
+                line = line[self._file.write(line) :]
+        self._lacks_newline = False
+
+    def drop_cut_line(self) -> None:
+        if self._cut_line_start is not None:
+            with write_errors(self._path):
+                self._file.truncate(self._cut_line_start)
+            self._cut_line_start = None
+
+    def _is_cut_row(self, line: bytes, number: int) -> bool:
+        opening = f'{{"{self._key}": '.encode()
+        written = line.rstrip(b"\0") if number > 1 else line  # A power cut can leave zeros after the last write.
+        return not line.endswith(b"\n") and opening.startswith(written[: len(opening)])
+
+    def _checked(self, row: Any, number: int) -> dict[str, Any]:
+        is_ours = (
+            isinstance(row, dict)
+            and isinstance(row.get(self._key), str | list)
+            and isinstance(row.get("error", row.get("text")), str)
+            and isinstance(row.get("settings"), dict)
+        )
+        if not is_ours:
+            raise RequestError(
+                f"{self._path} cannot be continued: line {number} is not a row that this command wrote. "
+                "Name another --output, or delete the line or the file."
+            )
+        theirs, ours = row["settings"], self._settings
+        if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
+            raise RequestError(
+                f"{self._path} was written with {_as_flags(theirs, differing)}, but this run has "
+                f"{_as_flags(ours, differing)}. Use the same settings, name another --output, or delete the file."
+            )
+        return row
+
+
+@contextmanager
+def open_resumable(path: Path, key: str, settings: dict[str, Any]) -> Iterator[ResumableOutput]:
+    """A run that writes no row leaves the file as it was, or absent."""
+    if os.path.isdir(path):
+        raise RequestError(f"--output {path} is a folder. Name a file.")
+    is_new = not os.path.lexists(path)
+    with write_errors(path):
+        file = FileIO(path, "a")
+    with file:
+        _lock(file, path)
+        try:
+            output = ResumableOutput(path, file, key, settings)
+            yield output
+            output.drop_cut_line()
+        finally:
+            if is_new and os.fstat(file.fileno()).st_size == 0:
+                with suppress(OSError):
+                    path.unlink()
+
+
+def _lock(file: FileIO, path: Path) -> None:
+    """Two runs at once would each add the missing rows. The lock ends with the process, however that ends."""
+    if sys.platform != "win32" and os.path.isfile(path):
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RequestError(f"Another run is writing {path}. Wait for it, or name another --output.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _as_flags(settings: dict[str, Any], names: list[str]) -> str:
+    flags = {name: f"--{name.replace('_', '-')}" for name in names}
+    return " and ".join(
+        f"{flag} {settings[name]!r}" if name in settings else f"the default {flag}" for name, flag in flags.items()
+    )

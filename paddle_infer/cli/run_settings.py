@@ -1,0 +1,40 @@
+"""What decides a run's results, so that a later run can tell whether it may continue them."""
+
+import hashlib
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from paddle_infer.checkpoint.source import find_folder
+from paddle_infer.cli.options import ModelFlags
+from paddle_infer.errors import CheckpointError
+from paddle_infer.generation.params import SamplingParams
+
+_MODEL_FILES = ("config.json", "*.safetensors", "*.pdiparams")
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+
+def run_settings(flags: ModelFlags, params: SamplingParams, **others: object) -> dict[str, Any]:
+    """Leaves out what is at its default, and what changes only speed or rounding, such as the threads."""
+    name = Path(os.path.abspath(flags.model)).name
+    model = f"{name}@{_fingerprint(find_folder(flags.model))}"
+    settings = {"model": model, "weights": flags.weights, **others, **asdict(params)}
+    del settings["speculate"]
+    defaults = {"weights": "auto", **asdict(SamplingParams())}
+    return {name: value for name, value in settings.items() if value != defaults.get(name)}
+
+
+def _fingerprint(folder: Path) -> str:
+    """Tells a model from one saved over it, but not from its own copy. Reading all of it would take too long."""
+    digest = hashlib.blake2b(digest_size=4)
+    for path in sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern)):
+        try:
+            with path.open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    file.seek(start)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the folder's files.") from None
+    return digest.hexdigest()
