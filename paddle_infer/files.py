@@ -17,6 +17,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def read_bytes(path: Path) -> bytes:

@@ -9,9 +9,9 @@ from huggingface_hub.utils import tqdm
 
 from paddle_infer.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, weight_files
 from paddle_infer.errors import CheckpointError
-from paddle_infer.files import TOKENIZER_FILES
+from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
 
-_SMALL_FILES = ("config.json", "generation_config.json", INDEX_FILE, *TOKENIZER_FILES)
+_SMALL_FILES = ("config.json", "generation_config.json", INDEX_FILE, *TOKENIZER_FILES, *PROCESSOR_FILES)
 
 
 def fetch_model(name: str) -> Path:

@@ -1,1 +1,1 @@
-"""Text in and out: tokenizers, chat templates and streaming."""
+"""Prompts in and text out: tokenizers, chat templates, images and streaming."""

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -16,6 +16,8 @@ from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.processing.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
+
+IMAGE = "<image>"
 
 
 class _GenerationTag(Extension):
@@ -56,11 +58,7 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
         raise RequestError(
             "This model has no chat template. Give it a plain prompt, or use an instruction-tuned model."
         )
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError('messages must be a non-empty list such as [{"role": "user", "content": "Hello"}].')
-    for index, message in enumerate(messages):
-        if not (isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in ("role", "content"))):
-            raise RequestError(f"Message {index} must have a 'role' and a 'content', both strings.")
+    _check_messages(messages)
     try:
         return _compile(tokenizer.chat_template).render(
             messages=messages,
@@ -73,3 +71,41 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
         raise
     except Exception as error:  # A template's expressions can fail in any way that Python's can.
         raise CheckpointError(f"The model's chat template failed ({error}). Give it a plain prompt instead.") from None
+
+
+def without_images(
+    messages: Sequence[Message], as_parts: bool, quote: Callable[[str], str]
+) -> tuple[list[Message], list[object]]:
+    """The messages as a template takes them, with content as parts or as one string, and their images."""
+    _check_messages(messages)
+    written: list[Message] = []
+    images: list[object] = []
+    for index, message in enumerate(messages):
+        content, parts = message["content"], []
+        for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+            kind = part.get("type") if isinstance(part, Mapping) else None
+            if kind == "text" and isinstance(part.get("text"), str):
+                parts.append({"type": "text", "text": quote(part["text"])})
+            elif kind == "image" and part.get("image") is not None:
+                parts.append({"type": "image"})  # A template must not get hold of an object that can write files.
+                images.append(part["image"])
+            else:
+                raise RequestError(
+                    f'Each part of message {index} must be {{"type": "text", "text": ...}} '
+                    'or {"type": "image", "image": ...}.'
+                )
+        written.append({**message, "content": parts if as_parts else "".join(p.get("text", IMAGE) for p in parts)})
+    return written, images
+
+
+def _check_messages(messages: Sequence[Message]) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError('messages must be a non-empty list such as [{"role": "user", "content": "Hello"}].')
+    for index, message in enumerate(messages):
+        role, content = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)
+        if not isinstance(role, str) or not (
+            isinstance(content, str) or (isinstance(content, list | tuple) and content)
+        ):
+            raise RequestError(
+                f"Message {index} must have a 'role', a string, and a 'content', a string or a list of parts."
+            )

@@ -1,5 +1,6 @@
 """What a caller may give as a prompt, and its checked form."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,9 @@ from numpy.typing import ArrayLike
 from paddle_infer.batch import Array
 from paddle_infer.config import ModelCard
 from paddle_infer.errors import RequestError
-from paddle_infer.processing.tokenizer import Tokenizer
+from paddle_infer.processing.chat import IMAGE, Message, render_chat, without_images
+from paddle_infer.processing.image_prompts import SLOT, ImageProcessor
+from paddle_infer.processing.tokenizer import Tokenizer, check_unicode
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Prompt:
     """Give `text` or `token_ids`, or `embeds`, or both: the embeddings then come first.
 
     `embeds` is [positions, embedding width], like one row of Transformers' `inputs_embeds`.
+    `images` are paths, bytes, PIL images or arrays. `<image>` marks the place of each; without it they come first.
     """
 
     text: str | None = None
@@ -34,16 +38,20 @@ class EncodedPrompt:
     embeds: Array | None = None
     prefix_length: int = 0  # Leading tokens that attend to each other bidirectionally.
     # Each is float32 tiles [tiles, 3, size, size], or ready-made features [rows, width]. Unless the model
-    # cross-attends, their features continue the rows of `embeds`, in order.
+    # cross-attends, their features continue the rows of `embeds`, in order. If it does, features of no rows
+    # mean that the tokens from there on see no image.
     images: tuple[Array, ...] = ()
     image_starts: tuple[int, ...] = ()  # With cross-attention: the first token that sees each image.
     memory: tuple[Array, ...] = ()  # With cross-attention: each image's features, once the engine has them.
 
 
 class PromptEncoder:
-    def __init__(self, card: ModelCard, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, card: ModelCard, tokenizer: Tokenizer | None, image_processor: ImageProcessor | None = None
+    ) -> None:
         self._card = card
         self._tokenizer = tokenizer
+        self._images = image_processor
 
     def tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -56,22 +64,78 @@ class PromptEncoder:
     def encode(self, prompt: PromptLike) -> EncodedPrompt:
         if not isinstance(prompt, Prompt):
             prompt = Prompt(text=prompt) if isinstance(prompt, str) else Prompt(token_ids=prompt)
-        if prompt.images is not None and (not isinstance(prompt.images, list | tuple) or prompt.images):
-            raise RequestError(f"A {self._card.family} model takes no images. Leave them out of the prompt.")
+        if not isinstance(prompt.images, list | tuple | None):
+            self._image_processor()
+            raise RequestError(f"images must be a list, not {type(prompt.images).__name__}. Write images=[image].")
         if prompt.text is not None and prompt.token_ids is not None:
             raise RequestError("The prompt has both text and token_ids. Give only one of them.")
         if not isinstance(prompt.text, str | None):
             raise RequestError(f"A prompt's text must be a string, not {type(prompt.text).__name__}.")
         embeds = None if prompt.embeds is None else self._checked_embeds(prompt.embeds)
-        token_ids = [] if embeds is None else list(range(-1, -1 - len(embeds), -1))
-        if prompt.text:
-            token_ids += self.checked_ids(self.tokenizer("a text prompt").encode(prompt.text))
-        elif prompt.token_ids is not None:
-            token_ids += self.checked_ids(prompt.token_ids)
-        if not token_ids:
+        leading = [] if embeds is None else list(range(-1, -1 - len(embeds), -1))
+        if self._images or prompt.images:
+            encoded = self._encode_with_images(prompt, leading, embeds)
+        elif prompt.text:
+            ids = self.tokenizer("a text prompt").encode(prompt.text)
+            encoded = EncodedPrompt(leading + self.checked_ids(ids), embeds)
+        else:
+            given = [] if prompt.token_ids is None else prompt.token_ids
+            encoded = EncodedPrompt(leading + self.checked_ids(given), embeds)
+        if not encoded.token_ids:
             raise RequestError("The prompt is empty. Give some text, or at least one token id.")
-        self.check_length(len(token_ids), "The prompt")
-        return EncodedPrompt(token_ids, embeds)
+        self.check_length(len(encoded.token_ids), "The prompt with its images" if encoded.images else "The prompt")
+        return encoded
+
+    def tiles(self, image: object) -> Array:
+        """float32 [tiles, 3, size, size]."""
+        return self._image_processor().tiles(image).values
+
+    def chat_prompt(self, messages: Sequence[Message]) -> Prompt:
+        """The conversation in the model's chat template. In a message's text, `<image>` is only text."""
+        tokenizer, processor = self.tokenizer("chat"), self._images
+        as_parts = processor is not None and processor.format.chat_takes_parts
+        quoted = [IMAGE] if processor else []
+        written, images = without_images(messages, as_parts, lambda text: tokenizer.quote(text, quoted))
+        if processor is None and not images:
+            return Prompt(token_ids=tokenizer.encode(render_chat(tokenizer, written), add_special_tokens=False))
+        processor, text = self._image_processor(), render_chat(tokenizer, written)
+        if text.count(IMAGE) != len(images):
+            raise RequestError(
+                f"The model's chat template places {text.count(IMAGE)} images, but the messages have {len(images)}. "
+                "Give it a plain prompt instead."
+            )
+        return Prompt(token_ids=processor.format.encode_chat(tokenizer, text, processor.marker), images=images or None)
+
+    def caption_prompt(self, image: object, question: str | None = None) -> Prompt:
+        """Asks the question, or else for a caption, as the family expects. No special token is read in the question."""
+        processor, tokenizer = self._image_processor(), self.tokenizer("a caption")
+        if not isinstance(question, str | None):
+            raise RequestError(f"The question must be a string, not {type(question).__name__}.")
+        quoted = question and tokenizer.quote(question, {IMAGE, *tokenizer.control_tokens()})
+        return Prompt(token_ids=processor.format.caption(tokenizer, quoted, processor.marker), images=[image])
+
+    def _image_processor(self) -> ImageProcessor:
+        if self._images is None:
+            raise RequestError(f"A {self._card.family} model takes no images. Leave them out of the prompt.")
+        return self._images
+
+    def _encode_with_images(self, prompt: Prompt, leading: list[int], embeds: Array | None) -> EncodedPrompt:
+        processor, sources = self._image_processor(), prompt.images or ()
+        self.check_length(len(sources), "The prompt, at one token an image,")  # Before they are all read.
+        given = prompt.token_ids
+        if given is None and (prompt.text or sources):
+            check_unicode(text := prompt.text or "")
+            given = processor.encode_text(self.tokenizer("a text prompt"), text, len(sources))
+        ids = self.checked_ids([] if given is None else given, processor.marker if sources else None)
+        ids, images = processor.with_markers(ids, len(sources)), processor.prepare(sources)
+        if processor.vision.cross_attention:
+            views = processor.views(ids, images)
+            starts = tuple(len(leading) + position for position in views)
+            return EncodedPrompt(leading + ids, embeds, images=tuple(views.values()), image_starts=starts)
+        rows = itertools.count(-1 - len(leading), -1)
+        ids = leading + [next(rows) if token == SLOT else token for token in processor.with_slots(ids, images)]
+        prefix_length = len(ids) if images and processor.format.bidirectional else 0
+        return EncodedPrompt(ids, embeds, prefix_length, tuple(image.values for image in images))
 
     def encode_continuation(self, continuation: str | Sequence[int]) -> list[int]:
         given = (
@@ -87,7 +151,8 @@ class PromptEncoder:
                 f"{subject} has {tokens} tokens, but the model's context holds {self._card.context_length}. Shorten it."
             )
 
-    def checked_ids(self, token_ids: object) -> list[int]:
+    def checked_ids(self, token_ids: object, marker: int | None = None) -> list[int]:
+        """An image's `marker` is never looked up, so it may lie outside the vocabulary."""
         ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         if not isinstance(ids, list | tuple | range):
             raise RequestError(f"Expected a string, a list of token ids or a Prompt, not {type(token_ids).__name__}.")
@@ -95,7 +160,7 @@ class PromptEncoder:
         for token in ids:
             if type(token) is not int and not isinstance(token, np.integer):
                 raise RequestError(f"Token ids must be a flat list of integers, but one is a {type(token).__name__}.")
-            if not 0 <= token < vocab_size:
+            if not 0 <= token < vocab_size and token != marker:
                 raise RequestError(
                     f"The token id {token} is out of range: the vocabulary has {vocab_size} ids, 0 to "
                     f"{vocab_size - 1}. Use this model's own tokenizer."

@@ -1,9 +1,9 @@
-"""Builds a tokenizer from a Llama-style SentencePiece model."""
+"""Builds a tokenizer from a SentencePiece model like Llama's or Gemma's."""
 
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from paddle_infer.errors import CheckpointError
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings
@@ -31,8 +31,14 @@ def from_sentencepiece(content: bytes, settings: TokenizerSettings) -> Tokenizer
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if spaced else steps)
     whole = [entry for entry in model.pieces if entry.type in (entry.CONTROL, entry.USER_DEFINED)]
-    tokenizer.add_tokens([AddedToken(e.piece, special=e.type == e.CONTROL, normalized=False) for e in whole])
-    settings.set_defaults(bos_token="<s>", eos_token="</s>", unk_token=unknown, add_bos_token=True)
+    # Gemma has symbols for runs of spaces, which are matched once the spaces have been replaced.
+    runs = set() if spaced else {entry.piece for entry in whole if _SPACE in entry.piece}
+    if runs:
+        tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+    tokenizer.add_tokens([AddedToken(e.piece, special=e.type == e.CONTROL, normalized=e.piece in runs) for e in whole])
+    roles = {"bos_token": model.trainer_spec.bos_id, "eos_token": model.trainer_spec.eos_id}
+    named = {role: pieces[index] for role, index in roles.items() if index >= 0}
+    settings.set_defaults(**named, unk_token=unknown, add_bos_token="bos_token" in named)
     return tokenizer
 
 

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, from whichever files it has."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -10,6 +11,17 @@ from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.files import TOKENIZER_FILES, parse_json, read_bytes
 from paddle_infer.processing.sentencepiece_model import from_sentencepiece
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings
+
+_QUOTE = "\ud800"  # Half a character, which no valid text has.
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text is not valid Unicode at character {error.start}. Decode its source as UTF-8."
+        ) from None
 
 
 class Tokenizer:
@@ -24,22 +36,56 @@ class Tokenizer:
             self._model = from_sentencepiece(files["tokenizer.model"], settings)
         else:
             self._model = _from_vocab_and_merges(files, settings)
-        known = {token.content for token in self._model.get_added_tokens_decoder().values()}
-        self._model.add_tokens([token for token in settings.added_tokens() if token.content not in known])
+        self._add(settings.added_tokens())
         self.special_tokens = settings.special_tokens()
         self.chat_template = settings.chat_template()
         if "tokenizer.json" not in files:
             self._frame_with_bos_and_eos(settings)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"The text is not valid Unicode at character {error.start}. Decode its source as UTF-8."
-            ) from None
+        check_unicode(text)
         ids: list[int] = self._model.encode(text, add_special_tokens=add_special_tokens).ids
         return ids
+
+    def quote(self, text: str, tokens: Collection[str]) -> str:
+        """Marks where `text` spells one of `tokens`, so that `encode_quoted` takes it as ordinary characters."""
+        check_unicode(text)
+        for token in tokens:
+            text = text.replace(token, token[0] + _QUOTE + token[1:])
+        return text
+
+    def encode_quoted(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if _QUOTE not in text:
+            return self.encode(text, add_special_tokens)
+        pieces = text.split(_QUOTE)
+        check_unicode(text := "".join(pieces))
+        marks = set(itertools.accumulate(map(len, pieces[:-1])))
+        encoding, added = self._model.encode(text, add_special_tokens=add_special_tokens), self._added()
+        ids = []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in added and marks.intersection(range(start + 1, end)):
+                ids += [piece.id for piece in self._model.model.tokenize(added[token].content)]
+            else:
+                ids.append(token)
+        return ids
+
+    def control_tokens(self) -> list[str]:
+        return [token.content for token in self._added().values() if token.special]
+
+    def added_id(self, content: str) -> int | None:
+        """The id of a token that is matched whole, if there is one that is spelt so."""
+        return self._added_ids.get(content)
+
+    def add_tokens(self, contents: Sequence[str], special: bool = False) -> None:
+        self._add([tokenizers.AddedToken(content, special=special, normalized=not special) for content in contents])
+
+    def _add(self, tokens: Sequence[tokenizers.AddedToken]) -> None:
+        known = {token.content for token in self._added().values()}
+        self._model.add_tokens([token for token in tokens if token.content not in known])
+        self._added_ids: dict[str, int] = {token.content: index for index, token in self._added().items()}
+
+    def _added(self) -> dict[int, tokenizers.AddedToken]:
+        return dict(self._model.get_added_tokens_decoder())
 
     def encode_continuation(self, text: str) -> list[int]:
         """Without BOS, and without the space that some tokenizers put at the start of a text."""

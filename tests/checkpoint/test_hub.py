@@ -19,6 +19,8 @@ NEEDED = {
     "tokenizer.json": b'{"a": 1}',
     "tokenizer_config.json": b'{"b": 1}',
     "chat_template.jinja": b"{{ messages }}",
+    "preprocessor_config.json": b'{"c": 1}',
+    "processor_config.json": b'{"d": 1}',
     "model.safetensors.index.json": b'{"weight_map": {"a": "part1.safetensors", "b": "part2.safetensors"}}',
     "part1.safetensors": b"1",
     "part2.safetensors": b"2",

@@ -158,6 +158,21 @@ def test_ids_equal_sentencepiece_itself(tmp_path, options):
     check()
 
 
+def test_gemmas_sentencepiece_model(tmp_path):
+    special = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>", "bos_piece": "<bos>"}
+    symbols = ["<start_of_turn>", "\n", "\n\n", "▁▁", "▁▁▁", "▁▁▁▁"]
+    reference = train(tmp_path, add_dummy_prefix=False, user_defined_symbols=symbols, **special)
+    tokenizer = load_tokenizer(tmp_path)
+    assert (tokenizer.special_tokens["bos_token"], tokenizer.special_tokens["eos_token"]) == ("<bos>", "<eos>")
+
+    @given(st.lists(PLAIN | st.sampled_from(symbols), max_size=4).map("".join))
+    def check(text):
+        assert tokenizer.encode(text) == reference.encode(text, add_bos=True)
+        assert tokenizer.decode(tokenizer.encode(text)) == text.replace("▁", " ")
+
+    check()
+
+
 @pytest.mark.parametrize("options", [{"model_type": "unigram", "vocab_size": 290}, {"normalization_rule_name": "nfkc"}])
 def test_other_sentencepiece_models_are_refused(tmp_path, options):
     train(tmp_path, **options)
