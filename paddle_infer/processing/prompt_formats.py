@@ -8,7 +8,7 @@ from paddle_infer.processing.tokenizer import Tokenizer
 
 _FENCE = "<fake_token_around_image>"
 _END_OF_TURN = "<end_of_utterance>"
-_DESCRIBE = "Describe this image in one sentence."
+_CAPTION = "Write a short caption for this image."
 
 
 class PromptFormat:
@@ -89,7 +89,7 @@ class IdeficsFormat(PromptFormat):
 
     def caption(self, tokenizer: Tokenizer, question: str | None, marker: int) -> list[int]:
         end = "" if tokenizer.added_id(_END_OF_TURN) is None else _END_OF_TURN  # Only the instructed models have it.
-        return self.encode(tokenizer, f"User:{IMAGE}{question or _DESCRIBE}{end}\nAssistant:", marker)
+        return self.encode(tokenizer, f"User:{IMAGE}{question or _CAPTION}{end}\nAssistant:", marker)
 
 
 class Idefics3Format(PromptFormat):
@@ -116,7 +116,7 @@ class Idefics3Format(PromptFormat):
     def caption(self, tokenizer: Tokenizer, question: str | None, marker: int) -> list[int]:
         if tokenizer.chat_template is None:
             return self.encode(tokenizer, IMAGE + (question or "This image shows"), marker)
-        content = [{"type": "image"}, {"type": "text", "text": question or _DESCRIBE}]
+        content = [{"type": "image"}, {"type": "text", "text": question or _CAPTION}]
         return self.encode_chat(tokenizer, render_chat(tokenizer, [{"role": "user", "content": content}]), marker)
 
 
