@@ -112,6 +112,7 @@ def main(
     output.parent.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(threads)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     references = {dtype: Reference(dtype, grid) for dtype in ("float32", "bfloat16")}
     engines = {weights: _load(weights, grid, threads) for weights in TARGETS}
     expected = references["float32"].inputs(PHOTOS[0])
