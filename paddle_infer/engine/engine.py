@@ -43,7 +43,7 @@ Outcome = Result | RequestError | NumericalError
 
 _MOST_THREADS = 256
 _READ_AHEAD = 512
-_IMAGES_READ_AHEAD = 8  # An image takes seconds to encode, which holds back the results before it.
+_IMAGES_READ_AHEAD = 4  # An image takes seconds to encode, which holds back the results before it.
 
 
 class Engine:
