@@ -64,7 +64,7 @@ setup(
         "ml_dtypes>=0.4",
         "numpy>=1.24",
         "protobuf>=3.20.2",
-        "pillow>=10.1",
+        "pillow>=11.3",
         "rich>=13",
         "safetensors>=0.6",
         "sentencepiece>=0.2",
