@@ -43,7 +43,7 @@ Outcome = Result | RequestError | NumericalError
 
 _MOST_THREADS = 256
 _READ_AHEAD = 512
-_IMAGES_READ_AHEAD = 4  # An image takes seconds to encode, which holds back the results before it.
+_TILES_AHEAD = 6  # A tile is slow to encode, and holds back the results before it.
 
 
 class Engine:
@@ -242,17 +242,20 @@ class Engine:
             except NumericalError as error:
                 return error
 
+        tiles = 0
         try:
             for prompt in prompts:
+                tiles_before = self._images.tiles_seen
                 try:
                     window.append(request := self._checked(self._generation_request(prompt, params)))
                     self._driver.submit(request)
                 except RequestError as error:
                     window.append(error)
-                has_images = isinstance(prompt, Prompt) and prompt.images is not None and bool(self._runner.card.vision)
-                while len(window) >= (_IMAGES_READ_AHEAD if has_images else _READ_AHEAD):
+                tiles += self._images.tiles_seen - tiles_before
+                while window and (len(window) == _READ_AHEAD or tiles >= _TILES_AHEAD):
                     yield take_first()
                     window.popleft()
+                tiles = tiles if window else 0
             while window:
                 yield take_first()
                 window.popleft()

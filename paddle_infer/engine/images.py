@@ -17,6 +17,7 @@ _REMEMBERED_IMAGES = 8
 
 class ImageFeatures:
     def __init__(self, runner: Runner) -> None:
+        self.tiles_seen = 0  # Remembered ones too.
         self.tiles_encoded = 0
         self._runner = runner
         self._remembered: dict[bytes, tuple[Array, Array]] = {}
@@ -43,6 +44,7 @@ class ImageFeatures:
         tiles = np.ascontiguousarray(tiles, np.float32)
         key = hashlib.sha256(tiles.data).digest()
         with self._lock:
+            self.tiles_seen += len(tiles)
             encoded = self._remembered.pop(key, None)
             if encoded is None:
                 features, means = zip(*map(self._runner.encode_tile, tiles), strict=True)
