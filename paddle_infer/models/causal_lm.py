@@ -68,7 +68,8 @@ class CausalLM(paddle.nn.Layer):
             hidden = self.project_out(hidden)
         logits = self.head(hidden)
         cap = self.spec.logit_soft_cap
-        return paddle.tanh(logits / cap) * cap if cap else logits
+        # Tracing turns a division into this product, so an export would differ from it in the last bit.
+        return paddle.tanh(logits * (1 / cap)) * cap if cap else logits
 
     def cache_spec(self) -> CacheSpec:
         return replace(self.stacks[0].cache_spec(), layers=self.spec.transformer.layers)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.models.family import Blueprint, optional_prefix
+from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix
 from paddle_infer.models.llama import llama
 
 _DEFAULTS = {
@@ -40,11 +40,14 @@ def gemma(config: Settings, tensors: Tensors) -> Blueprint:
 
 
 def gemma2(config: Settings, tensors: Tensors) -> Blueprint:
-    activation = config.values.get("hidden_activation")
-    first = gemma(config.with_values(_DEFAULTS_2, hidden_act=activation, sliding_window=None, layer_types=None), tensors)
+    first = gemma(config.with_values(_DEFAULTS_2, hidden_act=None, sliding_window=None, layer_types=None), tensors)
     stack = first.spec.transformer
     kinds = config.values.get("layer_types", [list(_LAYER_TYPES)[layer % 2] for layer in range(stack.layers)])
-    if not isinstance(kinds, list) or len(kinds) != stack.layers or any(str(kind) not in _LAYER_TYPES for kind in kinds):
+    if (
+        not isinstance(kinds, list)
+        or len(kinds) != stack.layers
+        or any(str(kind) not in _LAYER_TYPES for kind in kinds)
+    ):
         config.refuse("layer_types", f"a list of {stack.layers}, each {' or '.join(_LAYER_TYPES)}")
 
     def soft_cap(key: str, default: float) -> float:
@@ -52,6 +55,7 @@ def gemma2(config: Settings, tensors: Tensors) -> Blueprint:
 
     stack = replace(
         stack,
+        activation=config.choice("hidden_activation", "gelu_pytorch_tanh", ACTIVATIONS),
         soft_cap=soft_cap("attn_logit_softcapping", 50),
         attention_scales=(config.number("query_pre_attn_scalar", 256) ** -0.5,) * stack.layers,
         windows=tuple(config.size("sliding_window", 4096) * _LAYER_TYPES[kind] for kind in kinds),

@@ -61,11 +61,14 @@ def load_model(folder: Path, backend: Backend, weight_format: WeightFormat | Non
         )
     config = Settings(read_json(folder / "config.json"))
     family = config.choice("model_type", None, FAMILIES)
-    config.forbid("quantization_config", "pruned_heads", "is_encoder_decoder", "per_layer_config")
-    if not config.flag("is_causal", True):
-        config.refuse("is_causal", "absent or true")
+    config.forbid("quantization_config")
     tensors = Tensors(folder)
     blueprint = family(config, tensors)
+    # After the family, which can name what it refuses more exactly.
+    for section in (config, blueprint.text_config or config):
+        section.forbid("pruned_heads", "is_encoder_decoder", "per_layer_config")
+        if not section.flag("is_causal", True):
+            section.refuse("is_causal", "absent or true")
     weight_format = weight_format or tensors.stored_format()
 
     embedding_key, head_key = _vocabulary_keys(blueprint, tensors)

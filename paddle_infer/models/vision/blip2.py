@@ -11,7 +11,7 @@ from paddle_infer.models.family import ACTIVATIONS, Blueprint, VisionBlueprint, 
 from paddle_infer.models.opt import opt
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.qformer import QFormer, QFormerSpec, qformer_rules
-from paddle_infer.models.vision.tower import ROOT, read_tower, tower_rules
+from paddle_infer.models.vision.tower import ROOT, read_epsilon, read_tower, tower_rules
 
 _TOWER_DEFAULTS = {
     "hidden_size": 1408,
@@ -63,7 +63,7 @@ def _read_qformer(config: Settings, image_width: int) -> QFormerSpec:
         heads=CrossAttentionSpec(heads, options.quotient("num_attention_heads", width, heads)),
         intermediate=options.size("intermediate_size", 3072),
         activation=options.choice("hidden_act", "gelu", ACTIVATIONS),
-        epsilon=options.number("layer_norm_eps", 1e-12),
+        epsilon=read_epsilon(options, 1e-12),
         image_width=image_width,
         cross_attention_frequency=options.size("cross_attention_frequency", 2),
     )

@@ -62,14 +62,18 @@ def _image_encoder(config: Settings, inner_width: int, cross_layers: int) -> Vis
     for index in range(cross_layers):
         sources = (f"{_CROSS_LAYER.format(index)}.cross_attn.{x}_proj" for x in "kv")
         rules += module(f"projections.{index}.matrix", *sources, bias=False, parts=(inner_width,) * 2)
-    perceiver = _read_perceiver(config.section("perceiver_config"), width) if config.flag("use_resampler", False) else None
+    perceiver = (
+        _read_perceiver(config.section("perceiver_config"), width) if config.flag("use_resampler", False) else None
+    )
     if perceiver:
         rules += perceiver_rules(perceiver, "resampler.", "model.perceiver_resampler.")
     projections = [LinearSpec(width, 2 * inner_width)] * cross_layers
     rows = perceiver.latents if perceiver else tower.tokens
     return VisionBlueprint(
         VisionCard(tower.image_size, rows, 2 * inner_width * cross_layers, None, cross_attention=True),
-        lambda *storage: ImageEncoder(tower, Perceiver(perceiver, *storage) if perceiver else None, projections, *storage),
+        lambda *storage: ImageEncoder(
+            tower, Perceiver(perceiver, *storage) if perceiver else None, projections, *storage
+        ),
         rules,
     )
 

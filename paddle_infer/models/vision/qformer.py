@@ -61,7 +61,9 @@ class QFormer(paddle.nn.Layer):
         super().__init__()
         self.constants = Constants(backend, {"queries": (spec.queries, spec.width)})
         self.norm = LayerNorm(backend, spec.width, spec.epsilon)
-        self.branches = paddle.nn.LayerList([_Branch(spec, kind, backend, weight_format) for _, kind in spec.branches()])
+        self.branches = paddle.nn.LayerList(
+            [_Branch(spec, kind, backend, weight_format) for _, kind in spec.branches()]
+        )
 
     def forward(self, image: Tensor) -> Tensor:
         hidden = self.norm(self.constants.queries)

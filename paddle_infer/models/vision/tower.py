@@ -47,6 +47,13 @@ class TowerSpec:
         return self.grid**2 + self.class_token
 
 
+def read_epsilon(config: Settings, default: float) -> float:
+    epsilon = config.number("layer_norm_eps", default)
+    if epsilon > 1e-3:  # Paddle's own layer norm takes no more.
+        config.refuse("layer_norm_eps", "at most 0.001")
+    return epsilon
+
+
 def read_tower(config: Settings, class_token: bool = False, norm_first: bool = False) -> TowerSpec:
     """`config` has the family's defaults filled in."""
     if config.size("num_channels", 3) != 3:
@@ -60,7 +67,7 @@ def read_tower(config: Settings, class_token: bool = False, norm_first: bool = F
         head_size=config.quotient("num_attention_heads", width, heads),
         intermediate=config.size("intermediate_size"),
         activation=config.choice("hidden_act", None, ACTIVATIONS),
-        norm=NormSpec("layer", config.number("layer_norm_eps", 1e-6)),
+        norm=NormSpec("layer", read_epsilon(config, 1e-6)),
         keeps_cache=False,
     )
     spec = TowerSpec(transformer, config.size("image_size", 224), config.size("patch_size"), class_token, norm_first)
