@@ -10,7 +10,16 @@ import torch
 from paddle_infer import Engine, Prompt, RequestError, SamplingParams
 from paddle_infer.models.family import ACTIVATIONS
 from tests.support.checkpoints import ABSENT, OPT_350M, edit_json, edit_tensors, save_tiny
-from tests.support.oracle import load_reference, random_prompts, reference_greedy, reference_logits, relative_error
+from tests.support.oracle import (
+    TINY_LLAMA,
+    load_reference,
+    random_model,
+    random_prompts,
+    reference_greedy,
+    reference_logits,
+    relative_error,
+)
+from tests.support.vision import randomise
 
 TOLERANCE = 2e-5
 
@@ -203,3 +212,49 @@ def test_generation_config_names_the_stopping_tokens(tmp_path):
     assert Engine.from_pretrained(tmp_path).generate([[5, 6]])[0].token_ids == [first, second]
     (tmp_path / "generation_config.json").unlink()
     assert Engine.from_pretrained(tmp_path).generate([[5, 6]])[0].token_ids == [first]
+
+
+GEMMA2 = {"num_hidden_layers": 3, "sliding_window": 7, "query_pre_attn_scalar": 13}
+SOFT_CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}
+
+
+def save_gemma(folder, family, **options):
+    model = random_model(family, **TINY_LLAMA | options)
+    randomise(model)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma", {}),
+        ("gemma", {"attention_bias": True, "tie_word_embeddings": False, "rms_norm_eps": 0.1, "hidden_act": "silu"}),
+        ("gemma2", GEMMA2),
+        ("gemma2", GEMMA2 | SOFT_CAPS),
+        ("gemma2", GEMMA2 | dict.fromkeys(SOFT_CAPS) | {"hidden_activation": "gelu"}),
+        ("gemma2", GEMMA2 | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}),
+    ],
+    ids=str,
+)
+def test_gemma(tmp_path, family, options):
+    assert_matches(tmp_path, save_gemma(tmp_path, family, **options))
+
+
+def test_gelu_in_gemmas_first_configs_means_the_tanh_form(tmp_path):
+    reference = save_gemma(tmp_path, "gemma")
+    edit_json(tmp_path / "config.json", hidden_act="gelu", hidden_activation=None)
+    assert_matches(tmp_path, reference)
+
+
+def test_gemmas_norms_add_their_one_in_float32(tmp_path):
+    save_gemma(tmp_path, "gemma2", **GEMMA2).to(torch.bfloat16).save_pretrained(tmp_path)
+    assert_matches(tmp_path, load_reference(tmp_path))
+
+
+@torch.no_grad()
+def test_gemma_scales_token_embeddings_but_not_given_ones(tmp_path):
+    reference, (prompt,) = save_gemma(tmp_path, "gemma"), random_prompts([9])
+    embeds = reference.get_input_embeddings()(torch.tensor(prompt[:5])).numpy()
+    (logits,) = Engine.from_pretrained(tmp_path).logits(Prompt(embeds=embeds, token_ids=prompt[5:]))
+    assert relative_error(logits, reference_logits(reference, prompt)) < TOLERANCE
