@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.source import find_folder
 from paddle_infer.config import BACKENDS, WEIGHT_FORMATS
+from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_each
 from paddle_infer.engine.budget import check_fits, new_scheduler
 from paddle_infer.engine.driver import Driver
 from paddle_infer.engine.generating import BeamRequest, SamplingRequest
@@ -101,19 +102,19 @@ class Engine:
         self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Sequence[ParamsLike] = None
     ) -> list[Result]:
         """One result for each prompt, in order. All prompts are checked before any is continued."""
-        listed = _as_list(prompts)
-        each = _one_each("params", params, listed) if isinstance(params, list | tuple) else [params] * len(listed)
+        listed = as_list(prompts)
+        each = one_each("params", params, listed) if isinstance(params, list | tuple) else [params] * len(listed)
         return self._run(self._generation_request, listed, each)
 
     def generate_iter(
         self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike = None
     ) -> Generator[Outcome, None, None]:
         """Like `generate`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
-        return self._generate_iter(_each_prompt(prompts), _as_params(params))
+        return self._generate_iter(each_prompt(prompts), as_params(params))
 
     def stream(self, prompt: PromptLike, params: ParamsLike = None) -> Generator[Chunk, None, None]:
         """Yields the text as it is generated. Closing or dropping the stream cancels the request."""
-        params = _as_params(params)
+        params = as_params(params)
         if params.samples > 1 or params.num_beams > 1:
             raise RequestError("A stream is one continuation, so n, best_of and num_beams must be 1. Use generate.")
         return self._stream(self._checked(self._generation_request(prompt, params, streamed=True)))
@@ -139,14 +140,14 @@ class Engine:
     def logits(self, prompts: Iterable[PromptLike] | PromptLike) -> list[Array]:
         """One float32 array [positions, vocabulary] for each prompt."""
         vocab_size = self._runner.card.vocab_size
-        return self._run(lambda prompt: LogitsRequest(self._encode(prompt), vocab_size), _as_list(prompts))
+        return self._run(lambda prompt: LogitsRequest(self._encode(prompt), vocab_size), as_list(prompts))
 
     def score(
         self, prompts: Iterable[PromptLike] | PromptLike, continuations: Iterable[str | Sequence[int]] | str
     ) -> list[list[float]]:
         """For each prompt, the log-probability of each token of its continuation."""
-        listed = _as_list(prompts)
-        return self._run(self._score_request, listed, _one_each("continuations", _as_list(continuations), listed))
+        listed = as_list(prompts)
+        return self._run(self._score_request, listed, one_each("continuations", as_list(continuations), listed))
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
@@ -182,7 +183,7 @@ class Engine:
         return self._images.resolve(self._encoder.encode(prompt))
 
     def _generation_request(self, prompt: PromptLike, params: ParamsLike, streamed: bool = False) -> Request[Result]:
-        params = _as_params(params)
+        params = as_params(params)
         if params.stop:
             self._encoder.tokenizer("stop")
         encoded = self._encoder.encode(prompt)
@@ -275,33 +276,3 @@ class Engine:
             self._wait(request)
         finally:
             self._driver.cancel([request])
-
-
-def _each_prompt(prompts: Any) -> Iterable[Any]:
-    """A lone string, Prompt or list of ids counts as a list of one. So does what has no order, to be refused."""
-    if isinstance(prompts, str | bytes | bytearray | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
-        return [prompts]
-    if hasattr(prompts, "ndim") and hasattr(prompts, "tolist"):  # An array or a tensor.
-        prompts = prompts.tolist()
-        if not isinstance(prompts, list):
-            return [prompts]
-    is_ids = isinstance(prompts, Sequence) and prompts and all(isinstance(item, int | np.integer) for item in prompts)
-    return [prompts] if is_ids else prompts
-
-
-def _as_list(prompts: Any) -> list[Any]:
-    return list(_each_prompt(prompts))
-
-
-def _as_params(params: object) -> SamplingParams:
-    if params is None or isinstance(params, SamplingParams):
-        return params or SamplingParams()
-    if isinstance(params, str):
-        return SamplingParams.from_sampler(params)
-    raise RequestError(f"params must be SamplingParams or a sampler's name, not {type(params).__name__}.")
-
-
-def _one_each(name: str, values: Sequence[T], prompts: Sequence[object]) -> Sequence[T]:
-    if len(values) != len(prompts):
-        raise RequestError(f"There are {len(prompts)} prompts but {len(values)} {name}. Give one for each prompt.")
-    return values

@@ -10,6 +10,7 @@ import pytest
 from paddle_infer import Engine
 from paddle_infer.ops.cpu import CpuBackend
 from tests.support.checkpoints import save_tiny
+from tests.support.vision import build
 
 STEP = "token_ids embeds positions offsets past_lengths prefix_lengths block_tables wanted_rows cache"
 OPS = {
@@ -57,18 +58,24 @@ def test_manifest(folder):
     }
 
 
-def test_program(folder):
+def read_program(path):
+    """Its inputs' names, and each custom op's options."""
     program = paddle.static.Program()
-    paddle.base.core.deserialize_pir_program(str(folder / "model.json"), program)
+    paddle.base.core.deserialize_pir_program(str(path), program)
     ops = program.global_block().ops
-    assert " ".join(op.attrs()["name"] for op in ops if op.name() == "pd_op.data") == STEP
-    options = {
+    inputs = " ".join(op.attrs()["name"] for op in ops if op.name() == "pd_op.data")
+    return inputs, {
         op.name().removeprefix("custom_op.").rstrip("_"): dict(
             word.split("=") for word in op.attrs()["options"].split()
         )
         for op in ops
         if op.name().startswith("custom_op.")
     }
+
+
+def test_program(folder):
+    inputs, options = read_program(folder / "model.json")
+    assert inputs == STEP
     assert {name: set(keys) for name, keys in options.items()} == {name: set(OPS[name][1].split()) for name in OPS}
     tensors = {f"{module}.{kind}" for module in MODULES.split() for kind in ("weight", "bias")}
     tensors |= {"attention_scales", "windows", "rotary_frequencies"}
@@ -86,3 +93,14 @@ def test_packed_layout(weight_format):
     weights = CpuBackend().new_weights(weight_format)
     weights.store_matrix("matrix", 0, (np.arange(70 * 45, dtype=np.float32).reshape(70, 45) % 97 - 48) / 64, gated=True)
     assert hashlib.sha256(weights.tensors["matrix"].numpy().tobytes()).hexdigest()[:12] == PACKED[weight_format]
+
+
+def test_an_export_with_images(tmp_path):
+    build("idefics", tmp_path / "checkpoint")
+    Engine.from_pretrained(tmp_path / "checkpoint", "float16", "cpu").export(folder := tmp_path / "export")
+    vision = json.loads((folder / "paddle_infer.json").read_text())["model"]["vision"]
+    assert list(vision) == ["image_size", "feature_rows", "feature_width", "image_token_id", "cross_attention"]
+    assert read_program(folder / "vision.json")[0] == "pixels"
+    inputs, options = read_program(folder / "model.json")
+    assert inputs == f"{STEP} memory memory_spans"
+    assert " ".join(options["paddle_infer_cross_attention"]) == "format heads head_size norm epsilon tensors"
