@@ -70,7 +70,7 @@ class PagedAttention:
         grouped = queries.reshape([-1, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size])
         scores = paddle.matmul(grouped.transpose([1, 2, 0, 3]), keys, transpose_y=True) * spec.attention_scale(layer)
         if spec.soft_cap:
-            scores = paddle.tanh(scores / spec.soft_cap) * spec.soft_cap
+            scores = paddle.tanh(scores * (1 / spec.soft_cap)) * spec.soft_cap
         visible = key_indices < key_ends
         if spec.window(layer):
             indices = paddle.gather(self._indices, rows).unsqueeze(1)
