@@ -15,7 +15,7 @@ BEAMS = SamplingParams(max_new_tokens=4, num_beams=3, logprobs=True)
     ("family", "weights", "backend"),
     [
         *((family, "float32", "cpu") for family in FAMILIES),
-        *((family, "float32", "portable") for family in FAMILIES if family != "paligemma2"),
+        *((family, "float32", "portable") for family in FAMILIES),
         ("blip-2", "int4", "cpu"),
         ("idefics", "int8", "cpu"),
     ],
@@ -35,13 +35,6 @@ def test_exported_equals_dynamic_and_transformers(tmp_path, family, weights, bac
     np.testing.assert_array_equal(static.embed_images(prompts[-1].images), dynamic.embed_images(prompts[-1].images))
     if weights == "float32":
         assert_matches_transformers([static], model, processor, prompts, new_tokens=4)
-
-
-def test_a_portable_export_keeps_paligemma_2s_window_and_soft_caps(tmp_path):
-    model, processor = build("paligemma2", tmp_path)
-    Engine.from_pretrained(tmp_path, backend="portable").export(tmp_path / "export")
-    static = Engine.from_pretrained(tmp_path / "export", threads=1)
-    assert_matches_transformers([static], model, processor, mixed_prompts("paligemma2", tmp_path), new_tokens=4)
 
 
 def test_an_export_that_lost_its_tower_is_refused(tmp_path):
