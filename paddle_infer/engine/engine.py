@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from paddle_infer.batch import Array
+from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.checkpoint.source import find_folder
 from paddle_infer.config import BACKENDS, WEIGHT_FORMATS
 from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_each
@@ -93,7 +94,7 @@ class Engine:
             runner = PredictorRunner(folder, threads, weights, backend)
         else:
             weight_format = next((name for name in WEIGHT_FORMATS if name == weights), None)
-            runner = DynamicRunner(folder, select_backend(backend), weight_format, threads)
+            runner = DynamicRunner(read_checkpoint(folder), select_backend(backend), weight_format, threads)
         tokenizer = load_tokenizer(folder)
         image_processor = load_image_processor(folder, runner.card, tokenizer, max_tiles)
         return cls(runner, tokenizer, image_processor, new_scheduler(runner, cache_bytes, step_tokens, prefix_caching))

@@ -1,19 +1,16 @@
-"""Builds a model from a checkpoint folder."""
+"""Builds a model from a checkpoint."""
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import paddle
 
+from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.remap import Rule
-from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import ModelCard, WeightFormat
-from paddle_infer.errors import CheckpointError
-from paddle_infer.files import read_json
 from paddle_infer.layers.fused import fused_layers, size_in_bytes
 from paddle_infer.layers.loading import load_layers
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
@@ -53,16 +50,11 @@ class LoadedModel(NamedTuple):
     image_encoder: paddle.nn.Layer | None
 
 
-def load_model(folder: Path, backend: Backend, weight_format: WeightFormat | None) -> LoadedModel:
+def load_model(checkpoint: Checkpoint, backend: Backend, weight_format: WeightFormat | None) -> LoadedModel:
     """With no format given, the weights stay as they are stored."""
-    if not (folder / "config.json").exists():
-        raise CheckpointError(
-            f"{folder} has neither config.json nor paddle_infer.json. Give a whole checkpoint or exported folder."
-        )
-    config = Settings(read_json(folder / "config.json"))
+    config, tensors = checkpoint.config, checkpoint.tensors
     family = config.choice("model_type", None, FAMILIES)
     config.forbid("quantization_config")
-    tensors = Tensors(folder)
     blueprint = family(config, tensors)
     # After the family, which can name what it refuses more exactly.
     for section in (config, blueprint.text_config or config):
@@ -89,7 +81,7 @@ def load_model(folder: Path, backend: Backend, weight_format: WeightFormat | Non
         vocab_size=spec.vocab_size,
         context_length=spec.context_length,
         embedding_width=spec.embedding_width,
-        eos_token_ids=tuple(token for token in _eos_ids(folder, config, blueprint) if 0 <= token < spec.vocab_size),
+        eos_token_ids=tuple(token for token in _eos_ids(checkpoint, blueprint) if 0 <= token < spec.vocab_size),
         cache=model.cache_spec(),
         weight_bytes=size_in_bytes(model) + (0 if encoder is None else size_in_bytes(encoder)),
         streamed_bytes=model.streamed_bytes(),
@@ -133,10 +125,7 @@ def _vocabulary_keys(blueprint: Blueprint, tensors: Tensors) -> tuple[str, str]:
     return embedding, embedding
 
 
-def _eos_ids(folder: Path, config: Settings, blueprint: Blueprint) -> tuple[int, ...]:
-    config = blueprint.text_config or config
+def _eos_ids(checkpoint: Checkpoint, blueprint: Blueprint) -> tuple[int, ...]:
+    config = blueprint.text_config or checkpoint.config
     eos = () if config.is_null("eos_token_id") else config.token_ids("eos_token_id", blueprint.default_eos)
-    generation = folder / "generation_config.json"
-    if not generation.exists():
-        return eos
-    return Settings(read_json(generation), f"{generation.name}: ").token_ids("eos_token_id", eos)
+    return checkpoint.generation.token_ids("eos_token_id", eos)

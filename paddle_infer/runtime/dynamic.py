@@ -1,11 +1,11 @@
 """Runs a model that was loaded from a checkpoint."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from paddle import Tensor
 
 from paddle_infer.batch import Step
+from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.config import WeightFormat
 from paddle_infer.models.loader import load_model
 from paddle_infer.ops.backend import Backend
@@ -13,9 +13,11 @@ from paddle_infer.runtime.runner import Runner
 
 
 class DynamicRunner(Runner):
-    def __init__(self, folder: Path, backend: Backend, weight_format: WeightFormat | None, threads: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, weight_format: WeightFormat | None, threads: int
+    ) -> None:
         backend.use_threads(threads)
-        card, self.model, self.image_encoder = load_model(folder, backend, weight_format)
+        card, self.model, self.image_encoder = load_model(checkpoint, backend, weight_format)
         super().__init__(card, backend, threads)
 
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:

@@ -1,0 +1,32 @@
+"""A checkpoint's settings and tensors, wherever they come from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.tensors import Tensors
+from paddle_infer.errors import CheckpointError
+from paddle_infer.files import read_json
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Loading renames the tensors in place, so a checkpoint serves one load."""
+
+    config: Settings
+    tensors: Tensors
+    generation: Settings = Settings({})
+
+
+def read_config(folder: Path) -> Settings:
+    if not (folder / "config.json").exists():
+        raise CheckpointError(
+            f"{folder} has neither config.json nor paddle_infer.json. Give a whole checkpoint or exported folder."
+        )
+    return Settings(read_json(folder / "config.json"))
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    config, generation = read_config(folder), folder / "generation_config.json"
+    values = read_json(generation) if generation.exists() else {}
+    return Checkpoint(config, Tensors(folder), Settings(values, f"{generation.name}: "))
