@@ -150,11 +150,12 @@ class Engine:
         listed = as_list(prompts)
         return self._run(self._score_request, listed, one_each("continuations", as_list(continuations), listed))
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
+    def export(self, folder: str | os.PathLike[str], *, loop: bool = False) -> None:
         """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
+        check_flag("loop", loop)
         if not isinstance(self._runner, DynamicRunner):
             raise ExportError("This model is an export already. Copy its folder, or export the checkpoint again.")
-        export_model(self._runner, self._side_files, folder)
+        export_model(self._runner, self._side_files, folder, loop=loop)
 
     @property
     def info(self) -> EngineInfo:
