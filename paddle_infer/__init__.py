@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from paddle_infer.generation.params import SamplingParams
     from paddle_infer.generation.results import Chunk, Result
     from paddle_infer.models.vision.perceiver import PerceiverResampler
+    from paddle_infer.ops.padding import get_padding_offset, rebuild_padding
     from paddle_infer.processing.prompt import Prompt
 
 __all__ = [
@@ -36,6 +37,8 @@ __all__ = [
     "RequestError",
     "Result",
     "SamplingParams",
+    "get_padding_offset",
+    "rebuild_padding",
 ]
 
 # Loaded on first use: importing Paddle takes seconds, which `--help` should not pay.
@@ -47,6 +50,8 @@ _MODULES = {
     "Prompt": "processing.prompt",
     "Result": "generation.results",
     "SamplingParams": "generation.params",
+    "get_padding_offset": "ops.padding",
+    "rebuild_padding": "ops.padding",
 }
 
 # Paddle gives this advice on import. It is about compiling at run time, which this package never does.
