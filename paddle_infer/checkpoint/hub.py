@@ -1,5 +1,6 @@
 """Fetches a model from Hugging Face, or finds it whole in the local cache."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -7,22 +8,24 @@ from typing import Any
 from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 
-from paddle_infer.checkpoint.tensors import INDEX_FILE, WEIGHTS_FILE, weight_files
+from paddle_infer.checkpoint.weight_files import INDEX_SUFFIX, leading_file, shard_names
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
 
-_SMALL_FILES = ("config.json", "generation_config.json", INDEX_FILE, *TOKENIZER_FILES, *PROCESSOR_FILES)
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
 
 
-def fetch_model(name: str) -> Path:
-    """A complete cached copy starts at once and needs no network."""
+def fetch_model(name: str, check: Callable[[Path], object] | None = None) -> Path:
+    """A complete cached copy starts at once and needs no network. `check` sees the folder before weights come."""
     try:
         if (folder := _cached_folder(name)) and _missing_files(name, folder) == []:
             return folder
-        # The small files come first, as the index names the shards.
         folder = _download(name, None, list(_SMALL_FILES))
-        if missing := _missing_files(name, folder):
-            _download(name, folder.name, missing)
+        if check and (folder / "config.json").exists():
+            check(folder)
+        for _ in range(2):  # An index comes before the shards that it names.
+            if missing := _missing_files(name, folder):
+                _download(name, folder.name, missing)
         # Without a network, the client returns whatever part it has.
         if _missing_files(name, folder) != []:
             raise _unreachable(name)
@@ -63,9 +66,11 @@ def _missing_files(name: str, folder: Path) -> list[str] | None:
         listed = {file.path for file in get_cached_repo_tree(name, revision=folder.name)}
     except errors.CachedRepoTreeNotFoundError:
         return None
-    needed = [*_SMALL_FILES, WEIGHTS_FILE]
-    if WEIGHTS_FILE not in listed and (folder / INDEX_FILE).exists():
-        needed += [file.name for file in weight_files(folder)]
+    needed = list(_SMALL_FILES)
+    if weights := leading_file(listed.__contains__):
+        needed.append(weights)
+        if weights.endswith(INDEX_SUFFIX) and (folder / weights).exists():
+            needed += shard_names(folder / weights)
     return [file for file in needed if file in listed and not (folder / file).exists()]
 
 

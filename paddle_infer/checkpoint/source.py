@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from paddle_infer.errors import CheckpointError, RequestError
@@ -9,7 +10,8 @@ from paddle_infer.errors import CheckpointError, RequestError
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def find_folder(source: str | os.PathLike[str]) -> Path:
+def find_folder(source: str | os.PathLike[str], check: Callable[[Path], object] | None = None) -> Path:
+    """`check` gets a download's folder once config.json is in it, and may raise to spare fetching the weights."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise RequestError(f"The model must be a folder or a Hugging Face name, not {source!r}.")
     # Unlike Path's methods, these do not raise for an unknown ~user, a name too long or a locked folder.
@@ -25,4 +27,4 @@ def find_folder(source: str | os.PathLike[str]) -> Path:
     # Imported here, as the hub's client is slow to import and a folder does not need it.
     from paddle_infer.checkpoint.hub import fetch_model
 
-    return fetch_model(source)
+    return fetch_model(source, check)

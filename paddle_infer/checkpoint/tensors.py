@@ -2,24 +2,24 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+import paddle
 
 from paddle_infer.batch import Array
+from paddle_infer.checkpoint.paddle_file import open_paddle_file
+from paddle_infer.checkpoint.safetensors_file import open_safetensors_file
+from paddle_infer.checkpoint.stored import TYPE_NAMES, StoredTensor, reading
+from paddle_infer.checkpoint.torch_file import open_torch_file
+from paddle_infer.checkpoint.weight_files import PADDLE_FILE, SAFETENSORS_FILE, weight_files
 from paddle_infer.config import WeightFormat
 from paddle_infer.errors import CheckpointError
-from paddle_infer.files import read_json
 from paddle_infer.ops.host import float_type
-
-WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 
 _FORMATS: dict[str, WeightFormat] = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -32,46 +32,37 @@ class TensorEntry:
     dtype: str
 
 
-def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS_FILE).exists():
-        return [folder / WEIGHTS_FILE]
-    if not (folder / INDEX_FILE).exists():
-        raise CheckpointError(
-            f"{folder} has neither {WEIGHTS_FILE} nor {INDEX_FILE}. Only safetensors weights are read; "
-            "Transformers' `save_pretrained` writes them."
-        )
-    shards = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
-        raise CheckpointError(f"{folder / INDEX_FILE} must map tensors to files in its own folder. Save it again.")
-    return [folder / name for name in sorted(set(shards.values()))]
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    try:
-        with safe_open(file, framework="numpy") as reader:
-            yield reader
-    except SafetensorError as error:
-        raise CheckpointError(f"{file} is cut off or damaged ({error}). Download or copy it again.") from None
-    except OSError:
-        raise CheckpointError(f"{file} is missing or cannot be read. Download or copy it again.") from None
+def _open(file: Path, kind: str) -> tuple[dict[str, StoredTensor], bool]:
+    """The file's tensors, and whether Paddle wrote it."""
+    with reading(file):
+        if kind == SAFETENSORS_FILE:
+            return open_safetensors_file(file)
+        tensors = open_paddle_file(file) if kind == PADDLE_FILE else open_torch_file(file)
+    if not tensors:
+        raise CheckpointError(f"{file} has no tensors at its top level. Save the model's `state_dict()` on its own.")
+    return tensors, kind == PADDLE_FILE
 
 
 class Tensors:
-    """The tensors of a checkpoint folder. Opening it reads only the files' headers."""
+    """The tensors of a checkpoint folder. Opening it reads only the files' structure."""
+
+    from_paddle: bool = False
 
     def __init__(self, folder: Path) -> None:
         self.entries: dict[str, TensorEntry] = {}
-        for file in weight_files(folder):
-            with _opened(file) as reader:
-                for key in reader.keys():  # noqa: SIM118 - the reader is not a mapping
-                    if key in self.entries:
-                        raise CheckpointError(
-                            f"The tensor {key} is in both {self.entries[key].file} and {file}. "
-                            "Save the checkpoint again into an empty folder."
-                        )
-                    view = reader.get_slice(key)
-                    self.entries[key] = TensorEntry(file, key, tuple(view.get_shape()), view.get_dtype())
+        self._stored: dict[str, StoredTensor] = {}
+        kind, files = weight_files(folder)
+        for file in files:
+            tensors, from_paddle = _open(file, kind)
+            self.from_paddle |= from_paddle
+            for key, tensor in tensors.items():
+                if key in self.entries:
+                    raise CheckpointError(
+                        f"The tensor {key} is in both {self.entries[key].file} and {file}. "
+                        "Save the checkpoint again into an empty folder."
+                    )
+                self.entries[key] = TensorEntry(file, key, tensor.shape, tensor.dtype)
+            self._stored |= tensors
 
     def __contains__(self, key: str) -> bool:
         return key in self.entries
@@ -98,12 +89,20 @@ class Tensors:
             )
 
     def read(self, key: str) -> Array:
+        """An array of the caller's own, in the stored type. Only float64 is narrowed."""
         self.check_is_float(key)
-        float_type(_FORMATS[self.entries[key].dtype])  # The reader looks the type up by name.
-        # A file that stayed mapped would count against this process's memory as it is read.
-        with _opened(self.entries[key].file) as reader:
-            values: Array = reader.get_tensor(self.entries[key].stored_key)
-        return values.astype(np.float32) if values.dtype == np.float64 else values
+        entry = self.entries[key]
+        dtype = float_type(_FORMATS[entry.dtype])  # First, as the safetensors reader looks the type up by name.
+        bits = self._read_bits(entry)
+        bits = bits.astype(bits.dtype.newbyteorder("="), copy=False)
+        if entry.dtype != "F64":
+            return bits.view(dtype)
+        with np.errstate(over="ignore", invalid="ignore"):  # Loading refuses what is not finite, by name.
+            return bits.view(np.float64).astype(dtype)
+
+    def _read_bits(self, entry: TensorEntry) -> Array:
+        with reading(entry.file):
+            return self._stored[entry.stored_key].read()
 
     def stored_format(self) -> WeightFormat:
         """The format that most of the matrices' values have."""
@@ -115,11 +114,25 @@ class Tensors:
 
 
 class ArrayTensors(Tensors):
-    """A state dict that is in memory already."""
+    """A state dict of NumPy arrays or Paddle tensors, each copied when it is read. uint16 stands for bfloat16."""
 
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
-        self._arrays = arrays
-        self.entries = {key: TensorEntry(Path(), key, values.shape, "F32") for key, values in arrays.items()}
+    def __init__(self, arrays: Mapping[str, Any], from_paddle: bool = False) -> None:
+        self.from_paddle = from_paddle
+        self._arrays = {key: it if isinstance(it, paddle.Tensor) else np.asarray(it) for key, it in arrays.items()}
+        self.entries = {
+            key: TensorEntry(Path(), key, tuple(it.shape), _type_of(it)) for key, it in self._arrays.items()
+        }
 
-    def read(self, key: str) -> Array:
-        return self._arrays[key].astype(np.float32)
+    def _read_bits(self, entry: TensorEntry) -> Array:
+        values = self._arrays[entry.stored_key]
+        if isinstance(values, np.ndarray):
+            return values.copy()
+        if not values._is_initialized():
+            raise CheckpointError(f"The tensor {entry.stored_key} has no values yet. Load the model's weights first.")
+        copied: Array = values.numpy()
+        return copied
+
+
+def _type_of(values: Any) -> str:
+    name = values.dtype.name if isinstance(values, np.ndarray) else str(values.dtype).removeprefix("paddle.")
+    return "BF16" if name == "uint16" else TYPE_NAMES.get(name, name)
