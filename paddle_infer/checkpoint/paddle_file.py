@@ -12,6 +12,7 @@ import numpy as np
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.stored import (
     MalformedError,
+    NotWeightsError,
     StoredTensor,
     bits_type,
     expect,
@@ -21,7 +22,6 @@ from paddle_infer.checkpoint.stored import (
     read_range,
 )
 from paddle_infer.checkpoint.unpickle import Span, Stateful, ordered_dict, unpickle
-from paddle_infer.errors import CheckpointError
 
 # Protocols 2 and 3 cannot hold 4 GiB in one piece, so Paddle stores large arrays as flat slices.
 _SLICED = "UnpackBigParamInfor@@"
@@ -31,10 +31,6 @@ _TYPES = {
     "f8": "F64", "f4": "F32", "f2": "F16", "u2": "BF16", "b1": "BOOL", "c8": "C64", "c16": "C128",
     "i8": "I64", "i4": "I32", "i2": "I16", "i1": "I8", "u8": "U64", "u4": "U32", "u1": "U8",
 }  # fmt: skip
-
-
-class _NotNumbersError(Exception):
-    pass
 
 
 @dataclass
@@ -80,7 +76,9 @@ class _Array(Stateful):
 def _dtype(code: object, _align: object = None, _copy: object = None) -> _Dtype:
     name = expect(code, str, "an array's type")
     if name not in _TYPES:
-        raise _NotNumbersError("object" if name.startswith("O") else ascii(name[:20]))
+        raise NotWeightsError(
+            f"holds an array of type {'object' if name.startswith('O') else name[:20]!a}, not of numbers"
+        )
     return _Dtype(_TYPES[name])
 
 
@@ -127,12 +125,8 @@ ALLOWED: dict[str, object] = {
 
 def open_paddle_file(file: Path) -> dict[str, StoredTensor]:
     """Leaves out the entries that are no tensors, such as the table of the parameters' own names."""
-    try:
-        with file.open("rb") as stream:
-            state = unpickle(stream, file, ALLOWED)
-    except _NotNumbersError as error:
-        raise CheckpointError(f"{file} holds an array of type {error}, not of numbers. Save only weights.") from None
-    state = expect(state, dict, "the state dict")
+    with file.open("rb") as stream:
+        state = expect(unpickle(stream, ALLOWED), dict, "the state dict")
     layouts = {key: layout for key, value in state.items() if isinstance(key, str) and (layout := _layout_of(value))}
     joined = {
         expect(key, str, "a tensor's name"): _join(file, expect(plan, dict, _SLICED), layouts)

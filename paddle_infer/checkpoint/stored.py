@@ -33,6 +33,10 @@ class MalformedError(Exception):
     """What is wrong inside a file. `reading` adds the file's name and the remedy."""
 
 
+class NotWeightsError(Exception):
+    """What a sound file holds, that plain weights do not."""
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     dtype: str
@@ -94,5 +98,10 @@ def reading(file: Path) -> Iterator[None]:
         yield
     except MalformedError as error:
         raise CheckpointError(f"{file} is cut off or damaged ({error}). Download or copy it again.") from None
+    except NotWeightsError as error:
+        raise CheckpointError(
+            f"{file} {error}. If you trust the file, load it with the library that wrote it, "
+            "and save only the tensors of the model's `state_dict()`."
+        ) from None
     except OSError:
         raise CheckpointError(f"{file} is missing or cannot be read. Download or copy it again.") from None

@@ -14,7 +14,7 @@ import paddle
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.paddle_file import open_paddle_file
 from paddle_infer.checkpoint.safetensors_file import open_safetensors_file
-from paddle_infer.checkpoint.stored import TYPE_NAMES, StoredTensor, reading
+from paddle_infer.checkpoint.stored import TYPE_NAMES, NotWeightsError, StoredTensor, reading
 from paddle_infer.checkpoint.torch_file import open_torch_file
 from paddle_infer.checkpoint.weight_files import PADDLE_FILE, SAFETENSORS_FILE, weight_files
 from paddle_infer.config import WeightFormat
@@ -38,8 +38,8 @@ def _open(file: Path, kind: str) -> tuple[dict[str, StoredTensor], bool]:
         if kind == SAFETENSORS_FILE:
             return open_safetensors_file(file)
         tensors = open_paddle_file(file) if kind == PADDLE_FILE else open_torch_file(file)
-    if not tensors:
-        raise CheckpointError(f"{file} has no tensors at its top level. Save the model's `state_dict()` on its own.")
+        if not tensors:
+            raise NotWeightsError("has no tensors at its top level")
     return tensors, kind == PADDLE_FILE
 
 

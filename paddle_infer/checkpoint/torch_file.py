@@ -15,6 +15,7 @@ from paddle_infer.checkpoint.archive import ZIP_MAGIC, Archive, Record
 from paddle_infer.checkpoint.stored import (
     TYPE_NAMES,
     MalformedError,
+    NotWeightsError,
     StoredTensor,
     bits_type,
     expect,
@@ -79,7 +80,7 @@ def _view_v2(
     storage: object, offset: object, shape: object, strides: object, _grad: object, _hooks: object, flags: object = None
 ) -> _View:
     if flags is not None and expect(flags, dict, "a tensor's flags").get("neg"):
-        raise MalformedError("a tensor is stored with its signs flipped")
+        raise NotWeightsError("holds a lazily negated tensor, which needs `resolve_neg()`")
     return _view(storage, offset, shape, strides)
 
 
@@ -107,7 +108,6 @@ ALLOWED: dict[str, object] = {
     "torch.Size": lambda counts: expect(counts, tuple, "a shape"),
     "torch.storage.UntypedStorage": _Type("U8"),
     **{f"torch.{name}Storage": _Type(dtype) for name, dtype in _STORAGE_TYPES.items()},
-    **{f"torch.cuda.{name}Storage": _Type(dtype) for name, dtype in _STORAGE_TYPES.items()},
     **{f"torch.{name}": _Type(dtype) for name, dtype in TYPE_NAMES.items()},
 }
 
@@ -142,9 +142,9 @@ def _storage(types: dict[str, str], reference: object) -> _Storage:
 def _open_zip(file: Path) -> tuple[object, Mapping[str, Record], bool]:
     archive = Archive(file)
     if "constants.pkl" in archive.records:
-        raise MalformedError("it is a TorchScript program, not a state dict")
+        raise NotWeightsError("is a TorchScript program")
     structure = io.BytesIO(archive.read("data.pkl", _LARGEST_PICKLE))
-    state = unpickle(structure, file, ALLOWED, partial(_storage, {}))
+    state = unpickle(structure, ALLOWED, partial(_storage, {}))
     records = {name.removeprefix("data/"): it for name, it in archive.records.items() if name.startswith("data/")}
     return state, records, "byteorder" in archive.records and archive.read("byteorder", 16) == b"big"
 
@@ -152,7 +152,7 @@ def _open_zip(file: Path) -> tuple[object, Mapping[str, Record], bool]:
 def _open_legacy(file: Path, stream: IO[bytes]) -> tuple[object, Mapping[str, Record], bool]:
     """Five pickles, then each storage after its count of values. They are little-endian whatever wrote them."""
     types: dict[str, str] = {}
-    next_pickle = partial(unpickle, stream, file, ALLOWED, partial(_storage, types))
+    next_pickle = partial(unpickle, stream, ALLOWED, partial(_storage, types))
     if next_pickle() != _LEGACY_MAGIC or next_pickle() != _LEGACY_VERSION:
         raise MalformedError("torch.save did not write it")
     _system, state, keys = next_pickle(), next_pickle(), next_pickle()

@@ -9,11 +9,11 @@ import pickle
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
-from paddle_infer.checkpoint.stored import MalformedError, expect
-from paddle_infer.errors import CheckpointError
+from paddle_infer.checkpoint.stored import MalformedError, NotWeightsError, expect
+
+Persistent = Callable[[object], object]  # Resolves a reference to something outside the pickle.
 
 _MOST_INSTRUCTIONS = 2_000_000  # A tensor takes about 30.
 _LONGEST_NAME = 1024
@@ -59,32 +59,23 @@ def ordered_dict(pairs: object = None) -> dict[str | int, Any]:
     return result
 
 
-def unpickle(
-    stream: IO[bytes], file: Path, allowed: Mapping[str, object], persistent: Callable[[object], object] | None = None
-) -> Any:
+def unpickle(stream: IO[bytes], allowed: Mapping[str, object], persistent: Persistent | None = None) -> Any:
     """Reads one pickle from the stream's position. `allowed` maps each name that it may use to a stand-in."""
-    return _Machine(stream, file, allowed, persistent).run()
+    return _Machine(stream, allowed, persistent).run()
 
 
 def _set_items(target: object, items: list[Any]) -> None:
     keys, values = items[::2], items[1::2]
-    # Hashing a deeply nested tuple would overflow the C stack.
-    if len(keys) != len(values) or not all(
-        type(key) is str or (type(key) is int and abs(key) >> 63 == 0) for key in keys
-    ):
+    # Hashing a deeply nested tuple would overflow the C stack, and long numbers can be made to collide.
+    named = all(type(key) is str or (type(key) is int and key.bit_length() < 64) for key in keys)
+    if not named or len(keys) != len(values):
         raise MalformedError("a dictionary has a key that is no name")
     expect(target, dict, "a dictionary").update(zip(keys, values, strict=True))
 
 
 class _Machine:
-    def __init__(
-        self,
-        stream: IO[bytes],
-        file: Path,
-        allowed: Mapping[str, object],
-        persistent: Callable[[object], object] | None,
-    ) -> None:
-        self._stream, self._file, self._allowed, self._persistent = stream, file, allowed, persistent
+    def __init__(self, stream: IO[bytes], allowed: Mapping[str, object], persistent: Persistent | None) -> None:
+        self._stream, self._allowed, self._persistent = stream, allowed, persistent
         start = stream.tell()
         self._end = stream.seek(0, os.SEEK_END)
         stream.seek(start)
@@ -164,10 +155,7 @@ class _Machine:
         # Protocol 2 writes Python 2's name.
         full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"
         if full_name not in self._allowed:
-            raise CheckpointError(
-                f"{self._file} names {full_name[:200]!a}, which is not among what plain weights need, so nothing in it "
-                "was run. If you trust the file, load it with the library that wrote it and save only the state dict."
-            )
+            raise NotWeightsError(f"names {full_name!a}, which plain weights do not need, so nothing in it was run")
         return self._allowed[full_name]
 
     def _call(self, function: object, arguments: object) -> object:

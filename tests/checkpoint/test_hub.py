@@ -26,12 +26,23 @@ NEEDED = {
     "part2.safetensors": b"2",
 }
 FILES = NEEDED | {"pytorch_model.bin": b"3", "model-fp8.safetensors": b"4"}
+PADDLE_SHARDS = {"model_state.pdparams.index.json": b'{"weight_map": {"a": "a.pdparams"}}', "a.pdparams": b"5"}
+REPOSITORIES = {
+    "owner/model": FILES,
+    "owner/torch": {"config.json": b"{}", "pytorch_model.bin": b"3", "training_args.bin": b"6"} | PADDLE_SHARDS,
+    "owner/paddle": {"config.json": b"{}", "optimizer.pdparams": b"7"} | PADDLE_SHARDS,
+    "owner/mamba": {"config.json": b'{"model_type": "mamba"}', "model.safetensors": b"8"},
+}
 FIND = """
 import sys
 from paddle_infer.checkpoint.source import find_folder
+from paddle_infer.errors import CheckpointError
+def check(folder):
+    if "mamba" in (folder / "config.json").read_text():
+        raise CheckpointError("No mamba.")
 for name in sys.argv[1:]:
     try:
-        print(find_folder(name))
+        print(find_folder(name, check))
     except ValueError as error:
         print(error)
 """
@@ -40,15 +51,16 @@ for name in sys.argv[1:]:
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests += 1
-        if "/owner/model" not in self.path:
+        name, files = next((item for item in REPOSITORIES.items() if item[0] in self.path), (None, None))
+        if name is None:
             body, status = b"{}", 503 if "/owner/busy" in self.path else 404
         elif "/tree/" in self.path:
-            listing = [{"type": "file", "path": n, "size": len(c), "oid": _digest(c)} for n, c in FILES.items()]
+            listing = [{"type": "file", "path": n, "size": len(c), "oid": _digest(c)} for n, c in files.items()]
             body, status = json.dumps(listing).encode(), 200
         elif "/resolve/" in self.path:
-            body, status = FILES[self.path.rpartition("/")[2]], 200
+            body, status = files[self.path.rpartition("/")[2]], 200
         else:
-            body, status = json.dumps({"id": "owner/model", "sha": COMMIT}).encode(), 200
+            body, status = json.dumps({"id": name, "sha": COMMIT}).encode(), 200
         self.send_response(status)
         for header in {"Content-Length": len(body), "ETag": _digest(body), "X-Repo-Commit": COMMIT}.items():
             self.send_header(*header)
@@ -113,6 +125,15 @@ def test_a_model_is_used_only_once_it_is_whole(hub, closed_port, tmp_path):
     shutil.rmtree(folder.parents[1] / "trees")
     (folder / "generation_config.json").unlink()
     assert "may be incomplete" in find(closed_port)
+
+
+def test_one_kind_of_weights_is_fetched_and_none_for_a_refused_config(hub, tmp_path):
+    names = ("owner/torch", "owner/paddle", "owner/mamba")
+    torch, paddle, mamba = run_python("-c", FIND, *names, **settings(tmp_path, hub.server_port)).out.splitlines()
+    assert {file.name for file in Path(torch).iterdir()} == {"config.json", "pytorch_model.bin"}
+    assert {file.name for file in Path(paddle).iterdir()} == {"config.json", *PADDLE_SHARDS}
+    assert mamba == "No mamba."
+    assert [file.name for file in tmp_path.glob("hub/*mamba/snapshots/*/*")] == ["config.json"]
 
 
 def test_a_wrong_name_is_told_from_an_outage(hub, tmp_path):
