@@ -20,6 +20,8 @@ class Checkpoint:
 
 def read_config(folder: Path) -> Settings:
     if not (folder / "config.json").exists():
+        if (old := folder / "model_config.json").exists():  # PaddleNLP's earlier name for it.
+            return Settings(read_json(old), f"{old.name}: ")
         raise CheckpointError(
             f"{folder} has neither config.json nor paddle_infer.json. Give a whole checkpoint or exported folder."
         )

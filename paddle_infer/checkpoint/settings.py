@@ -25,6 +25,12 @@ class Settings:
         """A default fills an absent option, and leaves a null one null."""
         return Settings({**defaults, **dict.fromkeys(self._nulls), **self.values, **overrides}, self._prefix)
 
+    def only(self, *keys: str) -> "Settings":
+        return Settings({key: value for key, value in self.as_dict().items() if key in keys}, self._prefix)
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict.fromkeys(self._nulls) | self.values
+
     def refuse(self, key: str, expected: str) -> NoReturn:
         found = f"is {self.values[key]!r}" if key in self.values else "is missing"
         raise CheckpointError(f"{self._prefix}{key} {found}, which is not supported. It must be {expected}.")

@@ -8,15 +8,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from paddle_infer.batch import Array
-from paddle_infer.checkpoint.contents import read_checkpoint
-from paddle_infer.checkpoint.source import find_folder
-from paddle_infer.config import BACKENDS, WEIGHT_FORMATS
 from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_each
-from paddle_infer.engine.budget import check_fits, new_scheduler
+from paddle_infer.engine.budget import check_fits
 from paddle_infer.engine.driver import Driver
 from paddle_infer.engine.generating import BeamRequest, SamplingRequest
 from paddle_infer.engine.images import ImageFeatures
 from paddle_infer.engine.info import EngineInfo
+from paddle_infer.engine.loading import Loader
 from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.scoring import LogitsRequest, ScoreRequest
@@ -25,25 +23,21 @@ from paddle_infer.errors import ExportError, NumericalError, RequestError
 from paddle_infer.generation.continuation import Continuation, Goal
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Chunk, Result
-from paddle_infer.machine import default_threads
-from paddle_infer.ops.selection import select_backend
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.detokenizer import Detokenizer
-from paddle_infer.processing.image_prompts import ImageProcessor, load_image_processor
+from paddle_infer.processing.image_prompts import ImageProcessor
 from paddle_infer.processing.prompt import EncodedPrompt, Prompt, PromptEncoder, PromptLike
-from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
+from paddle_infer.processing.tokenizer import Tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export import export_model
-from paddle_infer.runtime.manifest import is_export
 from paddle_infer.runtime.predictor import PredictorRunner
 from paddle_infer.runtime.runner import Runner
-from paddle_infer.validation import check_choice, check_flag, check_integer
+from paddle_infer.validation import check_flag
 
 T = TypeVar("T")
 ParamsLike = SamplingParams | str | None
 Outcome = Result | RequestError | NumericalError
 
-_MOST_THREADS = 256
 _READ_AHEAD = 512
 _TILES_AHEAD = 6  # A tile is slow to encode, and holds back the results before it.
 
@@ -79,25 +73,26 @@ class Engine:
         max_tiles: int | None = None,
     ) -> "Engine":
         """Loads a Hugging Face name, a checkpoint folder or an exported folder. See docs/python.md."""
-        check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
-        check_choice("backend", backend, BACKENDS)
-        check_flag("prefix_caching", prefix_caching)
-        step_tokens = check_integer("step_tokens", step_tokens, 1)
-        threads = check_integer("threads", default_threads() if threads is None else threads, 1, _MOST_THREADS)
-        if cache_bytes is not None:
-            cache_bytes = check_integer("cache_bytes", cache_bytes, 1)
-        if max_tiles is not None:
-            max_tiles = check_integer("max_tiles", max_tiles, 1)
-        folder = find_folder(source)
-        runner: Runner
-        if is_export(folder):
-            runner = PredictorRunner(folder, threads, weights, backend)
-        else:
-            weight_format = next((name for name in WEIGHT_FORMATS if name == weights), None)
-            runner = DynamicRunner(read_checkpoint(folder), select_backend(backend), weight_format, threads)
-        tokenizer = load_tokenizer(folder)
-        image_processor = load_image_processor(folder, runner.card, tokenizer, max_tiles)
-        return cls(runner, tokenizer, image_processor, new_scheduler(runner, cache_bytes, step_tokens, prefix_caching))
+        loader = Loader(weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles)
+        return cls(*loader.from_source(source))
+
+    @classmethod
+    def from_model(
+        cls,
+        model: object,
+        tokenizer: object = None,
+        weights: str = "auto",
+        backend: str = "auto",
+        threads: int | None = None,
+        *,
+        cache_bytes: int | None = None,
+        step_tokens: int = 512,
+        prefix_caching: bool = True,
+        max_tiles: int | None = None,
+    ) -> "Engine":
+        """Copies a live PaddleNLP model, with its tokenizer or processor, and leaves them unchanged."""
+        loader = Loader(weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles)
+        return cls(*loader.from_model(model, tokenizer))
 
     def generate(
         self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Sequence[ParamsLike] = None

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from paddle_infer.checkpoint.contents import Checkpoint
+from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.remap import Rule
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import ModelCard, WeightFormat
@@ -52,6 +53,7 @@ class LoadedModel(NamedTuple):
 
 def load_model(checkpoint: Checkpoint, backend: Backend, weight_format: WeightFormat | None) -> LoadedModel:
     """With no format given, the weights stay as they are stored."""
+    checkpoint = in_transformers_spelling(checkpoint)
     config, tensors = checkpoint.config, checkpoint.tensors
     family = config.choice("model_type", None, FAMILIES)
     config.forbid("quantization_config")

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
+from jinja2 import meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
@@ -14,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.processing.tokenizer import Tokenizer
+from paddle_infer.processing.tokenizer_settings import TurnTemplates
 
 Message = Mapping[str, Any]
 
@@ -42,10 +44,13 @@ def _to_json(
 
 
 @functools.lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str, keep_trailing_newline: bool = False) -> jinja2.Template:
     # A template comes with the checkpoint, so it runs in a sandbox.
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=keep_trailing_newline,
+        extensions=[loopcontrols, _GenerationTag],
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
@@ -60,6 +65,8 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
         )
     _check_messages(messages)
     try:
+        if isinstance(tokenizer.chat_template, TurnTemplates):
+            return _render_turns(tokenizer.chat_template, messages)
         return _compile(tokenizer.chat_template).render(
             messages=messages,
             add_generation_prompt=True,
@@ -71,6 +78,31 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
         raise
     except Exception as error:  # A template's expressions can fail in any way that Python's can.
         raise CheckpointError(f"The model's chat template failed ({error}). Give it a plain prompt instead.") from None
+
+
+def _render_turns(templates: TurnTemplates, messages: Sequence[Message]) -> str:
+    context: dict[str, Any] = {"is_training": False}
+
+    def render(source: str, **values: Any) -> str:
+        return _compile(source, keep_trailing_newline=True).render(context | values)
+
+    if messages[0]["role"] == "system":
+        if "system" not in meta.find_undeclared_variables(jinja2.Environment().parse(templates.system or "")):
+            _refuse("it has no place for a system message. Leave that out.")
+        context["system"], messages = messages[0]["content"], messages[1:]
+    if [message["role"] for message in messages] != ["user", "assistant"] * (len(messages) // 2) + ["user"]:
+        _refuse("the user and the assistant must take turns, with the user first and last.")
+    *past, query = (message["content"] for message in messages)
+    if past and not templates.conversation:
+        _refuse("it has no form for earlier turns. Give one message.")
+    text = render(templates.system or "")
+    context["length"] = len(past) // 2 + 1
+    for index, (user, bot) in enumerate(zip(past[::2], past[1::2], strict=True)):
+        context |= {"is_first": index == 0, "is_last": False}
+        text += "".join(render(part, user=user, bot=bot, index=index) for part in templates.conversation or ())
+    return text + render(
+        "{{ query }}" if templates.query is None else templates.query, query=query, index=len(past) // 2
+    )
 
 
 def without_images(

@@ -57,7 +57,7 @@ class PromptEncoder:
         if self._tokenizer is None:
             raise RequestError(
                 f"This model has no tokenizer, which {purpose} needs. Use token ids, or put tokenizer.json "
-                "(or vocab.json and merges.txt, or tokenizer.model) into its folder."
+                "(or vocab.json and merges.txt, or tokenizer.model) into its folder, or give from_model a tokenizer."
             )
         return self._tokenizer
 

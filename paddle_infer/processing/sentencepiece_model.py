@@ -1,18 +1,21 @@
 """Builds a tokenizer from a SentencePiece model like Llama's or Gemma's."""
 
+import re
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from paddle_infer.errors import CheckpointError
+from paddle_infer.processing.paddlenlp_tokenizer import SENTENCEPIECE_FILE
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings
 
 _SPACE = "\u2581"
 
 
-def from_sentencepiece(content: bytes, settings: TokenizerSettings) -> Tokenizer:
-    model = _read_model(content)
+def from_sentencepiece(content: bytes, settings: TokenizerSettings, piecewise: bool = False) -> Tokenizer:
+    """`piecewise` is PaddleNLP's way: SentencePiece itself takes each stretch of text between added tokens."""
+    model = _read_model(content, SENTENCEPIECE_FILE if piecewise else "tokenizer.model")
     pieces = [entry.piece for entry in model.pieces]
     ids = {piece: index for index, piece in enumerate(pieces)}
     scores = [entry.score for entry in model.pieces]
@@ -25,30 +28,51 @@ def from_sentencepiece(content: bytes, settings: TokenizerSettings) -> Tokenizer
     ]
     unknown = pieces[model.trainer_spec.unk_id]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    spaced = model.normalizer_spec.add_dummy_prefix and settings.values.get("add_prefix_space") is not False
-    scheme = ("always" if settings.values.get("legacy") else "first") if spaced else "never"
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+    spaced = model.normalizer_spec.add_dummy_prefix and (
+        piecewise or settings.values.get("add_prefix_space") is not False
+    )
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if spaced else steps)
-    whole = [entry for entry in model.pieces if entry.type in (entry.CONTROL, entry.USER_DEFINED)]
-    # Gemma has symbols for runs of spaces, which are matched once the spaces have been replaced.
-    runs = set() if spaced else {entry.piece for entry in whole if _SPACE in entry.piece}
-    if runs:
-        tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
-    tokenizer.add_tokens([AddedToken(e.piece, special=e.type == e.CONTROL, normalized=e.piece in runs) for e in whole])
+    if piecewise:
+        _split_as_sentencepiece(tokenizer, model, spaced)
+    else:
+        _split_as_transformers(tokenizer, model, spaced, legacy=bool(settings.values.get("legacy")))
     roles = {"bos_token": model.trainer_spec.bos_id, "eos_token": model.trainer_spec.eos_id}
     named = {role: pieces[index] for role, index in roles.items() if index >= 0}
     settings.set_defaults(**named, unk_token=unknown, add_bos_token="bos_token" in named)
     return tokenizer
 
 
-def _read_model(content: bytes) -> Any:
+def _split_as_transformers(tokenizer: Tokenizer, model: Any, spaced: bool, legacy: bool) -> None:
+    scheme = ("always" if legacy else "first") if spaced else "never"
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+    whole = [entry for entry in model.pieces if entry.type in (entry.CONTROL, entry.USER_DEFINED)]
+    # Gemma has symbols for runs of spaces, which are matched once the spaces have been replaced.
+    runs = set() if spaced else {entry.piece for entry in whole if _SPACE in entry.piece}
+    if runs:
+        tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+    tokenizer.add_tokens([AddedToken(e.piece, special=e.type == e.CONTROL, normalized=e.piece in runs) for e in whole])
+
+
+def _split_as_sentencepiece(tokenizer: Tokenizer, model: Any, spaced: bool) -> None:
+    steps = [normalizers.Replace(" ", _SPACE)]
+    if model.normalizer_spec.remove_extra_whitespaces:
+        steps.insert(0, normalizers.Replace(Regex(rf"\A +|[ {_SPACE}]+\z|(?<= ) +"), ""))
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Prepend(_SPACE)] if spaced else steps)
+    # The model's own symbols stay whole, but unlike added tokens they start no new stretch.
+    if symbols := [entry.piece for entry in model.pieces if entry.type == entry.USER_DEFINED]:
+        longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), "isolated")
+        tokenizer.model.ignore_merges = True
+
+
+def _read_model(content: bytes, name: str) -> Any:
     model = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
     if not model.HasField("normalizer_spec"):  # It is written last.
         raise ValueError("it ends early")
     SentencePieceProcessor(model_proto=content)  # Checks the pieces.
     if model.trainer_spec.model_type != model.trainer_spec.BPE or model.normalizer_spec.precompiled_charsmap:
         raise CheckpointError(
-            "tokenizer.model is not a BPE model that leaves text as it is. Put its tokenizer.json into the folder."
+            f"{name} is not a BPE model that leaves text as it is. Put its tokenizer.json into the folder."
         )
     return model

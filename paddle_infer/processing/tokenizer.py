@@ -9,6 +9,12 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.files import TOKENIZER_FILES, parse_json, read_bytes
+from paddle_infer.processing.paddlenlp_tokenizer import (
+    SENTENCEPIECE_FILE,
+    from_ranks,
+    paddlenlp_class,
+    stripping_tokens,
+)
 from paddle_infer.processing.sentencepiece_model import from_sentencepiece
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings
 
@@ -28,15 +34,22 @@ class Tokenizer:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.files = files
         settings = TokenizerSettings(files)
+        paddlenlp = paddlenlp_class(files, settings)
+        # PaddleNLP's goes before the whole text, even one that starts with a space or a special token.
+        self._prefix = " " if paddlenlp == "GPTTokenizer" and settings.values.pop("add_prefix_space", False) else ""
         if "tokenizer.json" in files:
             self._model = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode("utf-8-sig"))
             self._model.no_truncation()
             self._model.no_padding()
+        elif SENTENCEPIECE_FILE in files:
+            self._model = from_sentencepiece(files[SENTENCEPIECE_FILE], settings, piecewise=True)
+        elif paddlenlp == "Llama3Tokenizer":
+            self._model = from_ranks(files["tokenizer.model"])
         elif "tokenizer.model" in files:
             self._model = from_sentencepiece(files["tokenizer.model"], settings)
         else:
             self._model = _from_vocab_and_merges(files, settings)
-        self._add(settings.added_tokens())
+        self._add(stripping_tokens(settings) if paddlenlp else settings.added_tokens())
         self.special_tokens = settings.special_tokens()
         self.chat_template = settings.chat_template()
         if "tokenizer.json" not in files:
@@ -44,7 +57,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text)
-        ids: list[int] = self._model.encode(text, add_special_tokens=add_special_tokens).ids
+        ids: list[int] = self._model.encode(self._prefix + text, add_special_tokens=add_special_tokens).ids
         return ids
 
     def quote(self, text: str, tokens: Collection[str]) -> str:
@@ -57,7 +70,7 @@ class Tokenizer:
     def encode_quoted(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if _QUOTE not in text:
             return self.encode(text, add_special_tokens)
-        pieces = text.split(_QUOTE)
+        pieces = (self._prefix + text).split(_QUOTE)
         check_unicode(text := "".join(pieces))
         marks = set(itertools.accumulate(map(len, pieces[:-1])))
         encoding, added = self._model.encode(text, add_special_tokens=add_special_tokens), self._added()
@@ -131,10 +144,13 @@ def _from_vocab_and_merges(files: Mapping[str, bytes], settings: TokenizerSettin
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the folder has no tokenizer."""
-    files = {name: read_bytes(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
+    files = {
+        name: read_bytes(folder / name) for name in (*TOKENIZER_FILES, SENTENCEPIECE_FILE) if (folder / name).exists()
+    }
     if "tokenizer.json" in files:
-        files = {name: files[name] for name in files if name not in ("vocab.json", "merges.txt", "tokenizer.model")}
-    elif "tokenizer.model" not in files:
+        superseded = ("vocab.json", "merges.txt", "tokenizer.model", SENTENCEPIECE_FILE)
+        files = {name: files[name] for name in files if name not in superseded}
+    elif "tokenizer.model" not in files and SENTENCEPIECE_FILE not in files:
         absent = [name for name in ("vocab.json", "merges.txt") if name not in files]
         if len(absent) == 2:
             return None

@@ -1,7 +1,7 @@
 """What a checkpoint's side files say about its tokenizer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken
 
@@ -15,6 +15,14 @@ def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
+class TurnTemplates(NamedTuple):
+    """PaddleNLP's chat template, which has a part for the opening, for each past exchange and for the last question."""
+
+    system: str | None
+    conversation: list[str] | None
+    query: str | None
+
+
 class TokenizerSettings:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         def read(name: str) -> dict[str, Any]:
@@ -24,7 +32,10 @@ class TokenizerSettings:
         if "added_tokens_decoder" not in self.values:
             self.values |= read("special_tokens_map.json")
         self._legacy_added_tokens = read("added_tokens.json")
-        self._template_file = read("chat_template.json").get("chat_template")
+        template = read("chat_template.json")
+        self._template_file = template.get("chat_template")
+        if not self._template_file and any(map(template.get, TurnTemplates._fields)):
+            self._template_file = TurnTemplates(*map(template.get, TurnTemplates._fields))
         if "chat_template.jinja" in files:
             self._template_file = files["chat_template.jinja"].decode("utf-8-sig")
 
@@ -35,13 +46,15 @@ class TokenizerSettings:
         """By role, such as `eos_token`."""
         return {role: _content(self.values[role]) for role in _ROLES if _content(self.values.get(role))}
 
+    def declared_specials(self) -> list[Any]:
+        """Each is a string, or an object with its `content` and flags."""
+        extra = self.values.get("additional_special_tokens") or self.values.get("extra_special_tokens") or []
+        by_role = [self.values[role] for role in self.special_tokens()]
+        return [*by_role, *(extra.values() if isinstance(extra, dict) else extra)]
+
     def added_tokens(self) -> list[AddedToken]:
         """The tokens that are matched whole, before the model splits the text; in the order of their ids."""
-        extra = self.values.get("additional_special_tokens") or self.values.get("extra_special_tokens") or []
-        specials = [
-            *self.special_tokens().values(),
-            *map(_content, extra.values() if isinstance(extra, dict) else extra),
-        ]
+        specials = list(map(_content, self.declared_specials()))
         described = {token: {"special": token in specials} for token in self._legacy_added_tokens}
         ids = dict(self._legacy_added_tokens)
         for token_id, token in self.values.get("added_tokens_decoder", {}).items():
@@ -50,8 +63,8 @@ class TokenizerSettings:
         listed = [AddedToken(token, **described[token]) for token in sorted(ids, key=ids.__getitem__)]
         return listed + [AddedToken(token, special=True) for token in dict.fromkeys(specials) if token not in ids]
 
-    def chat_template(self) -> str | None:
+    def chat_template(self) -> str | TurnTemplates | None:
         template = self._template_file or self.values.get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        return template if isinstance(template, str) else None
+        return template if isinstance(template, str | TurnTemplates) else None

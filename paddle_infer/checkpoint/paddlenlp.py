@@ -1,0 +1,133 @@
+"""Presents a PaddleNLP checkpoint as a Transformers one, so that each family needs only one table of keys."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from paddle_infer.batch import Array
+from paddle_infer.checkpoint.contents import Checkpoint
+from paddle_infer.checkpoint.paddlenlp_config import is_paddlenlp_config, translate_config
+from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.tensors import ArrayTensors, Tensors
+from paddle_infer.errors import CheckpointError, RequestError
+
+_OWN_KEYS = re.compile(r"llama\.|(language_model\.)?(opt\.|embeddings\.word_embeddings\.)")
+_OPT_NAMES = {
+    r"^(language_model\.)?(opt\.)?embeddings\.": r"\1model.decoder.",
+    r"^(language_model\.)?(opt\.)?decoder\.": r"\1model.decoder.",
+    r"\.word_embeddings\.": ".embed_tokens.",
+    r"\.position_embeddings\.": ".embed_positions.",
+    r"\.linear([12])\.": r".fc\1.",
+    r"\.norm1\.": ".self_attn_layer_norm.",
+    r"\.norm2\.": ".final_layer_norm.",
+    r"lm_head\.decoder_weight$": "lm_head.weight",
+}
+_NAMES = {"opt": _OPT_NAMES, "blip-2": _OPT_NAMES, "llama": {r"^(llama\.|(?=(embed_tokens|layers|norm)\.))": "model."}}
+# All other matrices are stored as [inputs, outputs].
+_TABLES = ("embeddings.weight", "embed_tokens.weight", "decoder_weight")
+
+
+def in_transformers_spelling(checkpoint: Checkpoint) -> Checkpoint:
+    """The config and the keys are judged apart, as a state dict of one kind may be given with a config of the other."""
+    config, tensors = checkpoint.config, checkpoint.tensors
+    own_keys = any(map(_OWN_KEYS.match, tensors.entries))
+    own_config = is_paddlenlp_config(config)
+    if own_config or (own_keys and "transformers_version" not in config.values and "ffn_dim" not in config.values):
+        config = translate_config(config)
+    family = str(config.values.get("model_type"))
+    # Without its head, a Llama has the same keys in both libraries.
+    own_keys |= family == "llama" and "embed_tokens.weight" in tensors and (own_config or tensors.from_paddle)
+    if own_keys and family in _NAMES:
+        tensors = _TranslatedTensors(tensors, _NAMES[family], config)
+    return replace(checkpoint, config=config, tensors=tensors)
+
+
+def live_checkpoint(model: Any) -> Checkpoint:
+    """A view of a PaddleNLP model, whose parameters are copied one at a time as they are read."""
+    if not is_paddlenlp_object(model, "PretrainedModel"):
+        raise RequestError(
+            f"The model must be a PaddleNLP model such as OPTForCausalLM, not {type(model).__name__}. Give a name or "
+            "a folder to from_pretrained; merge a LoRA model first, and give the model that it wraps."
+        )
+    generation = getattr(model, "generation_config", None)
+    return Checkpoint(
+        Settings(model.config.to_diff_dict(), "The model's config: "),
+        ArrayTensors(model.state_dict()),
+        Settings({"eos_token_id": getattr(generation, "eos_token_id", None)}, "The model's generation_config: "),
+    )
+
+
+def is_paddlenlp_object(value: object, base_class: str) -> bool:
+    """Without importing PaddleNLP, which takes seconds and may not be installed."""
+    return any(kind.__name__ == base_class and kind.__module__.startswith("paddlenlp.") for kind in type(value).__mro__)
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A fused tensor's outputs are `groups` runs of `units` equal units. A part has the same units of each run."""
+
+    first: int = 0
+    count: int = 1
+    units: int = 1
+    groups: int = 1
+
+    def of(self, fused: Array) -> Array:
+        leading = fused.shape[:-1]
+        runs = fused.reshape(*leading, self.groups, self.units, -1)
+        return runs[..., self.first : self.first + self.count, :].reshape(*leading, -1)
+
+
+def _parts(name: str, config: Settings) -> Iterator[tuple[str, _Share]]:
+    if ".qkv_proj." in name:
+        decoder = config.section("text_config") if "text_config" in config.values else config
+        heads = decoder.size("num_attention_heads", 32)
+        groups = decoder.size("num_key_value_heads", heads)
+        queries = decoder.quotient("num_key_value_heads", heads, groups)
+        for part, first, count in (("q", 0, queries), ("k", queries, 1), ("v", queries + 1, 1)):
+            yield name.replace("qkv_proj", f"{part}_proj"), _Share(first, count, queries + 2, groups)
+    elif ".gate_up_fused_proj." in name:
+        for first, part in enumerate(("gate", "up")):
+            yield name.replace("gate_up_fused", part), _Share(first, units=2)
+
+
+class _TranslatedTensors(Tensors):
+    """Renames, splits and transposes tensors as they are read."""
+
+    def __init__(self, source: Tensors, names: dict[str, str], config: Settings) -> None:
+        self._source = source
+        self._origins: dict[str, tuple[str, _Share | None, bool]] = {}  # By stored key, which outlasts renaming.
+        self.entries = {}
+        for key, entry in source.entries.items():
+            name = key
+            for pattern, replacement in names.items():
+                name = re.sub(pattern, replacement, name)
+            parts = dict(_parts(name, config))
+            if not parts:
+                self._add(name, key, entry.stored_key, entry.shape, None)
+            for part, share in parts.items():
+                if not entry.shape or not entry.shape[-1] or entry.shape[-1] % (share.units * share.groups):
+                    raise CheckpointError(
+                        f"The fused tensor {key} has shape {list(entry.shape)}, which does not split as the config "
+                        "implies. Check that the weights and config.json are of the same model."
+                    )
+                shape = (*entry.shape[:-1], entry.shape[-1] // share.units * share.count)
+                self._add(part, key, f"{entry.stored_key} (its {part.split('.')[-2]})", shape, share)
+
+    def _add(self, name: str, key: str, label: str, shape: tuple[int, ...], share: _Share | None) -> None:
+        if name in self.entries:
+            raise CheckpointError(
+                f"The tensors {self.entries[name].stored_key} and {label} are two spellings of one. "
+                "Save the checkpoint again into an empty folder."
+            )
+        transposed = len(shape) == 2 and not key.endswith(_TABLES)
+        self._origins[label] = (key, share, transposed)
+        self.entries[name] = replace(
+            self._source.entries[key], stored_key=label, shape=shape[::-1] if transposed else shape
+        )
+
+    def read(self, key: str) -> Array:
+        origin, share, transposed = self._origins[self.entries[key].stored_key]
+        values = self._source.read(origin)
+        values = share.of(values) if share else values
+        return values.T if transposed else values

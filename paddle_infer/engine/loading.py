@@ -1,0 +1,72 @@
+"""Makes an engine's parts, from a folder or from a live PaddleNLP model."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
+from paddle_infer.checkpoint.paddlenlp import live_checkpoint
+from paddle_infer.checkpoint.source import find_folder
+from paddle_infer.config import BACKENDS, WEIGHT_FORMATS
+from paddle_infer.engine.budget import new_scheduler
+from paddle_infer.engine.scheduler import Scheduler
+from paddle_infer.machine import default_threads
+from paddle_infer.ops.selection import select_backend
+from paddle_infer.processing.image_prompts import ImageProcessor, load_image_processor
+from paddle_infer.processing.paddlenlp_objects import save_preprocessing
+from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
+from paddle_infer.runtime.dynamic import DynamicRunner
+from paddle_infer.runtime.manifest import is_export
+from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.runtime.runner import Runner
+from paddle_infer.validation import check_choice, check_flag, check_integer
+
+Parts = tuple[Runner, Tokenizer | None, ImageProcessor | None, Scheduler]
+
+_MOST_THREADS = 256
+
+
+class Loader:
+    """Checks the options before anything is read."""
+
+    def __init__(
+        self,
+        weights: str,
+        backend: str,
+        threads: int | None,
+        cache_bytes: int | None,
+        step_tokens: int,
+        prefix_caching: bool,
+        max_tiles: int | None,
+    ) -> None:
+        check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
+        check_choice("backend", backend, BACKENDS)
+        check_flag("prefix_caching", prefix_caching)
+        self._weights, self._backend, self._prefix_caching = weights, backend, prefix_caching
+        self._step_tokens = check_integer("step_tokens", step_tokens, 1)
+        self._threads = check_integer("threads", default_threads() if threads is None else threads, 1, _MOST_THREADS)
+        self._cache_bytes = None if cache_bytes is None else check_integer("cache_bytes", cache_bytes, 1)
+        self._max_tiles = None if max_tiles is None else check_integer("max_tiles", max_tiles, 1)
+
+    def from_source(self, source: str | os.PathLike[str]) -> Parts:
+        folder = find_folder(source)
+        if is_export(folder):
+            return self._parts(PredictorRunner(folder, self._threads, self._weights, self._backend), folder)
+        return self._parts(self._dynamic_runner(read_checkpoint(folder)), folder)
+
+    def from_model(self, model: object, tokenizer: object) -> Parts:
+        checkpoint = live_checkpoint(model)
+        with tempfile.TemporaryDirectory(prefix="paddle_infer.") as folder:
+            if tokenizer is not None:
+                save_preprocessing(tokenizer, Path(folder))
+            return self._parts(self._dynamic_runner(checkpoint), Path(folder))
+
+    def _dynamic_runner(self, checkpoint: Checkpoint) -> DynamicRunner:
+        weight_format = next((name for name in WEIGHT_FORMATS if name == self._weights), None)
+        return DynamicRunner(checkpoint, select_backend(self._backend), weight_format, self._threads)
+
+    def _parts(self, runner: Runner, folder: Path) -> Parts:
+        tokenizer = load_tokenizer(folder)
+        image_processor = load_image_processor(folder, runner.card, tokenizer, self._max_tiles)
+        scheduler = new_scheduler(runner, self._cache_bytes, self._step_tokens, self._prefix_caching)
+        return runner, tokenizer, image_processor, scheduler
