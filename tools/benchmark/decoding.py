@@ -11,13 +11,14 @@ from typing import Annotated
 import typer
 
 from paddle_infer import Engine, Prompt, Result, SamplingParams
+from paddle_infer.verification.passage import built_in_prose
 
 from .models import MODELS
 from .workloads import WORKLOADS, Workload
 
 WEIGHTS = ("bfloat16", "int8")
 QUESTION = Workload("question", (16,), 1)
-PASSAGE = "\n\n".join(Path(__file__).with_name("prose.txt").read_text().split("\n\n")[:2])
+PASSAGE = "\n\n".join(built_in_prose().split("\n\n")[:2])
 COPYING_TASK = f"Repeat the following text exactly, word for word.\n\n{PASSAGE}"
 OPEN_TASK = "Give me some advice for my first job interview."
 

@@ -1,0 +1,57 @@
+"""Accounts for a checkpoint's tensors by watching which of them a real load reads."""
+
+import re
+from collections import defaultdict
+
+from paddle_infer.batch import Array
+from paddle_infer.checkpoint.tensors import Tensors
+from paddle_infer.errors import CheckpointError
+from paddle_infer.verification.findings import Finding, some_of
+
+CHECK = "tensors"
+
+_HEAD = r"(.*\.)?lm_head\..*"
+# The loader refuses any tensor that it neither reads nor knows to be spare; this only says why those are spare.
+_REASONS = {
+    _HEAD: "tied copy of the embedding",
+    r".*\.inv_freq": "rotary buffer, computed from the config",
+    r".*\.attn\.(masked_)?bias": "causal mask, which is never built",
+    r".*\.position_ids": "position buffer, computed at each step",
+    r".*decoder\.version": "version number",
+    r".*vision_model\.(head|post_layernorm)\..*": "part of the image tower that the features do not pass",
+    r".*": "known to hold no weights of this model",
+}
+
+
+class TensorAccount:
+    def __init__(self, tensors: Tensors) -> None:
+        """Call this before the load."""
+        self._shapes = {entry.stored_key: entry.shape for entry in tensors.entries.values()}
+        self._read: set[str] = set()
+        read = tensors.read
+
+        def read_and_note(key: str) -> Array:
+            self._read.add(tensors.entries[key].stored_key)
+            return read(key)
+
+        tensors.read = read_and_note  # type: ignore[method-assign]
+
+    def finding(self, tied: bool) -> Finding:
+        skipped = defaultdict(list)
+        for key in self._shapes:
+            if key not in self._read or (tied and self._is_second_vocabulary(key)):
+                skipped[next(why for pattern, why in _REASONS.items() if re.fullmatch(pattern, key))].append(key)
+        total, unused = len(self._shapes), sum(map(len, skipped.values()))
+        summary = f"{total} stored: {total - unused} used, {unused} skipped; none missing, unexpected or misshapen"
+        return Finding(CHECK, "ok", summary, [f"{len(keys)} x {why}: {some_of(keys)}" for why, keys in skipped.items()])
+
+    def _is_second_vocabulary(self, key: str) -> bool:
+        """The loader reads a tied head that is stored beside its embedding, but only to see that they are equal."""
+        shape = sorted(self._shapes[key])
+        others = (sorted(self._shapes[other]) for other in self._read if not re.fullmatch(_HEAD, other))
+        return bool(re.fullmatch(_HEAD, key)) and len(shape) == 2 and shape in others
+
+
+def is_about_tensors(error: CheckpointError) -> bool:
+    """As against a config that is not supported, with which nothing can be checked."""
+    return str(error).startswith(("The checkpoint does not fit", "The tensor"))

@@ -1,0 +1,107 @@
+"""Checks an export: against the model that it was made from, or else against itself."""
+
+import gc
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+
+from paddle_infer.config import ModelCard
+from paddle_infer.errors import CheckpointError, ExportError
+from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
+from paddle_infer.runtime.dynamic import DynamicRunner
+from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM, write_manifest
+from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.runtime.program import save_image_encoder, save_program
+from paddle_infer.verification.findings import Finding, some_of
+from paddle_infer.verification.fingerprints import Fingerprint, changed_parts
+from paddle_infer.verification.passage import built_in_prose
+from paddle_infer.verification.probe import Observation, Probe
+from paddle_infer.verification.tolerance import SAME_ARITHMETIC, difference, logit_difference
+
+CHECK = "export"
+
+
+@dataclass(frozen=True)
+class Original:
+    """What is kept of a loaded model once it has made room for its export."""
+
+    card: ModelCard
+    observation: Observation
+    fingerprints: list[Fingerprint]
+    tokenizer: Tokenizer | None  # None if the export need not have it.
+
+
+def write_trial_export(runner: DynamicRunner, folder: Path) -> None:
+    """Not `export_model`, whose own check holds two models in memory and does not say where they differ."""
+    try:
+        save_program(runner.model, runner.card, folder / PROGRAM_STEM)
+        if runner.card.vision:
+            save_image_encoder(runner.image_encoder, runner.card.vision, folder / VISION_STEM)
+        write_manifest(folder, runner.card)
+    except OSError as error:
+        raise ExportError(
+            f"Cannot write a trial export in {folder}: {error.strerror}. Make room, set TMPDIR, or give --skip export."
+        ) from None
+
+
+def compare_export(folder: Path, name: str, original: Original, probe: Probe, threads: int) -> Finding:
+    try:
+        runner = PredictorRunner(folder, threads)
+        unlike = _unlike_settings(runner.card, original.card)
+        if unlike:
+            return Finding(CHECK, "FAILED", f"{name} is not of this checkpoint", unlike)
+        observed = probe.observe(runner)
+        del runner
+        gc.collect()
+        changed = changed_parts(original.fingerprints, folder, original.card.vision is not None)
+        same_tokens = _tokenizes_alike(folder, original.tokenizer)
+    except CheckpointError as error:
+        return Finding(CHECK, "FAILED", str(error))
+    differences = observed.differences(original.observation)
+    details = [f"{what} differ by {found:.2g} (limit {SAME_ARITHMETIC:.2g})" for what, found in differences.items()]
+    details.append(f"weights differ in {some_of(changed)}" if changed else "all weights are equal, bit for bit")
+    details += [] if same_tokens else ["its tokenizer is missing, or splits the built-in prose differently"]
+    if changed:
+        place = changed[0]
+    elif max(differences.values()) > SAME_ARITHMETIC:
+        place = _first_difference(observed, original.observation)
+    elif not same_tokens:
+        place = "the tokenizer"
+    else:
+        return Finding(CHECK, "ok", f"{name} agrees with the loaded model", details)
+    return Finding(CHECK, "FAILED", f"{name} and the loaded model first differ in {place}", details)
+
+
+def check_alone(runner: PredictorRunner, probe: Probe) -> Finding:
+    observed = probe.observe(runner)
+    if not all(np.isfinite(each).all() for each in (observed.logits, observed.image_features) if each is not None):
+        return Finding(CHECK, "FAILED", "its outputs are not finite. Export the checkpoint again")
+    found = logit_difference(observed.logits, probe.logits_one_by_one(runner))
+    details = [f"logits differ by {found:.2g} (limit {SAME_ARITHMETIC:.2g})"]
+    if found > SAME_ARITHMETIC:
+        return Finding(CHECK, "FAILED", "batching and decoding change its logits", details)
+    return Finding(CHECK, "ok", "its files are whole, and batching and decoding leave its logits as they are", details)
+
+
+def _unlike_settings(exported: ModelCard, loaded: ModelCard) -> list[str]:
+    names = [each.name for each in fields(ModelCard) if not each.name.endswith("_bytes")]
+    pairs = {name: (getattr(exported, name), getattr(loaded, name)) for name in names}
+    return [f"its {name} is {found}, not {wanted}" for name, (found, wanted) in pairs.items() if found != wanted]
+
+
+def _tokenizes_alike(folder: Path, original: Tokenizer | None) -> bool:
+    if original is None:
+        return True
+    exported = load_tokenizer(folder)
+    return exported is not None and exported.encode(built_in_prose()) == original.encode(built_in_prose())
+
+
+def _first_difference(observed: Observation, expected: Observation) -> str:
+    """A program shows no hidden states, but its cache shows what each layer made of its input."""
+    if observed.differences(expected).get("image features", 0) > SAME_ARITHMETIC:
+        return "the image encoder"
+    for layer, (found, wanted) in enumerate(zip(observed.cache, expected.cache, strict=True)):
+        if difference(found.reshape(1, -1), wanted.reshape(1, -1)) > SAME_ARITHMETIC:
+            return f"{f'layer {layer - 1}' if layer else 'the embedding'}, or the keys and values of layer {layer}"
+    return f"layer {len(expected.cache) - 1}, or the final norm and head"

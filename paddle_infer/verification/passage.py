@@ -1,0 +1,83 @@
+"""The tokens that a model is checked and measured on."""
+
+import codecs
+import io
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.processing.tokenizer import Tokenizer
+
+_LONGEST_WINDOW = 1024
+_CHARACTERS_PER_TOKEN = 64  # Far above any tokenizer's mean: it only bounds how much of a large file is read.
+
+
+def built_in_prose() -> str:
+    """Model-written for this project, and so in no model's training data."""
+    return files("paddle_infer.verification").joinpath("prose.txt").read_text("utf-8")
+
+
+@dataclass(frozen=True)
+class Passage:
+    token_ids: list[int]
+    description: str
+    is_text: bool = True
+    bos: int | None = None
+
+    def windows(self, context_length: int) -> list[list[int]]:
+        """Each is read on its own, after BOS if there is one. Every token but the first is predicted once."""
+        size, ids = max(2, min(context_length, _LONGEST_WINDOW)), self.token_ids
+        return [
+            [ids[start] if self.bos is None else self.bos, *ids[start + 1 : start + size]]
+            for start in range(0, len(ids) - 1, size - 1)
+        ]
+
+
+@dataclass(frozen=True)
+class Text:
+    name: str
+    content: str
+    is_whole: bool = True
+
+    def tokenize(self, tokenizer: Tokenizer, most_tokens: int) -> Passage:
+        ids = tokenizer.encode(self.content)
+        if len(ids) < 2:
+            raise RequestError(f"{self.name} has fewer than 2 tokens, so there is nothing to predict. Give more text.")
+        description = f"the {len(ids):,} tokens of {self.name}"
+        if len(ids) > most_tokens or not self.is_whole:
+            description = f"the first {min(len(ids), most_tokens):,} tokens of {self.name} (--tokens sets how many)"
+        bos = ids[0] if tokenizer.encode("")[:1] == ids[:1] else None
+        return Passage(ids[:most_tokens], description, bos=bos)
+
+
+def read_text(path: Path | None, most_tokens: int) -> Text:
+    if path is None:
+        return Text("the built-in prose", built_in_prose())
+    try:
+        with path.open("rb") as file:
+            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            reader = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig")
+            text = Text(str(path), reader.read(most_tokens * _CHARACTERS_PER_TOKEN), is_whole=not reader.read(1))
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}. Check the --text path.") from None
+    except UnicodeError:
+        raise RequestError(f"{path} is neither UTF-8 nor UTF-16. Save it again as UTF-8 text.") from None
+    if not text.content.strip() or "\0" in text.content:
+        raise RequestError(f"{path} is empty or is not text. Give a file of prose in UTF-8.")
+    return text
+
+
+def fit_to_vocabulary(passage: Passage | None, vocab_size: int, most_tokens: int) -> Passage:
+    """Random ids stand in where there is no tokenizer."""
+    if passage is None:
+        ids = np.random.default_rng(0).integers(vocab_size, size=most_tokens).tolist()
+        return Passage(ids, f"{most_tokens:,} random token ids", is_text=False)
+    if max(passage.token_ids) >= vocab_size:
+        raise CheckpointError(
+            f"The tokenizer gives the id {max(passage.token_ids)}, but the model has only {vocab_size} tokens. "
+            "Use the tokenizer that belongs to the model."
+        )
+    return passage

@@ -1,0 +1,164 @@
+"""Runs the checks in an order that needs only one model in memory at a time."""
+
+import gc
+import tempfile
+from collections.abc import Callable, Collection, Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
+from paddle_infer.checkpoint.source import find_folder
+from paddle_infer.config import WEIGHT_FORMATS, ModelCard, WeightFormat
+from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.selection import select_backend
+from paddle_infer.processing.tokenizer import load_tokenizer
+from paddle_infer.runtime.dynamic import DynamicRunner
+from paddle_infer.runtime.manifest import MANIFEST_FILE, is_export, read_manifest
+from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.verification import account, backends, exports, quality
+from paddle_infer.verification.findings import Finding
+from paddle_infer.verification.fingerprints import model_fingerprints
+from paddle_infer.verification.passage import fit_to_vocabulary, read_text
+from paddle_infer.verification.probe import Probe
+from paddle_infer.verification.trace import record
+
+_QUANTISED: tuple[WeightFormat, ...] = ("int8", "int4")
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    weights: str
+    backend: str
+    threads: int
+    export: Path | None
+    text: Path | None
+    tokens: int
+    skip: Collection[str]
+
+
+class Verification:
+    def __init__(self, options: Options, announce: Callable[[str], None]) -> None:
+        """Refuses what it can before a model is loaded. `announce` is told of each slow piece of work."""
+        self._options, self._announce = options, announce
+        text = read_text(options.text, options.tokens)
+        if options.export and not is_export(options.export):
+            raise RequestError(f"{options.export} has no {MANIFEST_FILE}. Give --export a folder that `export` wrote.")
+        self._folder = find_folder(options.model)
+        if options.export and is_export(self._folder):
+            raise RequestError("With --export, --model must be the checkpoint that it was made from, not an export.")
+        self._tokenizer = load_tokenizer(self._folder)
+        if options.text and self._tokenizer is None:
+            raise RequestError(f"{self._folder} has no tokenizer, so it cannot read --text. Add the tokenizer's files.")
+        self._text = text.tokenize(self._tokenizer, options.tokens) if self._tokenizer else None
+
+        weights, backend = options.weights, options.backend
+        if options.export:
+            card = read_manifest(options.export).card
+            for option, asked, fixed in (("weights", weights, card.weights), ("backend", backend, card.backend)):
+                if asked not in ("auto", fixed):
+                    raise RequestError(f"{options.export} was exported with {option} '{fixed}'. Leave out --{option}.")
+            weights, backend = card.weights, card.backend
+        self._weights = next((name for name in WEIGHT_FORMATS if name == weights), None)
+        self._backend_name = backend
+
+    def findings(self) -> Iterator[Finding]:
+        return self._of_export() if is_export(self._folder) else self._of_checkpoint()
+
+    def _of_export(self) -> Iterator[Finding]:
+        options = self._options
+        card = read_manifest(self._folder).card
+        self._prepare(card)
+        self._announce("Loading the export")
+        try:
+            runner = PredictorRunner(self._folder, options.threads, options.weights, options.backend)
+        except CheckpointError as error:
+            yield Finding(exports.CHECK, "FAILED", str(error))
+            return
+        remedy = f"give it as --model, with --export {options.model}"
+        yield Finding(account.CHECK, "skipped", f"only the checkpoint has them: {remedy}")
+        yield Finding(backends.CHECK, "skipped", "an export runs on one backend, and is compared only with itself")
+        yield self._skipped(exports.CHECK) or exports.check_alone(runner, self._probe)
+        yield self._skipped(quality.CHECK) or quality.measure_alone(runner, self._passage)
+
+    def _of_checkpoint(self) -> Iterator[Finding]:
+        backend = select_backend(self._backend_name)
+        with tempfile.TemporaryDirectory(prefix="paddle-infer-verify-") as scratch:
+            loads, original = yield from self._check_loaded(backend, Path(scratch))
+            if not loads:
+                for check in (backends.CHECK, exports.CHECK, quality.CHECK):
+                    yield Finding(check, "skipped", "the checkpoint does not load")
+                return
+            gc.collect()
+            if original:
+                self._announce("Running the export")
+                given = self._options.export
+                folder, name = given or Path(scratch), str(given or "a new export")
+                yield exports.compare_export(folder, name, original, self._probe, self._options.threads)
+            elif skipped := self._skipped(exports.CHECK):
+                yield skipped
+        formats = (self._weights,) if self._weights else _QUANTISED
+        yield self._skipped(quality.CHECK) or quality.measure_formats(
+            lambda name: self._load(backend, name), formats, self._passage, self._card.vision is not None
+        )
+
+    def _check_loaded(
+        self, backend: Backend, scratch: Path
+    ) -> Generator[Finding, None, tuple[bool, exports.Original | None]]:
+        """Returns whether the checkpoint loads, and what its export is to be compared with."""
+        no_comparison = self._skipped(backends.CHECK) or self._no_native_ops(backend)
+        checkpoint = read_checkpoint(self._folder)
+        tensors = account.TensorAccount(checkpoint.tensors)
+        try:
+            runner = self._load(backend if no_comparison else select_backend("portable"), self._weights, checkpoint)
+        except CheckpointError as error:
+            if not account.is_about_tensors(error):
+                raise
+            yield Finding(account.CHECK, "FAILED", str(error))
+            return False, None
+        del checkpoint
+        self._prepare(runner.card)
+        yield tensors.finding(tied=runner.model.embedding is None)
+
+        observed = None
+        if no_comparison:
+            yield no_comparison
+        else:
+            self._announce(f"Running {self._probe.description}")
+            trace = record(runner, self._probe)
+            del runner
+            runner = self._load(backend, self._weights)
+            observed = self._probe.observe(runner)
+            yield backends.compare_backends(runner, observed, trace)
+
+        if self._skipped(exports.CHECK):
+            return True, None
+        tokenizer = self._tokenizer if self._options.export else None
+        observed = observed or self._probe.observe(runner)
+        original = exports.Original(runner.card, observed, model_fingerprints(runner), tokenizer)
+        if not self._options.export:
+            self._announce("Exporting to a temporary folder")
+            exports.write_trial_export(runner, scratch)
+        return True, original
+
+    def _prepare(self, card: ModelCard) -> None:
+        self._card = card
+        self._passage = fit_to_vocabulary(self._text, card.vocab_size, self._options.tokens)
+        self._probe = Probe(card, self._passage.token_ids)
+
+    def _load(
+        self, backend: Backend, weights: WeightFormat | None, checkpoint: Checkpoint | None = None
+    ) -> DynamicRunner:
+        gc.collect()  # A model's layers refer to each other, so the last one may still be there.
+        self._announce(f"Loading {weights or 'the stored'} weights on the backend {backend.name}")
+        return DynamicRunner(checkpoint or read_checkpoint(self._folder), backend, weights, self._options.threads)
+
+    def _skipped(self, check: str) -> Finding | None:
+        return Finding(check, "skipped", "as --skip asks") if check in self._options.skip else None
+
+    def _no_native_ops(self, backend: Backend) -> Finding | None:
+        if backend.name != "portable":
+            return None
+        cause = "the backend is portable" if self._backend_name == "portable" else "the native ops are not installed"
+        return Finding(backends.CHECK, "skipped", f"{cause}, so native and portable logits were not compared")

@@ -1,0 +1,79 @@
+"""One fixed piece of work, which every form of a model is given."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from paddle_infer.batch import BLOCK_TOKENS, Array, Run
+from paddle_infer.config import ModelCard
+from paddle_infer.runtime.runner import Runner
+from paddle_infer.verification.tolerance import difference, logit_difference
+
+# One prompt spans two blocks, one is a lone token, and one crosses into a new block as it decodes.
+_PROMPTS = ((BLOCK_TOKENS + 5, (4, 1)), (1, (3,)), (BLOCK_TOKENS - 1, (0, 2)))
+_BLOCKS = 5
+_DECODE_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Observation:
+    logits: Array
+    cache: Array
+    image_features: Array | None
+
+    def differences(self, expected: "Observation") -> dict[str, float]:
+        found = {"logits": logit_difference(self.logits, expected.logits)}
+        if self.image_features is not None and expected.image_features is not None:
+            found["image features"] = difference(self.image_features, expected.image_features)
+        return found
+
+
+class Probe:
+    """A ragged prefill and some decode steps, whose tokens are given so that two runs cannot drift apart."""
+
+    def __init__(self, card: ModelCard, token_ids: Sequence[int]) -> None:
+        self._decode_steps = min(_DECODE_STEPS, card.context_length - 1)
+        tokens, random = itertools.cycle(token_ids), np.random.default_rng(0)
+        self._sequences = []
+        for length, blocks in _PROMPTS:
+            ids = list(itertools.islice(tokens, min(length + self._decode_steps, card.context_length)))
+            self._sequences.append(Run(ids, 0, blocks, len(ids)))
+        self._pixels = None
+        if vision := card.vision:
+            self._pixels = random.uniform(-1, 1, (3, vision.image_size, vision.image_size)).astype(np.float32)
+            # Not the encoder's own features, so that a fault in it is not blamed on the decoder as well.
+            features = random.normal(size=(4, vision.feature_width)).astype(np.float32)
+            last = self._sequences.pop()
+            if vision.cross_attention:
+                self._sequences.append(last._replace(memory=[features], image_starts=[1]))
+            else:
+                prefix = min(len(features), len(last.token_ids) - self._decode_steps)
+                ids = [*range(-1, -1 - prefix, -1), *last.token_ids[prefix:]]
+                self._sequences.append(last._replace(token_ids=ids, embeds=features, prefix_length=prefix))
+
+    @property
+    def description(self) -> str:
+        lengths = [str(len(run.token_ids) - self._decode_steps) for run in self._sequences]
+        image = "" if self._pixels is None else ", and an image tile of noise"
+        return f"prompts of {', '.join(lengths)} tokens in one batch, {self._decode_steps} decode steps{image}"
+
+    def observe(self, runner: Runner) -> Observation:
+        features = None if self._pixels is None else runner.encode_tile(self._pixels)[0]
+        cache = runner.new_cache(_BLOCKS)
+        rows: list[list[Array]] = [[] for _ in self._sequences]
+        for left in range(self._decode_steps, -1, -1):
+            runs = []
+            for run in self._sequences:
+                end = len(run.token_ids) - left
+                start = 0 if left == self._decode_steps else end - 1
+                runs.append(run._replace(token_ids=run.token_ids[start:end], past_length=start, wanted=end - start))
+            parts = np.split(runner.run(runs, cache).copy(), np.cumsum([run.wanted for run in runs[:-1]]))
+            for own, part in zip(rows, parts, strict=True):
+                own.append(part)
+        return Observation(np.concatenate([part for own in rows for part in own]), cache.tensor.numpy(), features)
+
+    def logits_one_by_one(self, runner: Runner) -> Array:
+        """The same rows, from each sequence alone and in one step."""
+        return np.concatenate([runner.run([run], runner.new_cache(_BLOCKS)).copy() for run in self._sequences])

@@ -1,0 +1,95 @@
+"""What a weight format costs against float32, with one model and one step's logits in memory at a time."""
+
+import gc
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO
+
+import numpy as np
+
+from paddle_infer.batch import Array, Run, blocks_for
+from paddle_infer.config import WeightFormat
+from paddle_infer.errors import CheckpointError, NumericalError, RequestError
+from paddle_infer.generation.logprobs import check_finite
+from paddle_infer.progress import progress_bar
+from paddle_infer.runtime.runner import Runner
+from paddle_infer.verification.divergence import Tally
+from paddle_infer.verification.findings import Finding, Status
+from paddle_infer.verification.passage import Passage
+
+CHECK = "quality"
+
+_STEP_TOKENS = 128
+_NO_TOKENIZER = "there is no tokenizer: on random ids, perplexity means nothing and KL is only a rough guide"
+
+
+def _predictions(runner: Runner, passage: Passage) -> Iterator[tuple[Array, list[int]]]:
+    """Each step's logits, and the tokens that they predict."""
+    with progress_bar("Reading", len(passage.token_ids) - 1) as advance:
+        for window in passage.windows(runner.card.context_length):
+            blocks = range(blocks_for(len(window)))
+            cache = runner.new_cache(len(blocks))
+            for start in range(0, len(window) - 1, _STEP_TOKENS):
+                following = window[start + 1 : start + 1 + _STEP_TOKENS]
+                logits = runner.run([Run(window[start : start + len(following)], start, blocks, len(following))], cache)
+                check_finite(logits)
+                yield logits, following
+                advance(len(following))
+
+
+def _measure(runner: Runner, passage: Passage, reference: IO[bytes]) -> tuple[Tally, int]:
+    """The float32 model writes its logits to `reference`, and the others read them back."""
+    tally = Tally()
+    reference.seek(0)
+    for logits, following in _predictions(runner, passage):
+        if runner.card.weights == "float32":
+            reference.write(np.ascontiguousarray(logits).data)
+            tally.add(logits, logits, following)
+        else:
+            tally.add(logits, np.frombuffer(reference.read(logits.nbytes), np.float32).reshape(logits.shape), following)
+    return tally, runner.card.weight_bytes
+
+
+def measure_formats(
+    load: Callable[[WeightFormat], Runner], formats: Sequence[WeightFormat], passage: Passage, has_vision: bool
+) -> Finding:
+    rows = [f"{'weights':<9}{'MB':>8}{'mean KL':>11}" + f"{'perplexity':>12}" * passage.is_text]
+    status: Status = "measured"
+    in_order: list[WeightFormat] = ["float32", *(each for each in formats if each != "float32")]
+    try:
+        with tempfile.TemporaryFile() as reference:
+            for name in in_order:
+                gc.collect()
+                try:
+                    tally, size = _measure(load(name), passage, reference)
+                except (CheckpointError, NumericalError) as error:
+                    rows.append(f"{name:<9}{error}")
+                    status = "FAILED"
+                    if name == "float32":
+                        break
+                    continue
+                if name == "float32":
+                    baseline, divergence, change = tally.perplexity, "", ""
+                else:
+                    divergence, change = f"{tally.mean_kl:.3g}", f" ({tally.perplexity / baseline - 1:+.1%})"
+                perplexity = f"{tally.perplexity:>12.2f}{change}" if passage.is_text else ""
+                rows.append(f"{name:<9}{size / 1e6:>8.1f}{divergence:>11}{perplexity}".rstrip())
+    except OSError as error:
+        raise RequestError(
+            f"Cannot keep the float32 logits in a temporary file: {error.strerror}. Lower --tokens, or set TMPDIR."
+        ) from None
+    rows += [_NO_TOKENIZER] * (not passage.is_text) + ["on text alone: the image encoder takes no part"] * has_vision
+    return Finding(CHECK, status, f"against float32, on {passage.description}", rows)
+
+
+def measure_alone(runner: Runner, passage: Passage) -> Finding:
+    if not passage.is_text:
+        return Finding(CHECK, "skipped", "KL needs the checkpoint, and perplexity needs a tokenizer")
+    tally = Tally()
+    try:
+        for logits, following in _predictions(runner, passage):
+            tally.add(logits, logits, following)
+    except NumericalError as error:
+        return Finding(CHECK, "FAILED", str(error))
+    summary = f"perplexity {tally.perplexity:.2f} with {runner.card.weights} weights, on {passage.description}"
+    return Finding(CHECK, "measured", summary, ["KL from float32 needs the checkpoint"])

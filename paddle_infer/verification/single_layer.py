@@ -1,0 +1,63 @@
+"""Runs one layer of a fused stack alone, on the very weights that the stack holds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from paddle import Tensor
+
+from paddle_infer.batch import Array, Step
+from paddle_infer.layers.cache import KVCache
+from paddle_infer.layers.transformer import FusedMultiTransformer
+from paddle_infer.ops.backend import Weights
+from paddle_infer.ops.cpu import PackedWeights
+from paddle_infer.ops.host import as_array, as_tensor
+from paddle_infer.ops.portable.weights import PlainWeights
+
+_FROM_THE_SPEC = ("attention_scales", "windows", "rotary_frequencies")
+
+
+class _PlainLayer(PlainWeights):
+    def __init__(self, stack: FusedMultiTransformer, whole: PlainWeights, layer: int) -> None:
+        super().__init__(whole.weight_format, 1, stack.backend.place)
+        self._whole, self._layer = whole, layer
+
+    def vector(self, name: str, layer: int = 0) -> Tensor | None:
+        return super().vector(name) if name in _FROM_THE_SPEC else self._whole.vector(name, self._layer)
+
+    def matrix(self, name: str, layer: int = 0, rows: Tensor | None = None) -> Tensor:
+        return self._whole.matrix(name, self._layer, rows)
+
+
+def _weights_of(stack: FusedMultiTransformer, layer: int) -> Weights:
+    whole = stack.weights
+    if isinstance(whole, PlainWeights):
+        return _PlainLayer(stack, whole, layer)
+    own = stack.backend.new_weights(whole.weight_format)
+    assert isinstance(whole, PackedWeights) and isinstance(own, PackedWeights)
+    for name, tensor in whole.tensors.items():
+        if name not in _FROM_THE_SPEC:
+            own.add_tensor(name, as_array(tensor)[layer : layer + 1])
+    return own
+
+
+def run_layer(
+    stack: FusedMultiTransformer, layer: int, inputs: Sequence[Array], steps: Sequence[Step[Array]]
+) -> list[Array]:
+    """Every row's output for each step. The steps share a new cache."""
+    spec, backend, place = stack.spec, stack.backend, stack.backend.place
+    alone = replace(
+        spec,
+        layers=1,
+        first_cache_layer=0,
+        attention_scales=(spec.attention_scale(layer),),
+        windows=(spec.window(layer),),
+    )
+    run = backend.transformer(alone, _weights_of(stack, layer))
+    cache = KVCache(replace(stack.cache_spec(), layers=1), 1 + max(int(s.block_tables.max()) for s in steps), place)
+    outputs = []
+    for hidden, step in zip(inputs, steps, strict=True):
+        every_row = step._replace(wanted_rows=np.arange(len(hidden), dtype=np.int32))
+        tensors = Step(*[None if field is None else as_tensor(field, place) for field in every_row])
+        outputs.append(run(as_tensor(hidden, place), tensors, cache.tensor).numpy())
+    return outputs
