@@ -1,22 +1,20 @@
 """`paddle-infer generate`."""
 
-import itertools
-import os
-import sys
-from collections.abc import Iterable
-from contextlib import nullcontext
+import functools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from paddle_infer.cli.options import EngineFlags, SamplingFlags, with_flag_groups
-from paddle_infer.cli.outcomes import exit_if_any_failed, needs_json, outcomes, under_label
-from paddle_infer.cli.prompt_files import Row, read_rows
-from paddle_infer.cli.result_files import json_line, open_output, partial_path, result_row
+from paddle_infer.cli.outcomes import needs_json, outcomes, under_label
+from paddle_infer.cli.prompt_jobs import RunRows, Written, plan_job, prompt_file, run_job
+from paddle_infer.cli.prompts.row import Row
+from paddle_infer.cli.result_files import json_line, result_row
+from paddle_infer.cli.run_settings import run_settings
 from paddle_infer.errors import RequestError
-from paddle_infer.generation.results import Result
-from paddle_infer.progress import progress_bar
+from paddle_infer.generation.params import SamplingParams
 
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine
@@ -29,69 +27,59 @@ def generate(
     sampling_flags: SamplingFlags,
     prompts: Annotated[list[str] | None, typer.Argument(help="The texts to continue.", show_default=False)] = None,
     input_file: Annotated[
-        Path | None, typer.Option("--input", help="A prompt on each line, or .jsonl with a `prompt` field.")
+        str | None, typer.Option("--input", metavar="FILE", help="Text, JSON Lines, JSON, CSV or TSV. - is stdin.")
     ] = None,
-    output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file.")] = None,
+    input_format: Annotated[
+        str | None, typer.Option(help="text, jsonl, json, csv or tsv. By default, the file's name tells.")
+    ] = None,
+    input_encoding: Annotated[str | None, typer.Option(help="If it is not Unicode, such as cp1252.")] = None,
+    prompt_column: Annotated[str | None, typer.Option(help="The column or field to read, if not `prompt`.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file. A killed run resumes.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put each prompt into the model's chat template.")] = False,
 ) -> None:
     """Continue prompts, as one batch."""
     params = sampling_flags.params()
-    rows, total = _gather_rows(prompts or [], input_file, output)
-    as_json = output is not None or needs_json(params)
-    done = failed = 0
-    with open_output(output) if output else nullcontext(sys.stdout) as file:
+    file = prompt_file(input_file, input_format, prompt_column, input_encoding)
+    if not prompts and not file:
+        raise RequestError('There is no prompt. Give one, as in `paddle-infer generate "Once upon"`, or --input.')
+    job = plan_job([Row({"prompt": prompt}, prompt) for prompt in prompts or []], file, output)
+
+    def start() -> RunRows:
         engine = engine_flags.load()
         if chat:
             engine.chat_prompt([{"role": "user", "content": "?"}])  # A model without a template fails once.
-        prompted = ((row, _prompt(engine, row, chat)) for row in rows)
-        with progress_bar("Generating", total) as advance:
-            for number, (row, outcome) in enumerate(outcomes(engine, prompted, params), 1):
-                if isinstance(outcome, str):
-                    failed += 1
-                    print(f"error: {f'Prompt {number}: ' if total != 1 else ''}{outcome}", file=sys.stderr)
-                else:
-                    done += 1
-                stream = file if output else sys.stdout  # The progress bar may have wrapped stdout.
-                if as_json:
-                    print(json_line(result_row(row.fields, outcome)), file=stream, flush=True)
-                elif isinstance(outcome, Result):
-                    print(_as_text(row, outcome, labelled=total != 1 or params.n > 1), file=stream, flush=True)
-                advance(1)
-    exit_if_any_failed(failed, failed + done)
+        return functools.partial(generate_rows, engine, params, chat)
+
+    def show(row: Row, written: Written) -> None:
+        if output is None and needs_json(params):
+            print(json_line(written), flush=True)
+        elif output is None and "error" not in written:
+            print(_as_text(row, written, labelled=job.total != 1 or params.n > 1), flush=True)
+
+    run_job(job, lambda: run_settings(engine_flags, params, chat=chat or None), start, show)
 
 
-def _gather_rows(prompts: list[str], input_file: Path | None, output: Path | None) -> tuple[Iterable[Row], int | None]:
-    """The rows, and their number unless they come from a pipe."""
-    given = [Row({"prompt": prompt}) for prompt in prompts]
-    if input_file is None:
-        if not given:
-            raise RequestError('There is no prompt. Give one, as in `paddle-infer generate "Once upon"`, or --input.')
-        return given, len(given)
-    rows = itertools.chain(given, read_rows(input_file))
-    if os.path.exists(input_file) and not input_file.is_file() and not input_file.is_dir():
-        return rows, None
-    count = sum(1 for _ in read_rows(input_file))
-    if count == 0:
-        raise RequestError(f"{input_file} has no prompts. Put one on each line.")
-    if output and any(os.path.exists(path) and path.samefile(input_file) for path in (output, partial_path(output))):
-        raise RequestError(f"--output would overwrite the input {input_file}. Name another file.")
-    return rows, len(given) + count
+def generate_rows(
+    engine: "Engine", params: SamplingParams, chat: bool, rows: Iterable[Row]
+) -> Iterator[tuple[Row, Written]]:
+    """The step between reading and writing. What goes in and what comes out is plain data."""
+    for row, outcome in outcomes(engine, ((row, _prompt(engine, row, chat)) for row in rows), params):
+        yield row, result_row(row.fields, outcome)
 
 
 def _prompt(engine: "Engine", row: Row, chat: bool) -> "PromptLike | RequestError":
     if row.error:
         return RequestError(row.error)
-    prompt = row.fields["prompt"]
     try:
-        return engine.chat_prompt([{"role": "user", "content": prompt}]) if chat and prompt else prompt
+        return engine.chat_prompt([{"role": "user", "content": row.prompt}]) if chat and row.prompt else row.prompt
     except RequestError as refusal:
         return refusal
 
 
-def _as_text(row: Row, result: Result, labelled: bool) -> str:
-    prompt = row.fields["prompt"]
+def _as_text(row: Row, written: Written, labelled: bool) -> str:
     # A model without a tokenizer takes ids and has only ids to show.
     texts = [
-        each.text or ("" if isinstance(prompt, str) else str(each.token_ids)) for each in result.candidates or [result]
+        each["text"] or ("" if isinstance(row.prompt, str) else str(each["token_ids"]))
+        for each in written.get("candidates", [written])
     ]
-    return under_label(prompt, texts) if labelled else texts[0]
+    return under_label(row.prompt, texts) if labelled else texts[0]

@@ -20,10 +20,11 @@ class ResumableOutput:
     in the rows rather than beside the file, they survive copying, filtering and joining.
     """
 
-    def __init__(self, path: Path, file: FileIO, key: str, settings: dict[str, Any]) -> None:
+    def __init__(self, path: Path, file: FileIO, key: str, settings: dict[str, Any], answer: str) -> None:
         self._path = path
         self._file = file
         self._key = key
+        self._answer = answer  # The field that holds the text of a row that did not fail.
         self._settings = json.loads(json.dumps(settings))  # As they are read back: a tuple as a list.
         self._cut_line_start: int | None = None
         self._lacks_newline = False
@@ -65,7 +66,7 @@ class ResumableOutput:
         is_ours = (
             isinstance(row, dict)
             and isinstance(row.get(self._key), str | list)
-            and isinstance(row.get("error", row.get("text")), str)
+            and isinstance(row.get("error", row.get(self._answer)), str)
             and isinstance(row.get("settings"), dict)
         )
         if not is_ours:
@@ -83,7 +84,7 @@ class ResumableOutput:
 
 
 @contextmanager
-def open_resumable(path: Path, key: str, settings: dict[str, Any]) -> Iterator[ResumableOutput]:
+def open_resumable(path: Path, key: str, settings: dict[str, Any], answer: str = "text") -> Iterator[ResumableOutput]:
     """A run that writes no row leaves the file as it was, or absent."""
     if os.path.isdir(path):
         raise RequestError(f"--output {path} is a folder. Name a file.")
@@ -93,7 +94,7 @@ def open_resumable(path: Path, key: str, settings: dict[str, Any]) -> Iterator[R
     with file:
         _lock(file, path)
         try:
-            output = ResumableOutput(path, file, key, settings)
+            output = ResumableOutput(path, file, key, settings, answer)
             yield output
             output.drop_cut_line()
         finally:

@@ -11,7 +11,8 @@ from paddle_infer.cli.options import ModelFlags
 from paddle_infer.errors import CheckpointError
 from paddle_infer.generation.params import SamplingParams
 
-_MODEL_FILES = ("config.json", "*.safetensors", "*.pdiparams")
+_WEIGHT_FILES = ("*.safetensors", "*.pdiparams")
+_PICKLED_WEIGHT_FILES = ("*.pdparams", "pytorch_model*.bin")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -28,7 +29,8 @@ def run_settings(flags: ModelFlags, params: SamplingParams, **others: object) ->
 def _fingerprint(folder: Path) -> str:
     """Tells a model from one saved over it, but not from its own copy. Reading all of it would take too long."""
     digest = hashlib.blake2b(digest_size=4)
-    for path in sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern)):
+    weights = _matching(folder, *_WEIGHT_FILES) or _matching(folder, *_PICKLED_WEIGHT_FILES)
+    for path in sorted(weights + _matching(folder, "config.json")):
         try:
             with path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
@@ -38,3 +40,7 @@ def _fingerprint(folder: Path) -> str:
         except OSError as error:
             raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the folder's files.") from None
     return digest.hexdigest()
+
+
+def _matching(folder: Path, *patterns: str) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]

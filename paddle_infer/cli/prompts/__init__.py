@@ -1,0 +1,1 @@
+"""Reads prompt files as rows, one at a time, without Paddle."""

@@ -1,0 +1,82 @@
+"""Turns a stream of bytes into text whose start can be looked at first, even if it comes from a pipe."""
+
+import codecs
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from paddle_infer.errors import RequestError
+
+_HEAD = 1 << 16
+# UTF-32's marks come first, as one of them starts with one of UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a zip archive. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or as text",
+    b"\x1f\x8b": "compressed. Unpack it, or pipe it into `--input -`",
+    b"\x28\xb5\x2f\xfd": "compressed. Unpack it, or pipe it into `--input -`",
+    b"PAR1\x15": "a Parquet file. Save it as JSON Lines or CSV",
+    b"%PDF-": "a PDF. Save its prompts as text",
+    b"{\\rtf": "rich text. Save it as plain text",
+}
+
+
+class Text:
+    """Every kind of line end is read as a newline, and a byte that cannot be decoded as a lone surrogate."""
+
+    def __init__(self, stream: BinaryIO, name: str, encoding: str | None) -> None:
+        start = stream.read(_HEAD)
+        for signature, what in _NOT_TEXT.items():
+            if start.startswith(signature):
+                raise RequestError(f"{name} is {what}.")
+        marked = next((each for mark, each in _MARKS.items() if start.startswith(mark)), None)
+        encoding = marked or encoding or _unmarked_encoding(start)
+        try:
+            self._rest = io.TextIOWrapper(io.BufferedReader(_Rejoined(start, stream)), encoding, "surrogateescape")
+        except (LookupError, ValueError):
+            raise RequestError(f"--input-encoding {encoding!r} is not known. Name one such as cp1252.") from None
+        self.head = self._rest.read(_HEAD).lstrip("\ufeff")
+
+    def lines(self) -> Iterator[str]:
+        """With their newlines, but without the marks that joined files and DOS leave between them."""
+        for line in itertools.chain(io.StringIO(self.head + self._rest.readline()), self._rest):
+            yield line.lstrip("\ufeff") if line.endswith("\n") else line.lstrip("\ufeff").removesuffix("\x1a")
+
+    def after_head(self) -> Iterator[str]:
+        """In pieces, for a file that may be one long line."""
+        return iter(lambda: self._rest.read(_HEAD), "")
+
+
+def _unmarked_encoding(start: bytes) -> str:
+    """In UTF-16, every other byte of Latin text is zero. In UTF-8 text no byte is."""
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) > max(len(start) / 8, 8 * min(even, odd), 1):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+class _Rejoined(io.RawIOBase):
+    """The bytes that were read already, and then the rest. Closing it leaves the stream open."""
+
+    def __init__(self, start: bytes, stream: BinaryIO) -> None:
+        self._start = io.BytesIO(start)
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._start.closed:
+            return 0
+        data = self._start.read(len(buffer)) or self._stream.read(len(buffer))
+        if not data:
+            self._start.close()  # A terminal would wait for another Ctrl-D.
+        buffer[: len(data)] = data
+        return len(data)

@@ -1,0 +1,48 @@
+"""One row of a prompt file, whatever its format."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+# A quote that is never closed would otherwise draw the whole file into memory.
+MOST_ROW_CHARACTERS = 1 << 25
+# The line that a table or JSON has before and after it when it is copied from a chat.
+FENCE = r"[ \t]*```\w*[ \t]*"
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_PADDING = re.compile(r"^[\s\ufeff\u200b]+|[\s\ufeff\u200b]+$")
+
+
+@dataclass(frozen=True)
+class Row:
+    fields: dict[str, Any]  # Carried through to the output.
+    prompt: Any = None  # A string or a list, unless there is an error.
+    error: str | None = None
+
+
+def unpadded(name: str) -> str:
+    return _PADDING.sub("", name)
+
+
+def named_like(column: str, names: Iterable[str]) -> list[int]:
+    """The places of the names that differ from the column's only in letter case and padding."""
+    wanted = unpadded(column).casefold()
+    return [place for place, name in enumerate(names) if len(name) < 1000 and unpadded(name).casefold() == wanted]
+
+
+def encoding_error(text: str, place: str) -> str | None:
+    if "\0" in text:
+        return f"{place} has NUL bytes. Save the file as UTF-8 text, or name its encoding with --input-encoding."
+    if undecoded := _UNDECODED.search(text):
+        return (
+            f"{place} is not Unicode text: it has the byte 0x{ord(undecoded[0]) & 0xFF:02X}. Save the file as UTF-8, "
+            "or name its encoding with --input-encoding, such as cp1252 or gb18030."
+        )
+    return None
+
+
+def quoted(names: Iterable[str]) -> str:
+    """For a message of one short line."""
+    listed = ", ".join(map(repr, names))
+    return listed if len(listed) <= 120 else f"{listed[:120]}..."

@@ -1,0 +1,111 @@
+"""A prompt file or stdin: which format it has, and its rows."""
+
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from paddle_infer.cli.prompts.decoding import Text
+from paddle_infer.cli.prompts.json_rows import json_rows, looks_like_json
+from paddle_infer.cli.prompts.row import Row, encoding_error
+from paddle_infer.cli.prompts.table_rows import find_headers, fits_header, table_rows
+from paddle_infer.errors import RequestError
+from paddle_infer.validation import check_choice
+
+FORMATS = ("text", "jsonl", "json", "csv", "tsv")
+_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+
+
+def _to_stderr(note: str) -> None:
+    print(note, file=sys.stderr)
+
+
+@dataclass(frozen=True)
+class PromptFile:
+    path: str  # "-" is stdin.
+    format: str | None = None
+    column: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.format is not None:
+            check_choice("--input-format", self.format, FORMATS)
+        if self.column is not None and not self.column.strip():
+            raise RequestError("--prompt-column is empty. Give the name of the column that holds the prompts.")
+
+    @property
+    def name(self) -> str:
+        return "stdin" if self.path == "-" else self.path
+
+    def rows(self, note: Callable[[str], None] = _to_stderr) -> Iterator[Row]:
+        """A row that is bad carries its error. What makes the whole file unreadable is raised."""
+        if self.path == "-" and sys.stdin is None:
+            raise RequestError("Cannot read stdin, as it is closed. Give --input a file.")
+        try:
+            with nullcontext(sys.stdin.buffer) if self.path == "-" else open(self.path, "rb") as stream:
+                yield from self._parse(Text(stream, self.name, self.encoding), note)
+        except OSError as error:
+            raise RequestError(f"Cannot read {self.name}: {error.strerror}. Check the path.") from None
+        except UnicodeError:
+            raise RequestError(
+                f"{self.name} is cut off, damaged, or not in the encoding that it seems to have. Save it again as "
+                "UTF-8, or name its encoding with --input-encoding."
+            ) from None
+
+    def count(self) -> int | None:
+        """Reads a file through, so that its faults show before any work is done. A pipe can be read only once."""
+        if self.path == "-" or (os.path.exists(self.path) and not os.path.isfile(self.path)):
+            return None
+        count, first_error, any_good = 0, None, False
+        for row in self.rows(note=lambda _: None):
+            count, first_error, any_good = count + 1, first_error or row.error, any_good or not row.error
+        if count and not any_good:
+            raise RequestError(f"No row of {self.name} can be used. {first_error}")
+        return count
+
+    def is_same_file(self, other: Path | IO[Any]) -> bool:
+        """Through any link or redirection. A terminal may well be both read and written, so it does not count."""
+        with suppress(OSError, ValueError, AttributeError):
+            own = os.fstat(sys.stdin.fileno()) if self.path == "-" else os.stat(self.path)
+            theirs = os.stat(other) if isinstance(other, Path) else os.fstat(other.fileno())
+            return stat.S_ISREG(own.st_mode) and os.path.samestat(own, theirs)
+        return False
+
+    def _parse(self, text: Text, note: Callable[[str], None]) -> Iterator[Row]:
+        column = self.column or "prompt"
+        kind = self.format or _SUFFIXES.get(Path(self.path).suffix.lower()) or self._tell(text.head, column, note)
+        if kind in ("json", "jsonl"):
+            return json_rows(text, self.name, column, says_lines=kind == "jsonl")
+        if kind in ("csv", "tsv"):
+            return table_rows(text, self.name, column, self.column is not None, note)
+        if self.column is not None:
+            raise RequestError("Text has no columns. Leave out --prompt-column, or give another --input-format.")
+        return _text_rows(text)
+
+    def _tell(self, head: str, column: str, note: Callable[[str], None]) -> str:
+        """For stdin, the content decides if it is clear. A file of any other name is text, unless a column is named."""
+        header = next(find_headers(head, column), None)
+        kind = "json" if looks_like_json(head) else "csv" if header or self.column else "text"
+        if kind == "text" or self.column:
+            return kind
+        if self.path != "-":
+            note(f"{self.name} is read as a prompt on each line. If it is {kind.upper()}, give --input-format {kind}.")
+            return "text"
+        if kind == "csv" and header and (header.title_lines or not fits_header(head, header)):
+            raise RequestError(
+                f"Line {header.line} of stdin could be a prompt, or the header of a table. Give --input-format text "
+                "or --input-format csv."
+            )
+        note(f"stdin is read as {'JSON' if kind == 'json' else 'a table'}. If it is not, give --input-format text.")
+        return kind
+
+
+def _text_rows(text: Text) -> Iterator[Row]:
+    for number, line in enumerate(text.lines(), 1):
+        if line.strip():
+            prompt = line.rstrip("\n")
+            yield Row({"prompt": prompt}, prompt, encoding_error(prompt, f"Line {number}"))
