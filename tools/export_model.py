@@ -1,8 +1,8 @@
-"""Exports a model for Paddle Inference: the same as `paddle-infer export`."""
+"""Exports a model for Paddle Inference: `paddle-infer export`, which here takes PaddleNLP's flags too."""
 
 import sys
 
-from paddle_infer.cli.app import main
+from paddle_infer.cli.paddlenlp.scripts import export_model
 
 if __name__ == "__main__":
-    main(["export", *sys.argv[1:]])
+    export_model(sys.argv[1:])

@@ -1,8 +1,8 @@
-"""Generates text from a checkpoint or an exported folder: the same as `paddle-infer generate`."""
+"""Generates text from a checkpoint or an export: `paddle-infer generate`, which here takes PaddleNLP's flags too."""
 
 import sys
 
-from paddle_infer.cli.app import main
+from paddle_infer.cli.paddlenlp.scripts import predictor
 
 if __name__ == "__main__":
-    main(["generate", *sys.argv[1:]])
+    predictor(sys.argv[1:])

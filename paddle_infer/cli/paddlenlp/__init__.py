@@ -1,0 +1,1 @@
+"""The scripts in tools/, when they are given the flags of PaddleNLP's scripts. See docs/paddlenlp.md."""
