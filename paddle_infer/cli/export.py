@@ -12,7 +12,13 @@ from paddle_infer.cli.startup import import_paddle_quietly
 
 
 @with_flag_groups
-def export(flags: ModelFlags, output: Annotated[Path, typer.Option(help="The folder to write.")]) -> None:
+def export(
+    flags: ModelFlags,
+    output: Annotated[Path, typer.Option(help="The folder to write.")],
+    loop: Annotated[
+        bool, typer.Option("--loop", help="Add the whole generation loop as one program, which needs no scheduler.")
+    ] = False,
+) -> None:
     """Write a folder that runs on Paddle Inference."""
     import_paddle_quietly()
     from paddle_infer.runtime.export import check_destination
@@ -22,9 +28,10 @@ def export(flags: ModelFlags, output: Annotated[Path, typer.Option(help="The fol
     # As an exception, SIGTERM lets a half-written export be removed.
     previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        engine.export(output)
+        engine.export(output, loop=loop)
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     info = engine.info
     details = f"{info.weights} weights, {info.weight_bytes / 1e6:.0f} MB, backend {info.backend}"
+    details += ", with the loop program" if loop else ""
     print(f"Exported {flags.model} to {output} ({details}).", file=sys.stderr)

@@ -68,3 +68,6 @@ class Backend(Protocol):
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
         """A token for each draw, or -1 if its row is not finite. Filters keep all tokens that tie at their edge."""
+
+    def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """`sample` for a traced program: float64 [draws, the fields of a Draw] -> int32 [draws]."""

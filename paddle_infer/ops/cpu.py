@@ -146,6 +146,9 @@ class CpuBackend:
         return lambda *inputs: _run_op("paddle_infer_cross_attention", *inputs, *bound)[0]
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
-        tokens = _run_op("paddle_infer_sample", as_tensor(logits), as_tensor(np.array(draws, np.float64)))[0]
+        tokens = self.draw(as_tensor(logits), as_tensor(np.array(draws, np.float64)))
         drawn: list[int] = tokens.numpy().tolist()
         return drawn
+
+    def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
+        return _run_op("paddle_infer_sample", logits, draws)[0]

@@ -7,9 +7,12 @@ from pathlib import Path
 import paddle
 
 from paddle_infer.errors import BackendError
+from paddle_infer.machine import default_threads
+from paddle_infer.validation import check_integer
 
 _FOLDER = Path(__file__).parent
 _STEM = "libpaddle_infer_ops-"
+_MOST_THREADS = 256  # As in custom_ops/cpu/thread_pool.h.
 
 
 class MissingLibraryError(BackendError):
@@ -20,6 +23,12 @@ class MissingLibraryError(BackendError):
             f"{cause}. To build them, install a C++17 compiler (g++ 11 or later) and reinstall paddle-infer with "
             "`pip install --force-reinstall --no-deps --no-cache-dir`."
         )
+
+
+def load_native_ops(threads: int | None = None) -> None:
+    """Lets `paddle.inference` load a `cpu` export. `threads` holds for the programs that the calling thread runs."""
+    threads = default_threads() if threads is None else check_integer("threads", threads, 1, _MOST_THREADS)
+    load_library().paddle_infer_set_threads(threads)
 
 
 @functools.cache

@@ -10,10 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, Run
+from paddle_infer.config import ModelCard
 from paddle_infer.errors import CheckpointError, ExportError
 from paddle_infer.progress import progress_bar
 from paddle_infer.runtime.dynamic import DynamicRunner
+from paddle_infer.runtime.loop.verification import loop_follows_model
 from paddle_infer.runtime.manifest import (
+    LOOP_STEM,
     MANIFEST_FILE,
     PROGRAM_STEM,
     VISION_STEM,
@@ -22,7 +25,7 @@ from paddle_infer.runtime.manifest import (
     write_manifest,
 )
 from paddle_infer.runtime.predictor import PredictorRunner
-from paddle_infer.runtime.program import save_image_encoder, save_program
+from paddle_infer.runtime.program import save_image_encoder, save_loop, save_program
 from paddle_infer.runtime.runner import Runner
 
 # Relative to the largest logit. Both sides run the same kernels, so only a fault comes near it.
@@ -66,7 +69,12 @@ def _check_replaceable(path: Path) -> None:
             )
 
 
-def export_model(runner: DynamicRunner, side_files: Mapping[str, bytes], folder: str | os.PathLike[str]) -> None:
+def export_model(
+    runner: DynamicRunner, side_files: Mapping[str, bytes], folder: str | os.PathLike[str], loop: bool = False
+) -> None:
+    """With `loop`, the folder also gets the whole generation loop as a program."""
+    if loop:
+        _check_loopable(runner.card)
     destination = check_destination(folder)
     with _file_errors(folder):
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -74,8 +82,10 @@ def export_model(runner: DynamicRunner, side_files: Mapping[str, bytes], folder:
         fresh, previous = workspace / "new", workspace / "previous"
         try:
             with progress_bar("Exporting", None):
-                _write(runner, side_files, fresh)
+                _write(runner, side_files, fresh, loop)
                 _verify(runner, fresh)
+                if loop:
+                    _verify_loop(runner, fresh)
             if check_destination(destination).exists():
                 destination.rename(previous)
             fresh.rename(destination)
@@ -85,11 +95,21 @@ def export_model(runner: DynamicRunner, side_files: Mapping[str, bytes], folder:
             shutil.rmtree(workspace, ignore_errors=True)
 
 
-def _write(runner: DynamicRunner, side_files: Mapping[str, bytes], folder: Path) -> None:
+def _check_loopable(card: ModelCard) -> None:
+    if card.vision and card.vision.cross_attention:
+        raise ExportError(
+            f"The loop program takes images as embeddings, but {card.family} cross-attends to them. "
+            "Export it without the loop."
+        )
+
+
+def _write(runner: DynamicRunner, side_files: Mapping[str, bytes], folder: Path, loop: bool) -> None:
     folder.mkdir()
     free = shutil.disk_usage(folder).free
     if free < runner.card.weight_bytes:
         raise ExportError(f"The export needs {runner.card.weight_bytes} bytes, but {free} are free. Make room.")
+    if loop:  # First, so that the weights which it writes and drops need no room of their own.
+        save_loop(runner.model, runner.card, runner.backend, folder / LOOP_STEM)
     save_program(runner.model, runner.card, folder / PROGRAM_STEM)
     if runner.card.vision:
         save_image_encoder(runner.image_encoder, runner.card.vision, folder / VISION_STEM)
@@ -118,6 +138,16 @@ def _verify(runner: DynamicRunner, folder: Path) -> None:
             f"The export's logits differ from the model's by {difference:.3g}, so it was not kept. "
             "Try other weights or another backend, and please report this."
         )
+
+
+def _verify_loop(runner: DynamicRunner, folder: Path) -> None:
+    advice = "so the export was not kept. Try other weights or another backend, and please report this."
+    try:
+        follows = loop_follows_model(runner, folder, _TOLERANCE)
+    except Exception as error:  # Paddle raises many kinds.
+        raise ExportError(f"The loop program does not run, {advice}") from error
+    if not follows:
+        raise ExportError(f"The loop program's tokens differ from the model's, {advice}")
 
 
 def _probe(runner: Runner) -> Array:

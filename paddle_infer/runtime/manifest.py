@@ -15,6 +15,7 @@ from paddle_infer.version import __version__
 MANIFEST_FILE = "paddle_infer.json"
 PROGRAM_STEM = "model"
 VISION_STEM = "vision"
+LOOP_STEM = "loop"
 FORMAT_VERSION = 1
 
 
@@ -84,7 +85,7 @@ def check_files(folder: Path, manifest: Manifest) -> None:
         if not file.is_file():
             raise CheckpointError(f"{file} is missing. Copy the whole exported folder, or export the model again.")
         # The tokenizer's files are text, which their readers check and which users may edit.
-        if file.stem in (PROGRAM_STEM, VISION_STEM) and file.stat().st_size != size:
+        if file.stem in (PROGRAM_STEM, VISION_STEM, LOOP_STEM) and file.stat().st_size != size:
             raise CheckpointError(
                 f"{file} is cut off or changed: it has {file.stat().st_size} bytes, not {size}. "
                 "Copy the exported folder again, or export the model again."

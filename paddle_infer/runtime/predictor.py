@@ -7,11 +7,28 @@ from paddle import Tensor, inference
 
 from paddle_infer.batch import Step
 from paddle_infer.errors import BackendError, CheckpointError, RequestError
+from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.library import MissingLibraryError
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM, check_files, read_manifest
 from paddle_infer.runtime.runner import Runner
+
+
+def load_predictor(folder: Path, program: str, weights: str, backend: Backend, threads: int) -> "inference.Predictor":
+    """`program` and `weights` are the stems of two files in the folder."""
+    try:
+        config = inference.Config(str(folder / f"{program}.json"), str(folder / f"{weights}.pdiparams"))
+        config.disable_glog_info()
+        # The program is fused already, and a pass could turn the cache's in-place update into a copy.
+        config.switch_ir_optim(False)
+        config.disable_onednn()
+        config.set_cpu_math_library_num_threads(threads if backend.name == "portable" else 1)
+        if backend.place is not CPU:
+            config.enable_use_gpu(0, backend.place.get_device_id())
+        return inference.create_predictor(config)
+    except Exception as error:  # Paddle raises many kinds, with a C++ trace in the text.
+        raise CheckpointError(f"Paddle Inference cannot load {folder}. Export the model again.") from error
 
 
 class PredictorRunner(Runner):
@@ -31,23 +48,9 @@ class PredictorRunner(Runner):
             raise BackendError(
                 f"{folder} needs the native ops; an export with the backend 'portable' would not. {error}"
             ) from None
-        try:
-            self._predictor = inference.create_predictor(self._config(folder / PROGRAM_STEM))
-            if card.vision:
-                self._image_predictor = inference.create_predictor(self._config(folder / VISION_STEM))
-        except Exception as error:  # Paddle raises many kinds, with a C++ trace in the text.
-            raise CheckpointError(f"Paddle Inference cannot load {folder}. Export the model again.") from error
-
-    def _config(self, stem: Path) -> inference.Config:
-        config = inference.Config(f"{stem}.json", f"{stem}.pdiparams")
-        config.disable_glog_info()
-        # The program is fused already, and a pass could turn the cache's in-place update into a copy.
-        config.switch_ir_optim(False)
-        config.disable_onednn()
-        config.set_cpu_math_library_num_threads(self.threads if self.backend.name == "portable" else 1)
-        if self.backend.place is not CPU:
-            config.enable_use_gpu(0, self.backend.place.get_device_id())
-        return config
+        self._predictor = load_predictor(folder, PROGRAM_STEM, PROGRAM_STEM, self.backend, threads)
+        if card.vision:
+            self._image_predictor = load_predictor(folder, VISION_STEM, VISION_STEM, self.backend, threads)
 
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
         return self._predictor.run([*step, cache, *memory])[0]

@@ -1,4 +1,4 @@
-"""Saves a model's step, and its image encoder, as static programs: STEM.json and STEM.pdiparams."""
+"""Saves a model's step, its generation loop and its image encoder as static programs: STEM.json and STEM.pdiparams."""
 
 import warnings
 from collections.abc import Callable
@@ -12,6 +12,9 @@ from paddle.static import InputSpec
 from paddle_infer.batch import Step
 from paddle_infer.config import ModelCard, VisionCard
 from paddle_infer.models.causal_lm import CausalLM
+from paddle_infer.ops.backend import Backend
+from paddle_infer.runtime.loop.graph import generate
+from paddle_infer.runtime.loop.inputs import LoopInputs, input_specs
 
 
 @paddle.jit.not_to_static
@@ -40,6 +43,12 @@ def save_program(model: CausalLM, card: ModelCard, stem: Path) -> None:
         inputs.append(InputSpec([None, 2], "int32", "memory_spans"))
     fields = len(Step._fields)
     _save(_Program(model, lambda *given: model.forward(Step(*given[:fields]), *given[fields:])), inputs, stem)
+
+
+def save_loop(model: CausalLM, card: ModelCard, backend: Backend, stem: Path) -> None:
+    """Keeps no weights. The loop has the step's tensors under the same names, so it loads the step's file."""
+    _save(_Program(model, lambda *given: generate(model, card, backend, LoopInputs(*given))), input_specs(card), stem)
+    stem.with_suffix(".pdiparams").unlink()
 
 
 def save_image_encoder(encoder: paddle.nn.Layer, card: VisionCard, stem: Path) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 import numpy as np
 import paddle
@@ -13,7 +14,12 @@ from tests.support.checkpoints import save_tiny
 from tests.support.vision import build
 
 STEP = "token_ids embeds positions offsets past_lengths prefix_lengths block_tables wanted_rows cache"
+LOOP = (
+    "input_ids lengths max_new_tokens min_new_tokens stop_token_ids temperature top_k top_p min_p repetition_penalty "
+    "frequency_penalty presence_penalty uniforms"
+)
 OPS = {
+    "paddle_infer_sample": ("logits draws", ""),
     "paddle_infer_embed": ("ids overrides@OPTIONAL tensors@VECTOR", "format outputs inputs tensors"),
     "paddle_infer_linear": ("input tensors@VECTOR", "format outputs inputs gated activation norm epsilon tensors"),
     "paddle_infer_transformer": (
@@ -76,7 +82,9 @@ def read_program(path):
 def test_program(folder):
     inputs, options = read_program(folder / "model.json")
     assert inputs == STEP
-    assert {name: set(keys) for name, keys in options.items()} == {name: set(OPS[name][1].split()) for name in OPS}
+    assert {name: set(keys) for name, keys in options.items()} == {
+        name: set(keys.split()) for name, (_, keys) in OPS.items() if keys
+    }
     tensors = {f"{module}.{kind}" for module in MODULES.split() for kind in ("weight", "bias")}
     tensors |= {"attention_scales", "windows", "rotary_frequencies"}
     assert set(options["paddle_infer_transformer"]["tensors"].split(",")) == tensors
@@ -93,6 +101,16 @@ def test_packed_layout(weight_format):
     weights = CpuBackend().new_weights(weight_format)
     weights.store_matrix("matrix", 0, (np.arange(70 * 45, dtype=np.float32).reshape(70, 45) % 97 - 48) / 64, gated=True)
     assert hashlib.sha256(weights.tensors["matrix"].numpy().tobytes()).hexdigest()[:12] == PACKED[weight_format]
+
+
+def test_the_loop_adds_one_file_and_one_op(tmp_path):
+    build("blip-2", tmp_path / "checkpoint")
+    Engine.from_pretrained(tmp_path / "checkpoint", "float16", "cpu").export(folder := tmp_path / "export", loop=True)
+    manifest = json.loads((folder / "paddle_infer.json").read_text())
+    assert manifest["format_version"] == 1
+    assert [name for name in manifest["files"] if name.startswith("loop")] == ["loop.json"]
+    assert read_program(folder / "loop.json")[0] == f"{LOOP} image_features image_lengths"
+    assert set(re.findall(r"paddle_infer_[a-z]+", (folder / "loop.json").read_text())) == set(OPS)
 
 
 def test_an_export_with_images(tmp_path):

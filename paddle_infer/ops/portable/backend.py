@@ -13,7 +13,7 @@ from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, Transf
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.portable.cross_attention import cross_attend
 from paddle_infer.ops.portable.dense import activate, normalize, project
-from paddle_infer.ops.portable.sampling import draw_token
+from paddle_infer.ops.portable.sampling import draw_token, draw_tokens
 from paddle_infer.ops.portable.transformer import run_transformer
 from paddle_infer.ops.portable.weights import PlainWeights
 
@@ -72,3 +72,6 @@ class PortableBackend:
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
         return [draw_token(logits[draw.row], draw) for draw in draws]
+
+    def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
+        return draw_tokens(logits, draws)

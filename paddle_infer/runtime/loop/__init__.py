@@ -1,0 +1,1 @@
+"""The whole generation loop as one static program, for deployments that have no Python scheduler."""
