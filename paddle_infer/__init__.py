@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from paddle_infer.generation.params import SamplingParams
     from paddle_infer.generation.results import Chunk, Result
     from paddle_infer.models.vision.perceiver import PerceiverResampler
+    from paddle_infer.nn.causal_lm import FusedCausalLM
     from paddle_infer.ops.padding import get_padding_offset, rebuild_padding
     from paddle_infer.processing.prompt import Prompt
 
@@ -30,6 +31,7 @@ __all__ = [
     "Engine",
     "EngineInfo",
     "ExportError",
+    "FusedCausalLM",
     "NumericalError",
     "PaddleInferError",
     "PerceiverResampler",
@@ -46,6 +48,7 @@ _MODULES = {
     "Chunk": "generation.results",
     "Engine": "engine.engine",
     "EngineInfo": "engine.info",
+    "FusedCausalLM": "nn.causal_lm",
     "PerceiverResampler": "models.vision.perceiver",
     "Prompt": "processing.prompt",
     "Result": "generation.results",

@@ -1,0 +1,1 @@
+"""Models as `paddle.nn.Layer`s, for use inside other Paddle code."""

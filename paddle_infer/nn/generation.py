@@ -1,0 +1,69 @@
+"""Generation for a padded batch: the engine's, between padded tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_infer.engine.arguments import as_params, one_each
+from paddle_infer.engine.engine import Engine, ParamsLike
+from paddle_infer.errors import NumericalError, RequestError
+from paddle_infer.generation.params import SamplingParams
+from paddle_infer.nn.padded_batch import PaddedBatch
+
+
+class Generated(NamedTuple):
+    """A row for each row of the batch, or with `n` above 1, `n` rows in turn."""
+
+    token_ids: Tensor  # int64 [rows, longest]: the new tokens, padded on the right.
+    lengths: Tensor  # int64 [rows], including the token that stopped the row.
+
+
+def generate_padded(
+    engine: Engine,
+    batch: PaddedBatch,
+    params: ParamsLike | Sequence[ParamsLike],
+    settings: Mapping[str, Any],
+    pad_token_id: int,
+) -> Generated:
+    """A row that is all padding generates nothing."""
+    rows = range(len(batch.mask))
+    given = one_each("params", params, rows) if isinstance(params, list | tuple) else [params] * len(rows)
+    each = [_with_settings(one, settings) for one in given]
+    live = [row for row in rows if batch.mask[row].any()]
+    try:
+        results = dict(zip(live, engine.generate(map(batch.prompt, live), [each[row] for row in live]), strict=True))
+    except (RequestError, NumericalError) as error:
+        if len(live) == len(rows):
+            raise
+        raise type(error)(f"Not counting the rows that are all padding: {error}") from None
+
+    continuations: list[list[int]] = []
+    for row in rows:
+        if row in results:
+            continuations += [candidate.token_ids for candidate in results[row].candidates or [results[row]]]
+        else:
+            continuations += [[]] * each[row].n
+    lengths = np.array([len(tokens) for tokens in continuations], np.int64)
+    token_ids = np.full((len(lengths), lengths.max()), pad_token_id, np.int64)
+    for padded, tokens in zip(token_ids, continuations, strict=True):
+        padded[: len(tokens)] = tokens
+    return Generated(paddle.to_tensor(token_ids), paddle.to_tensor(lengths))
+
+
+def _with_settings(params: object, settings: Mapping[str, Any]) -> SamplingParams:
+    names = [field.name for field in fields(SamplingParams)]
+    if unknown := [name for name in settings if name not in names]:
+        raise RequestError(f"generate does not take {', '.join(unknown)}. Its settings are {', '.join(names)}.")
+    if isinstance(params, str):
+        merged = SamplingParams.from_sampler(params, **settings)
+    else:
+        merged = replace(as_params(params), **settings)
+    if merged.logprobs or merged.top_logprobs:
+        raise RequestError(
+            "A layer's generate returns only tokens. For log-probabilities, use layer.engine().generate."
+        )
+    return merged
