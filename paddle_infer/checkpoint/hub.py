@@ -12,7 +12,8 @@ from paddle_infer.checkpoint.weight_files import INDEX_SUFFIX, leading_file, sha
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
 
-_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
+_CONFIG_FILES = ("config.json", "model_config.json")
+_SMALL_FILES = (*_CONFIG_FILES, "generation_config.json", "sentencepiece.bpe.model", *TOKENIZER_FILES, *PROCESSOR_FILES)
 
 
 def fetch_model(name: str, check: Callable[[Path], object] | None = None) -> Path:
@@ -56,8 +57,8 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
 
 
 def _cached_folder(name: str) -> Path | None:
-    config = try_to_load_from_cache(name, "config.json")
-    return Path(config).parent if isinstance(config, str) else None
+    configs = (try_to_load_from_cache(name, file) for file in _CONFIG_FILES)
+    return next((Path(config).parent for config in configs if isinstance(config, str)), None)
 
 
 def _missing_files(name: str, folder: Path) -> list[str] | None:

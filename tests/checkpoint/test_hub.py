@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from paddle_infer import CheckpointError
+from paddle_infer.models.source import find_model
 from tests.support.command import assert_refused, run_python
 
 COMMIT = "a" * 40
@@ -27,10 +29,11 @@ NEEDED = {
 }
 FILES = NEEDED | {"pytorch_model.bin": b"3", "model-fp8.safetensors": b"4"}
 PADDLE_SHARDS = {"model_state.pdparams.index.json": b'{"weight_map": {"a": "a.pdparams"}}', "a.pdparams": b"5"}
+PADDLE_FILES = {"model_config.json": b"{ }", "sentencepiece.bpe.model": b"9"} | PADDLE_SHARDS
 REPOSITORIES = {
     "owner/model": FILES,
     "owner/torch": {"config.json": b"{}", "pytorch_model.bin": b"3", "training_args.bin": b"6"} | PADDLE_SHARDS,
-    "owner/paddle": {"config.json": b"{}", "optimizer.pdparams": b"7"} | PADDLE_SHARDS,
+    "owner/paddle": PADDLE_FILES | {"optimizer.pdparams": b"7"},
     "owner/mamba": {"config.json": b'{"model_type": "mamba"}', "model.safetensors": b"8"},
 }
 FIND = """
@@ -131,9 +134,21 @@ def test_one_kind_of_weights_is_fetched_and_none_for_a_refused_config(hub, tmp_p
     names = ("owner/torch", "owner/paddle", "owner/mamba")
     torch, paddle, mamba = run_python("-c", FIND, *names, **settings(tmp_path, hub.server_port)).out.splitlines()
     assert {file.name for file in Path(torch).iterdir()} == {"config.json", "pytorch_model.bin"}
-    assert {file.name for file in Path(paddle).iterdir()} == {"config.json", *PADDLE_SHARDS}
+    assert {file.name for file in Path(paddle).iterdir()} == set(PADDLE_FILES)
     assert mamba == "No mamba."
     assert [file.name for file in tmp_path.glob("hub/*mamba/snapshots/*/*")] == ["config.json"]
+
+
+def test_an_unsupported_family_stops_the_download(monkeypatch, tmp_path):
+    def fetch_model(name, check):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": name}))
+        check(tmp_path)
+        return tmp_path
+
+    monkeypatch.setattr("paddle_infer.checkpoint.hub.fetch_model", fetch_model)
+    assert find_model("opt") == tmp_path
+    with pytest.raises(CheckpointError, match=r"model_type.*mamba"):
+        find_model("mamba")
 
 
 def test_a_wrong_name_is_told_from_an_outage(hub, tmp_path):
