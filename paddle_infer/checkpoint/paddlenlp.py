@@ -45,10 +45,12 @@ def in_transformers_spelling(checkpoint: Checkpoint) -> Checkpoint:
 
 def live_checkpoint(model: Any) -> Checkpoint:
     """A view of a PaddleNLP model, whose parameters are copied one at a time as they are read."""
+    if is_paddlenlp_object(model, "LoRAModel") or is_paddlenlp_object(model, "PrefixModelForCausalLM"):
+        raise RequestError(f"A {type(model).__name__} is not supported. Give a model with all of its weights merged.")
     if not is_paddlenlp_object(model, "PretrainedModel"):
         raise RequestError(
-            f"The model must be a PaddleNLP model such as OPTForCausalLM, not {type(model).__name__}. Give a name or "
-            "a folder to from_pretrained; merge a LoRA model first, and give the model that it wraps."
+            f"The model must be a PaddleNLP model such as OPTForCausalLM, not {type(model).__name__}. "
+            "Give a name or a folder to from_pretrained."
         )
     generation = getattr(model, "generation_config", None)
     return Checkpoint(

@@ -11,6 +11,7 @@ _SHARED = ("vocab_size", "max_position_embeddings", "tie_word_embeddings", "eos_
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads")
 _OPT_DEFAULTS = {"hidden_size": 2048, "num_hidden_layers": 24, "num_attention_heads": 32, "word_embed_proj_dim": 2048}
 _OPT_ACTIVATIONS = {"relu": "relu", "gelu": "gelu_pytorch_tanh", "silu": "silu", "swish": "silu"}
+_OPT_ACTIVATIONS |= {"gelu_python": "gelu", "quick_gelu": "quick_gelu"}
 _LLAMA_ALIASES = {
     "n_positions": "max_position_embeddings",
     "n_embd": "hidden_size",

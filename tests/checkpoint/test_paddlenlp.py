@@ -66,6 +66,8 @@ def assert_logits(engine, expected, prompt=IDS):
         ("opt", {}),
         ("opt", {"normalize_before": False}),
         ("opt", {"hidden_act": "gelu"}),
+        ("opt", {"hidden_act": "gelu_python"}),
+        ("opt", {"hidden_act": "quick_gelu"}),
         ("opt", {"enable_bias": False, "do_layer_norm_before": False, "fuse_attention_qkv": True}),  # All ignored.
         ("llama", {"rope_theta": 500.0, "rms_norm_eps": 1e-3}),
         ("llama", {"hidden_act": "relu", "head_dim": 4, "tie_word_embeddings": True}),  # All ignored.
@@ -179,6 +181,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(saved, tmp_path, family, cha
         Engine.from_pretrained(edited(saved, family, tmp_path, **changes))
 
 
+def test_paddlenlp_weights_with_a_transformers_config(saved, tmp_path):
+    model = saved["llama"][1]
+    theirs = LLAMA | {"model_type": "llama", "transformers_version": "5"}
+    (edited(saved, "llama", tmp_path) / "config.json").write_text(json.dumps(theirs))
+    assert_logits(Engine.from_pretrained(tmp_path), reference_logits(model, IDS))
+
+
 def test_a_fused_tensor_that_does_not_split_is_refused():
     model = random_model("llama", **FUSED)
     model.config.num_key_value_heads = 3
@@ -237,6 +246,12 @@ def test_from_model_names_a_wrong_argument(saved, tmp_path):
         Engine.from_model(str(folder))
     with pytest.raises(RequestError, match=r"The tokenizer must be .* not dict"):
         Engine.from_model(model, {})
+    peft = sys.modules["paddlenlp.peft"]
+    lora = peft.LoRAModel(random_model("opt"), peft.LoRAConfig(target_modules=[".*q_proj"], dtype="float32"))
+    with pytest.raises(RequestError, match="A LoRAModel is not supported"):
+        Engine.from_model(lora)
+    with pytest.raises(CheckpointError, match=r"unexpected tensors .*lora_A"):
+        Engine.from_model(lora.model)
     with pytest.raises(RequestError, match="weights"):
         Engine.from_model(model, weights="int3")
     tokenizer = gpt_tokenizer(tmp_path)

@@ -51,8 +51,11 @@ def paddlenlp_transformers():
     sys.modules.update({name: mock.MagicMock(__spec__=ModuleSpec(name, None)) for name in absent})
     # Transformers needs huggingface_hub 2, which lacks a function that PaddleNLP imports for its uploads.
     uploads = mock.patch.object(huggingface_hub, "repo_type_and_id_from_hf_id", create=True)
+    # It replaces this method of Paddle's, which the other tests must find as it was.
+    parameter = paddle.base.framework.EagerParamBase
+    method = mock.patch.object(parameter, "to", parameter.to)
     try:
-        with uploads, tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, PPNLP_HOME=home):
+        with uploads, method, tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, PPNLP_HOME=home):
             import paddlenlp
     finally:
         for name in absent:
