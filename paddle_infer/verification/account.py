@@ -54,4 +54,4 @@ class TensorAccount:
 
 def is_about_tensors(error: CheckpointError) -> bool:
     """As against a config that is not supported, with which nothing can be checked."""
-    return str(error).startswith(("The checkpoint does not fit", "The tensor"))
+    return str(error).startswith(("The checkpoint does not fit", "The tensor", "The fused tensor"))

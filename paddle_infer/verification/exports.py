@@ -1,6 +1,5 @@
 """Checks an export: against the model that it was made from, or else against itself."""
 
-import gc
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -10,9 +9,9 @@ from paddle_infer.config import ModelCard
 from paddle_infer.errors import CheckpointError, ExportError
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM, write_manifest
-from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.runtime.manifest import LOOP_STEM, PROGRAM_STEM, VISION_STEM, write_manifest
 from paddle_infer.runtime.program import save_image_encoder, save_program
+from paddle_infer.verification.export_runner import ExportRunner
 from paddle_infer.verification.findings import Finding, some_of
 from paddle_infer.verification.fingerprints import Fingerprint, changed_parts
 from paddle_infer.verification.passage import built_in_prose
@@ -47,13 +46,12 @@ def write_trial_export(runner: DynamicRunner, folder: Path) -> None:
 
 def compare_export(folder: Path, name: str, original: Original, probe: Probe, threads: int) -> Finding:
     try:
-        runner = PredictorRunner(folder, threads)
+        runner = ExportRunner(folder, threads)
         unlike = _unlike_settings(runner.card, original.card)
         if unlike:
             return Finding(CHECK, "FAILED", f"{name} is not of this checkpoint", unlike)
         observed = probe.observe(runner)
         del runner
-        gc.collect()
         changed = changed_parts(original.fingerprints, folder, original.card.vision is not None)
         same_tokens = _tokenizes_alike(folder, original.tokenizer)
     except CheckpointError as error:
@@ -62,6 +60,7 @@ def compare_export(folder: Path, name: str, original: Original, probe: Probe, th
     details = [f"{what} differ by {found:.2g} (limit {SAME_ARITHMETIC:.2g})" for what, found in differences.items()]
     details.append(f"weights differ in {some_of(changed)}" if changed else "all weights are equal, bit for bit")
     details += [] if same_tokens else ["its tokenizer is missing, or splits the built-in prose differently"]
+    details += _not_run(folder)
     if changed:
         place = changed[0]
     elif max(differences.values()) > SAME_ARITHMETIC:
@@ -73,15 +72,19 @@ def compare_export(folder: Path, name: str, original: Original, probe: Probe, th
     return Finding(CHECK, "FAILED", f"{name} and the loaded model first differ in {place}", details)
 
 
-def check_alone(runner: PredictorRunner, probe: Probe) -> Finding:
+def check_alone(runner: ExportRunner, folder: Path, probe: Probe) -> Finding:
     observed = probe.observe(runner)
     if not all(np.isfinite(each).all() for each in (observed.logits, observed.image_features) if each is not None):
         return Finding(CHECK, "FAILED", "its outputs are not finite. Export the checkpoint again")
     found = logit_difference(observed.logits, probe.logits_one_by_one(runner))
-    details = [f"logits differ by {found:.2g} (limit {SAME_ARITHMETIC:.2g})"]
+    details = [f"logits differ by {found:.2g} (limit {SAME_ARITHMETIC:.2g})", *_not_run(folder)]
     if found > SAME_ARITHMETIC:
         return Finding(CHECK, "FAILED", "batching and decoding change its logits", details)
     return Finding(CHECK, "ok", "its files are whole, and batching and decoding leave its logits as they are", details)
+
+
+def _not_run(folder: Path) -> list[str]:
+    return ["its loop program was not run"] if (folder / f"{LOOP_STEM}.json").exists() else []
 
 
 def _unlike_settings(exported: ModelCard, loaded: ModelCard) -> list[str]:

@@ -15,8 +15,8 @@ from paddle_infer.ops.selection import select_backend
 from paddle_infer.processing.tokenizer import load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.manifest import MANIFEST_FILE, is_export, read_manifest
-from paddle_infer.runtime.predictor import PredictorRunner
 from paddle_infer.verification import account, backends, exports, quality
+from paddle_infer.verification.export_runner import ExportRunner
 from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.fingerprints import model_fingerprints
 from paddle_infer.verification.passage import fit_to_vocabulary, read_text
@@ -72,14 +72,14 @@ class Verification:
         self._prepare(card)
         self._announce("Loading the export")
         try:
-            runner = PredictorRunner(self._folder, options.threads, options.weights, options.backend)
+            runner = ExportRunner(self._folder, options.threads, options.weights, options.backend)
         except CheckpointError as error:
             yield Finding(exports.CHECK, "FAILED", str(error))
             return
         remedy = f"give it as --model, with --export {options.model}"
         yield Finding(account.CHECK, "skipped", f"only the checkpoint has them: {remedy}")
         yield Finding(backends.CHECK, "skipped", "an export runs on one backend, and is compared only with itself")
-        yield self._skipped(exports.CHECK) or exports.check_alone(runner, self._probe)
+        yield self._skipped(exports.CHECK) or exports.check_alone(runner, self._folder, self._probe)
         yield self._skipped(quality.CHECK) or quality.measure_alone(runner, self._passage)
 
     def _of_checkpoint(self) -> Iterator[Finding]:
@@ -150,7 +150,7 @@ class Verification:
     def _load(
         self, backend: Backend, weights: WeightFormat | None, checkpoint: Checkpoint | None = None
     ) -> DynamicRunner:
-        gc.collect()  # A model's layers refer to each other, so the last one may still be there.
+        gc.collect()  # A model that was traced or loaded as a program is kept alive by cycles.
         self._announce(f"Loading {weights or 'the stored'} weights on the backend {backend.name}")
         return DynamicRunner(checkpoint or read_checkpoint(self._folder), backend, weights, self._options.threads)
 

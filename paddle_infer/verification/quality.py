@@ -1,6 +1,5 @@
 """What a weight format costs against float32, with one model and one step's logits in memory at a time."""
 
-import gc
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO
@@ -25,10 +24,11 @@ _NO_TOKENIZER = "there is no tokenizer: on random ids, perplexity means nothing 
 
 def _predictions(runner: Runner, passage: Passage) -> Iterator[tuple[Array, list[int]]]:
     """Each step's logits, and the tokens that they predict."""
+    windows = passage.windows(runner.card.context_length)
+    blocks = range(blocks_for(len(windows[0])))
+    cache = runner.new_cache(len(blocks))
     with progress_bar("Reading", len(passage.token_ids) - 1) as advance:
-        for window in passage.windows(runner.card.context_length):
-            blocks = range(blocks_for(len(window)))
-            cache = runner.new_cache(len(blocks))
+        for window in windows:
             for start in range(0, len(window) - 1, _STEP_TOKENS):
                 following = window[start + 1 : start + 1 + _STEP_TOKENS]
                 logits = runner.run([Run(window[start : start + len(following)], start, blocks, len(following))], cache)
@@ -59,7 +59,6 @@ def measure_formats(
     try:
         with tempfile.TemporaryFile() as reference:
             for name in in_order:
-                gc.collect()
                 try:
                     tally, size = _measure(load(name), passage, reference)
                 except (CheckpointError, NumericalError) as error:
