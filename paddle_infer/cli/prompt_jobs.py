@@ -40,7 +40,7 @@ def plan_job(given: list[Row], file: PromptFile | None, output: Path | None) -> 
     """Refuses what it can before a model is loaded."""
     if file is None:
         return Job(iter(given), len(given), output)
-    if any(map(file.is_same_file, touched_paths(output) if output else [sys.stdout])):
+    if any(map(file.is_same_file, touched_paths(output) if output else ())) or file.is_same_file(sys.stdout):
         raise RequestError(f"The output would overwrite the input ({file.name}). Name another file.")
     count, rows = file.count(), file.rows()
     if (first := next(rows, None)) is None:

@@ -30,7 +30,8 @@ def _fingerprint(folder: Path) -> str:
     """Tells a model from one saved over it, but not from its own copy. Reading all of it would take too long."""
     digest = hashlib.blake2b(digest_size=4)
     weights = _matching(folder, *_WEIGHT_FILES) or _matching(folder, *_PICKLED_WEIGHT_FILES)
-    for path in sorted(weights + _matching(folder, "config.json")):
+    config = _matching(folder, "config.json") or _matching(folder, "model_config.json")
+    for path in sorted(weights + config):
         try:
             with path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)

@@ -171,10 +171,12 @@ def test_a_gpu_needs_a_paddle_for_gpus(model, name, flags):
     assert_refused(script(name, f"--model {model} --device gpu {flags}"), "--device gpu", "paddlepaddle-gpu")
 
 
-def test_the_export_script_refuses_by_name(model):
+def test_the_export_script_refuses_by_name(model, monkeypatch):
     assert_refused(script("export_model", f"--model_name_or_path {model}"), "--output_path")
     assert_refused(script("export_model", "--output_path out"), "--model_name_or_path")
     assert_refused(script("export_model", "--data_file dev.json"), "--data_file", "predictor.py")
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
+    assert_refused(script("export_model", f"--model_name_or_path {model} --output_path out"), "distributed.launch")
 
 
 def test_a_value_or_a_prompt_is_never_taken_for_a_flag_of_paddlenlps(model, engine, monkeypatch):

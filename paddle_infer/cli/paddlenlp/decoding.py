@@ -17,7 +17,7 @@ _FIELDS = {
     "--top_p": "top_p",
     "--repetition_penalty": "repetition_penalty",
 }
-_LENGTH_DEFAULTS = {"max_new_tokens": 1024, "min_new_tokens": 1}
+_LENGTH_DEFAULTS: dict[str, Any] = {"max_new_tokens": 1024, "min_new_tokens": 1}
 _SAMPLING_DEFAULTS = {"temperature": 0.95, "top_p": 0.7}
 
 

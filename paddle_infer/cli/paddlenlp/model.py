@@ -22,7 +22,7 @@ def refuse_overlaps(theirs: Collection[str], ours: Collection[str], overlaps: Ma
             raise RequestError(f"{their_flag} and {our_flag} set the same thing. Give only one of them.")
 
 
-def model_settings(theirs: Mapping[str, Any], ours: Collection[str]) -> dict[str, str]:
+def model_settings(theirs: Mapping[str, Any], ours: Collection[str]) -> dict[str, Any]:
     """The values of our `model` and `weights`, if their flags set them."""
     overlaps = {"--model_name_or_path": "--model", "--dtype": "--weights", "--quant_type": "--weights"}
     refuse_overlaps(theirs, ours, overlaps)

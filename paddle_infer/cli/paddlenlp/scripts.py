@@ -1,5 +1,6 @@
 """Where the scripts start. Without any flag of PaddleNLP's, they are `generate` and `export`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,8 @@ def _start(name: str, arguments: Sequence[str], their_flags: Sequence[str]) -> N
 # A command, so that errors reach the user as they do from the others.
 @app.command("paddlenlp", hidden=True)
 def _as_paddlenlp(name: str, arguments: list[str]) -> None:
+    if os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":  # Each process would do all the work, into the same file.
+        raise RequestError("The scripts do not split a model over devices. Run them without paddle.distributed.launch.")
     our_flags = _our_flags(name)
     line = split(arguments, our_flags)
     (_export if name == "export" else _predict)(parse(line, our_flags), line)
