@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 NATIVE_SOURCES := $(shell find custom_ops -name '*.cc' -o -name '*.h')
 BUILD_INPUTS := setup.py pyproject.toml custom_ops/build.py $(NATIVE_SOURCES)
 CXX_FILES := $(NATIVE_SOURCES) $(shell find tests tools -name '*.cc' -o -name '*.h')
+# An oracle of the tests. Its own requirements conflict with Transformers'.
+PADDLENLP := paddlenlp==2.8.1
 
 .PHONY: run test lint format bench
 
@@ -38,5 +40,6 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+	$(if $(filter dev,$*),$(BIN)/pip install --quiet --no-compile --no-deps $(PADDLENLP))
 	touch $@ $(VENV)/.installed

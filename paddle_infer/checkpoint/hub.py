@@ -13,7 +13,7 @@ from paddle_infer.errors import CheckpointError
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
 
 _CONFIG_FILES = ("config.json", "model_config.json")
-_SMALL_FILES = (*_CONFIG_FILES, "generation_config.json", "sentencepiece.bpe.model", *TOKENIZER_FILES, *PROCESSOR_FILES)
+_SMALL_FILES = (*_CONFIG_FILES, "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
 
 
 def fetch_model(name: str, check: Callable[[Path], object] | None = None) -> Path:

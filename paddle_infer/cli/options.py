@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -28,6 +29,13 @@ class ModelFlags:
     weights: Annotated[str, Option(help="auto (as stored), float32, float16, bfloat16, int8 or int4.")] = "auto"
     backend: Annotated[str, Option(help="auto, cpu (native ops) or portable (stock Paddle ops).")] = "auto"
     threads: Annotated[int | None, Option(help="By default, one for each physical core.")] = None
+
+    def folder(self) -> Path:
+        """The model's files, downloaded if need be."""
+        import_paddle_quietly()
+        from paddle_infer.models.source import find_model
+
+        return find_model(self.model)
 
     def load(self, **others: Any) -> "Engine":
         import_paddle_quietly()

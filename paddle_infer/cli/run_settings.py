@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from paddle_infer.checkpoint.source import find_folder
 from paddle_infer.cli.options import ModelFlags
 from paddle_infer.errors import CheckpointError
 from paddle_infer.generation.params import SamplingParams
@@ -19,7 +18,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 def run_settings(flags: ModelFlags, params: SamplingParams, **others: object) -> dict[str, Any]:
     """Leaves out what is at its default, and what changes only speed or rounding, such as the threads."""
     name = Path(os.path.abspath(flags.model)).name
-    model = f"{name}@{_fingerprint(find_folder(flags.model))}"
+    model = f"{name}@{_fingerprint(flags.folder())}"
     settings = {"model": model, "weights": flags.weights, **others, **asdict(params)}
     del settings["speculate"]
     defaults = {"weights": "auto", **asdict(SamplingParams())}

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
 from paddle_infer.checkpoint.paddlenlp import live_checkpoint
-from paddle_infer.checkpoint.source import find_folder
-from paddle_infer.config import BACKENDS, WEIGHT_FORMATS
+from paddle_infer.config import BACKENDS, WEIGHT_FORMATS, WeightFormat
 from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.machine import default_threads
+from paddle_infer.models.source import find_model
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.processing.image_prompts import ImageProcessor, load_image_processor
 from paddle_infer.processing.paddlenlp_objects import save_preprocessing
@@ -26,6 +26,16 @@ Parts = tuple[Runner, Tokenizer | None, ImageProcessor | None, Scheduler]
 _MOST_THREADS = 256
 
 
+def checked_threads(threads: int | None) -> int:
+    return check_integer("threads", default_threads() if threads is None else threads, 1, _MOST_THREADS)
+
+
+def checked_format(weights: str) -> WeightFormat | None:
+    """None for "auto": as they are stored."""
+    check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
+    return next((name for name in WEIGHT_FORMATS if name == weights), None)
+
+
 class Loader:
     """Checks the options before anything is read."""
 
@@ -39,17 +49,17 @@ class Loader:
         prefix_caching: bool,
         max_tiles: int | None,
     ) -> None:
-        check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
+        self._format = checked_format(weights)
         check_choice("backend", backend, BACKENDS)
         check_flag("prefix_caching", prefix_caching)
         self._weights, self._backend, self._prefix_caching = weights, backend, prefix_caching
         self._step_tokens = check_integer("step_tokens", step_tokens, 1)
-        self._threads = check_integer("threads", default_threads() if threads is None else threads, 1, _MOST_THREADS)
+        self._threads = checked_threads(threads)
         self._cache_bytes = None if cache_bytes is None else check_integer("cache_bytes", cache_bytes, 1)
         self._max_tiles = None if max_tiles is None else check_integer("max_tiles", max_tiles, 1)
 
     def from_source(self, source: str | os.PathLike[str]) -> Parts:
-        folder = find_folder(source)
+        folder = find_model(source)
         if is_export(folder):
             return self._parts(PredictorRunner(folder, self._threads, self._weights, self._backend), folder)
         return self._parts(self._dynamic_runner(read_checkpoint(folder)), folder)
@@ -62,8 +72,7 @@ class Loader:
             return self._parts(self._dynamic_runner(checkpoint), Path(folder))
 
     def _dynamic_runner(self, checkpoint: Checkpoint) -> DynamicRunner:
-        weight_format = next((name for name in WEIGHT_FORMATS if name == self._weights), None)
-        return DynamicRunner(checkpoint, select_backend(self._backend), weight_format, self._threads)
+        return DynamicRunner(checkpoint, select_backend(self._backend), self._format, self._threads)
 
     def _parts(self, runner: Runner, folder: Path) -> Parts:
         tokenizer = load_tokenizer(folder)

@@ -12,14 +12,13 @@ from paddle.jit.sot.utils import no_eval_frame
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
 from paddle_infer.checkpoint.paddlenlp import is_paddlenlp_object
 from paddle_infer.checkpoint.settings import Settings
-from paddle_infer.checkpoint.source import find_folder
 from paddle_infer.checkpoint.tensors import ArrayTensors
-from paddle_infer.config import WEIGHT_FORMATS
 from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.engine import Engine, ParamsLike
+from paddle_infer.engine.loading import checked_format, checked_threads
 from paddle_infer.errors import CheckpointError, RequestError
-from paddle_infer.machine import default_threads
 from paddle_infer.models.loader import FAMILIES
+from paddle_infer.models.source import find_model
 from paddle_infer.nn.generation import Generated, generate_padded
 from paddle_infer.nn.padded_batch import check_one_input, checked_batch
 from paddle_infer.nn.padded_step import padded_logits
@@ -29,9 +28,8 @@ from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export import export_model
 from paddle_infer.runtime.manifest import is_export
-from paddle_infer.validation import check_choice, check_flag, check_integer
+from paddle_infer.validation import check_flag, check_integer
 
-_MOST_THREADS = 256
 _STEP_TOKENS = 512
 
 
@@ -41,9 +39,8 @@ class FusedCausalLM(paddle.nn.Layer):
     def __init__(self, config: Any, weights: str = "auto", backend: str = "auto", threads: int | None = None) -> None:
         """`config` is config.json's content, or has a `to_dict`. Give the layer weights with `set_state_dict`."""
         super().__init__()
-        check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
-        self._weight_format = next((name for name in WEIGHT_FORMATS if name == weights), None)
-        self._threads = check_integer("threads", default_threads() if threads is None else threads, 1, _MOST_THREADS)
+        self._weight_format = checked_format(weights)
+        self._threads = checked_threads(threads)
         self._config = _as_settings(config)
         if "model_type" in self._config.values:  # PaddleNLP's older configs name only a class.
             self._config.choice("model_type", None, FAMILIES)
@@ -60,7 +57,7 @@ class FusedCausalLM(paddle.nn.Layer):
         cls, source: str | os.PathLike[str], weights: str = "auto", backend: str = "auto", threads: int | None = None
     ) -> "FusedCausalLM":
         """Loads a Hugging Face name or a checkpoint folder."""
-        folder = find_folder(source)
+        folder = find_model(source)
         if is_export(folder):
             raise CheckpointError(
                 f"{folder} is an export, which is a program rather than a layer. Give its checkpoint, "

@@ -144,9 +144,7 @@ def _from_vocab_and_merges(files: Mapping[str, bytes], settings: TokenizerSettin
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the folder has no tokenizer."""
-    files = {
-        name: read_bytes(folder / name) for name in (*TOKENIZER_FILES, SENTENCEPIECE_FILE) if (folder / name).exists()
-    }
+    files = {name: read_bytes(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
     if "tokenizer.json" in files:
         superseded = ("vocab.json", "merges.txt", "tokenizer.model", SENTENCEPIECE_FILE)
         files = {name: files[name] for name in files if name not in superseded}

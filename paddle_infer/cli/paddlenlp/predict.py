@@ -8,7 +8,6 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paddle_infer.checkpoint.source import find_folder
 from paddle_infer.cli.options import EngineFlags, SamplingFlags
 from paddle_infer.cli.outcomes import needs_json, outcomes
 from paddle_infer.cli.paddlenlp.decoding import DEFAULT_SRC_LENGTH, sampling_params
@@ -42,7 +41,7 @@ def predict(theirs: Mapping[str, Any], ours: Collection[str], given: Mapping[str
     params = sampling_params(theirs, ours, given_for(SamplingFlags))
     job = _job(theirs, given)
     flags = _for_mode(flags, theirs)
-    chat = True if given.get("chat") else _wants_template(theirs.get("--chat_template"), flags.model)
+    chat = True if given.get("chat") else _wants_template(theirs.get("--chat_template"), flags)
     src_length = theirs.get("--src_length", DEFAULT_SRC_LENGTH)
     note_what_has_no_effect(theirs)
 
@@ -50,7 +49,7 @@ def predict(theirs: Mapping[str, Any], ours: Collection[str], given: Mapping[str
         return run_settings(flags, params, chat_template="none" if chat is False else None, src_length=src_length)
 
     def start() -> RunRows:
-        prompter = _Prompter(flags.load(), find_folder(flags.model), chat, src_length)
+        prompter = _Prompter(flags.load(), flags.folder(), chat, src_length)
         return lambda rows: _run(prompter, params, theirs.get("--batch_size"), theirs.get("--benchmark", False), rows)
 
     run_job(job, settings, start, _show, answer="output")
@@ -75,7 +74,7 @@ def _for_mode(flags: EngineFlags, theirs: Mapping[str, Any]) -> EngineFlags:
     from paddle_infer.runtime.manifest import is_export, read_manifest
 
     backend_on(theirs.get("--device"), flags.backend)  # Before the model is downloaded.
-    folder, mode = find_folder(flags.model), theirs.get("--mode")
+    folder, mode = flags.folder(), theirs.get("--mode")
     if not is_export(folder):
         if mode == "static":
             raise RequestError(
@@ -99,12 +98,12 @@ def _for_mode(flags: EngineFlags, theirs: Mapping[str, Any]) -> EngineFlags:
     return flags
 
 
-def _wants_template(value: str | None, model: str) -> bool | None:
+def _wants_template(value: str | None, flags: EngineFlags) -> bool | None:
     """None means that a template is used if the model has one."""
     if value is None or value.lower() == "none":
         return None if value is None else False
-    folder = find_folder(model).resolve()
-    if value != model and Path(value).resolve() not in (folder, folder / "chat_template.json"):
+    folder = flags.folder().resolve()
+    if value != flags.model and Path(value).resolve() not in (folder, folder / "chat_template.json"):
         raise RequestError(
             f"--chat_template {value} is not supported: only none, or the model's own. Save the template in the "
             "model's folder as chat_template.jinja."

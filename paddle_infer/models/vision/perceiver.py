@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import paddle
 from numpy.typing import ArrayLike
 from paddle import Tensor
@@ -115,7 +114,7 @@ class PerceiverResampler(paddle.nn.Layer):
 
     def set_state_dict(self, state_dict: Mapping[str, ArrayLike]) -> None:
         """Takes the keys and [outputs, inputs] matrices of Transformers' IdeficsPerceiverResampler."""
-        tensors = ArrayTensors({key: np.asarray(values) for key, values in state_dict.items()})
+        tensors = ArrayTensors(state_dict)
         perceiver = Perceiver(self._spec, self._backend, self._weight_format)
         load_layers(fused_layers(perceiver), tensors, perceiver_rules(self._spec, "", ""), ignored="")
         self.perceiver = perceiver
@@ -124,7 +123,8 @@ class PerceiverResampler(paddle.nn.Layer):
         """[tokens, width] to [latents, width], or a batch of them."""
         if self.perceiver is None:
             raise RequestError("The resampler has no weights yet. Call set_state_dict first.")
-        context, width = paddle.to_tensor(context, "float32"), self._spec.width
+        context = context.astype("float32") if isinstance(context, Tensor) else paddle.to_tensor(context, "float32")
+        width = self._spec.width
         if context.ndim not in (2, 3) or context.shape[-1] != width or 0 in context.shape:
             raise RequestError(f"context must be [tokens, {width}] or [batch, tokens, {width}], not {context.shape}.")
         if context.ndim == 2:
