@@ -41,10 +41,10 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def as_tensor(array: Array, place: paddle.base.core.Place = CPU) -> paddle.Tensor:
-    """On the CPU the tensor shares the contiguous array's memory, and keeps it alive."""
+def as_tensor(array: Array, place: paddle.base.core.Place = CPU, share: bool = True) -> paddle.Tensor:
+    """With `share`, a CPU tensor uses the contiguous array's memory, and keeps it alive."""
     tensor = _Tensor.__new__(_Tensor)
-    _initialize(tensor, array, place, False, place is CPU)
+    _initialize(tensor, array, place, False, share and place is CPU)
     return tensor
 
 

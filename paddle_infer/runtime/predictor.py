@@ -5,10 +5,11 @@ from pathlib import Path
 
 from paddle import Tensor, inference
 
-from paddle_infer.batch import Step
+from paddle_infer.batch import Array, Step
 from paddle_infer.errors import BackendError, CheckpointError, RequestError
+from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops.backend import Backend
-from paddle_infer.ops.host import CPU
+from paddle_infer.ops.host import CPU, as_tensor
 from paddle_infer.ops.library import MissingLibraryError
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM, check_files, read_manifest
@@ -32,7 +33,14 @@ def load_predictor(folder: Path, program: str, weights: str, backend: Backend, t
 
 
 class PredictorRunner(Runner):
+    """A predictor must never be the last to hold NumPy's memory.
+
+    It lets go of its inputs on a thread of its own, which would then need the GIL, and its destructor waits for that
+    thread while it holds the GIL. So inputs are copied, and caches outlive the predictors.
+    """
+
     def __init__(self, folder: Path, threads: int, weights: str = "auto", backend: str = "auto") -> None:
+        self._caches: list[KVCache] = []
         manifest = read_manifest(folder)
         card = manifest.card
         for option, asked, fixed in (("weights", weights, card.weights), ("backend", backend, card.backend)):
@@ -51,6 +59,17 @@ class PredictorRunner(Runner):
         self._predictor = load_predictor(folder, PROGRAM_STEM, PROGRAM_STEM, self.backend, threads)
         if card.vision:
             self._image_predictor = load_predictor(folder, VISION_STEM, VISION_STEM, self.backend, threads)
+
+    def __del__(self) -> None:
+        for name in ("_predictor", "_image_predictor"):
+            vars(self).pop(name, None)
+
+    def new_cache(self, blocks: int) -> KVCache:
+        self._caches.append(super().new_cache(blocks))
+        return self._caches[-1]
+
+    def _as_input(self, array: Array) -> Tensor:
+        return as_tensor(array, self.backend.place, share=False)
 
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
         return self._predictor.run([*step, cache, *memory])[0]

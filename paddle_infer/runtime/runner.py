@@ -24,18 +24,20 @@ class Runner(ABC):
 
     def run(self, runs: Sequence[Run], cache: KVCache) -> Array:
         """Returns float32 logits for the runs' wanted tokens, in order. The next step may overwrite them."""
-        place = self.backend.place
-        step = Step(*[as_tensor(array, place) for array in pack_step(runs, self.card.embedding_width)])
+        step = Step(*map(self._as_input, pack_step(runs, self.card.embedding_width)))
         vision = self.card.vision
         memory = pack_memory(runs, vision.feature_width) if vision and vision.cross_attention else ()
         self.backend.use_threads(self.threads)
-        return as_array(self._forward(step, cache.tensor, *[as_tensor(array, place) for array in memory]))
+        return as_array(self._forward(step, cache.tensor, *map(self._as_input, memory)))
 
     def encode_tile(self, pixels: Array) -> tuple[Array, Array]:
         """Takes float32 [3, size, size]. Returns its features, and the mean of the tower's tokens."""
         self.backend.use_threads(self.threads)
-        features, mean = self._encode(as_tensor(pixels, self.backend.place))
+        features, mean = self._encode(self._as_input(pixels))
         return features.numpy(), mean.numpy()
+
+    def _as_input(self, array: Array) -> Tensor:
+        return as_tensor(array, self.backend.place)
 
     @abstractmethod
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor: ...

@@ -10,8 +10,8 @@ from paddle_infer.errors import CheckpointError, ExportError
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.manifest import LOOP_STEM, PROGRAM_STEM, VISION_STEM, write_manifest
+from paddle_infer.runtime.predictor import PredictorRunner
 from paddle_infer.runtime.program import save_image_encoder, save_program
-from paddle_infer.verification.export_runner import ExportRunner
 from paddle_infer.verification.findings import Finding, some_of
 from paddle_infer.verification.fingerprints import Fingerprint, changed_parts
 from paddle_infer.verification.passage import built_in_prose
@@ -46,7 +46,7 @@ def write_trial_export(runner: DynamicRunner, folder: Path) -> None:
 
 def compare_export(folder: Path, name: str, original: Original, probe: Probe, threads: int) -> Finding:
     try:
-        runner = ExportRunner(folder, threads)
+        runner = PredictorRunner(folder, threads)
         unlike = _unlike_settings(runner.card, original.card)
         if unlike:
             return Finding(CHECK, "FAILED", f"{name} is not of this checkpoint", unlike)
@@ -72,7 +72,7 @@ def compare_export(folder: Path, name: str, original: Original, probe: Probe, th
     return Finding(CHECK, "FAILED", f"{name} and the loaded model first differ in {place}", details)
 
 
-def check_alone(runner: ExportRunner, folder: Path, probe: Probe) -> Finding:
+def check_alone(runner: PredictorRunner, folder: Path, probe: Probe) -> Finding:
     observed = probe.observe(runner)
     if not all(np.isfinite(each).all() for each in (observed.logits, observed.image_features) if each is not None):
         return Finding(CHECK, "FAILED", "its outputs are not finite. Export the checkpoint again")

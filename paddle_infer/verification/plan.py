@@ -15,8 +15,8 @@ from paddle_infer.ops.selection import select_backend
 from paddle_infer.processing.tokenizer import load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.manifest import MANIFEST_FILE, is_export, read_manifest
+from paddle_infer.runtime.predictor import PredictorRunner
 from paddle_infer.verification import account, backends, exports, quality
-from paddle_infer.verification.export_runner import ExportRunner
 from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.fingerprints import model_fingerprints
 from paddle_infer.verification.passage import fit_to_vocabulary, read_text
@@ -72,7 +72,7 @@ class Verification:
         self._prepare(card)
         self._announce("Loading the export")
         try:
-            runner = ExportRunner(self._folder, options.threads, options.weights, options.backend)
+            runner = PredictorRunner(self._folder, options.threads, options.weights, options.backend)
         except CheckpointError as error:
             yield Finding(exports.CHECK, "FAILED", str(error))
             return

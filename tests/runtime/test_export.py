@@ -2,6 +2,8 @@ import errno
 import json
 import re
 import shutil
+import weakref
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 from paddle_infer import CheckpointError, Engine, ExportError, Prompt, RequestError, SamplingParams
 from paddle_infer.config import WEIGHT_FORMATS
+from paddle_infer.ops.host import as_array
 from paddle_infer.runtime import export
 from paddle_infer.runtime.predictor import PredictorRunner
 from tests.support.checkpoints import ABSENT, OPT_350M, edit_json, save_tiny
@@ -185,3 +188,21 @@ def test_an_export_is_fixed(exported, tmp_path):
             Engine.from_pretrained(exported, **option)
     with pytest.raises(ExportError, match="an export already"):
         Engine.from_pretrained(exported).export(tmp_path / "again")
+
+
+def test_a_predictor_is_never_the_last_to_hold_numpys_memory(original):
+    """If it were, dropping an exported model just after a step could deadlock."""
+    runner = PredictorRunner(original, threads=1)
+    ids = np.arange(4, dtype=np.int32)
+    assert not np.shares_memory(as_array(runner._as_input(ids)), ids)
+    cache, order = runner.new_cache(1), []
+    weakref.finalize(cache, order.append, "cache")
+    runner._predictor = Holder(runner._predictor)
+    weakref.finalize(runner._predictor, order.append, "predictor")
+    del cache, runner
+    assert order == ["predictor", "cache"]
+
+
+@dataclass
+class Holder:
+    value: object

@@ -84,5 +84,5 @@ def _run(runner: Runner, folder: Path, inputs: LoopInputs[Array]) -> list[Array]
     backend = runner.backend
     predictor = load_predictor(folder, LOOP_STEM, PROGRAM_STEM, backend, runner.threads)
     backend.use_threads(runner.threads)
-    outputs = predictor.run([as_tensor(array, backend.place) for array in inputs if array is not None])
+    outputs = predictor.run([as_tensor(array, backend.place, share=False) for array in inputs if array is not None])
     return [output.numpy() for output in outputs]
