@@ -1,0 +1,29 @@
+// What the CUDA kernels' callers and the kernels share. It needs no CUDA header.
+//
+// Every pointer is to device memory. A launcher queues work on its stream and never waits for it, so it sizes its
+// grid from shapes alone, and a kernel guards the indices that the host could not check.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace paddle_infer::cuda {
+
+using Stream = void*;  // A cudaStream_t.
+
+enum class Element { kFloat32, kFloat16, kBFloat16 };
+
+constexpr int BytesOf(Element element) { return element == Element::kFloat32 ? 4 : 2; }
+
+// Contiguous rows of numbers. Kernels read any element type, and compute in float32.
+struct Values {
+  void* data = nullptr;
+  Element element = Element::kFloat32;
+};
+
+// The type in which a matrix meets its inputs. Quantised ones take bfloat16, which cannot overflow.
+constexpr Element InputElementOf(Format format) {
+  if (format == Format::kFloat32) return Element::kFloat32;
+  return format == Format::kFloat16 ? Element::kFloat16 : Element::kBFloat16;
+}
+
+}  // namespace paddle_infer::cuda
