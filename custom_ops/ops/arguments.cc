@@ -39,7 +39,7 @@ const void* CheckedData(const Tensor& tensor, const std::string& name, DataType 
     Require(false, name, " must have shape ", Describe(shape), ", not ", Describe(tensor.shape()));
   }
   if (tensor.numel() == 0) return nullptr;
-  Require(tensor.initialized() && tensor.is_cpu(), name, " must be on the CPU");
+  Require(tensor.initialized(), name, " has no data");
   Require(static_cast<const phi::DenseTensor&>(*tensor.impl()).meta().is_contiguous(), name, " must be contiguous");
   return tensor.data();
 }

@@ -37,7 +37,8 @@ auto Guarded(const char* op, const Body& body) {
   }
 }
 
-// The data of a contiguous CPU tensor of this type and shape; null if it has no elements.
+// The data of a contiguous tensor of this type and shape; null if it has no elements. It is wherever the tensor is,
+// so an op first asks DeviceOf (gpu/device.h) about all of its tensors.
 const void* CheckedData(const Tensor& tensor, const std::string& name, DataType type, const Shape& shape);
 
 inline const float* Floats(const Tensor& tensor, const std::string& name, const Shape& shape) {

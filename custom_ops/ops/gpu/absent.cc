@@ -1,0 +1,34 @@
+// Takes the place of the device and of the CUDA kernels, in a build that has neither.
+#include "cuda/attention.h"
+#include "cuda/products.h"
+#include "cuda/transformer.h"
+#include "ops/gpu/device.h"
+
+namespace paddle_infer {
+namespace {
+
+[[noreturn]] void Refuse() {
+  throw std::invalid_argument(
+      "the tensors are on a GPU, but the native ops were built without CUDA; put nvcc on the PATH and reinstall "
+      "paddle-infer");
+}
+
+}  // namespace
+
+bool Device::Holds(const Tensor& tensor) { return tensor.is_gpu(); }
+Device::Device(const Tensor&) { Refuse(); }
+Tensor Device::NewTensor(const Shape&, DataType) const { Refuse(); }
+cuda::Memory Device::MultiplyDense(cuda::Values, int, cuda::Values, int, int) const { Refuse(); }
+
+// With no Device these cannot be reached, but the linker needs them.
+namespace cuda {
+
+void LookUpRows(Stream, const Lookup&) { Refuse(); }
+void AttendToMemory(Stream, const CrossAttention&, const float*, int, float*) { Refuse(); }
+void RunLinear(const Resources&, const float*, int, const Norm&, const Matrix&, Storage, Activation, float*) {
+  Refuse();
+}
+void RunTransformer(const Resources&, const Stack&, const Step&, const float*, float*) { Refuse(); }
+
+}  // namespace cuda
+}  // namespace paddle_infer
