@@ -1,0 +1,255 @@
+// Attention for sequences with one new token. It is bound by reading the cache, so query heads that share a KV head
+// share the reads, and a sequence's keys are split among blocks whose results a second kernel combines.
+#pragma once
+
+#include "cuda/attention_pass.cuh"
+
+namespace paddle_infer::cuda::attention {
+
+constexpr int kDecodeWarps = 4;
+constexpr int kDecodeThreads = kDecodeWarps * kWarp;
+constexpr int kDecodeColumns = kWarp * kPackSize;  // Of the values. A wider head takes several blocks.
+// More would spill registers. The blocks of a larger group run side by side, and share their reads through L2.
+constexpr int kMostDecodeHeads = 4;
+static_assert(kBlockTokens == kWarp, "a lane stands for a token of a cache block");
+
+// What the splits leave for each [sequence][head][split]. With a single split there is nothing.
+struct Splits {
+  int count = 1;
+  float* sums = nullptr;        // [padded size] of weighted values.
+  float2* softmaxes = nullptr;  // The largest score, and the total weight.
+};
+
+inline int DecodeHeads(int group) { return group == 1 ? 1 : kMostDecodeHeads; }
+
+// Enough splits to fill a large card, and to keep one long sequence from holding up a batch of short ones.
+inline int SplitCount(const AttentionShape& shape, const Step& step) {
+  constexpr int kWantedBlocks = 1024, kLongestSplit = 32, kMostSplits = 64;
+  const int group = shape.heads / shape.kv_heads;
+  const int blocks = Max(1, step.sequences * shape.kv_heads * CeilDiv(group, DecodeHeads(group)));
+  const int wanted = Max(CeilDiv(kWantedBlocks, blocks), CeilDiv(step.table_width, kLongestSplit));
+  return Max(1, Min(Min(wanted, kMostSplits), CeilDiv(step.table_width, kDecodeWarps)));
+}
+
+// Deals the table entries that hold `keys` out to splits. A short sequence leaves the last splits unused.
+class SplitPlan {
+ public:
+  __device__ SplitPlan(Range keys, int splits)
+      : first_(keys.begin / kBlockTokens),
+        end_((keys.end - 1) / kBlockTokens + 1),
+        length_(((end_ - first_ - 1) / (splits * kDecodeWarps) + 1) * kDecodeWarps) {}
+
+  __device__ int Used() const { return (end_ - first_ - 1) / length_ + 1; }
+  __device__ Range Entries(int split) const {
+    return {first_ + split * length_, Lesser(end_, first_ + (split + 1) * length_)};
+  }
+
+ private:
+  int first_;
+  int end_;
+  int length_;
+};
+
+// Gives each lane the products of its key of a cache block. Four lanes read four keys together, 64 bytes or more of
+// a row at a time, and then trade their partial sums.
+template <typename T, int kHeads>
+__device__ __forceinline__ void MultiplyKeys(const float (&queries)[kHeads][kMaxHeadSize], const T* keys,
+                                             int padded_size, int lane, float (&products)[kHeads]) {
+  constexpr int kTeam = 4;
+  float sums[kHeads][kTeam] = {};
+  const T* const rows = keys + lane / kTeam * kTeam * padded_size;
+#pragma unroll 2
+  for (int column = lane % kTeam * kPackSize; column < padded_size; column += kTeam * kPackSize) {
+    float key[kTeam][kPackSize];
+#pragma unroll
+    for (int k = 0; k < kTeam; ++k) Pack<T>::At(rows + k * padded_size + column).WidenTo(key[k]);
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      float query[kPackSize];
+      Pack<float>::At(&queries[head][column]).WidenTo(query);
+#pragma unroll
+      for (int k = 0; k < kTeam; ++k) {
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) sums[head][k] += query[i] * key[k][i];
+      }
+    }
+  }
+  const auto trade = [lane](float low, float high, int bit) {
+    return (lane & bit ? high : low) + __shfl_xor_sync(kAllLanes, lane & bit ? low : high, bit);
+  };
+#pragma unroll
+  for (int head = 0; head < kHeads; ++head) {
+    const float low = trade(sums[head][0], sums[head][1], 1);
+    const float high = trade(sums[head][2], sums[head][3], 1);
+    products[head] = trade(low, high, 2);
+  }
+}
+
+// Adds one pack of every `stride`-th value from `first` on. Only the `wanted` ones are read: the rest may be NaN.
+template <typename T, int kHeads>
+__device__ __forceinline__ void WeighValues(const float (&weights)[kHeads][kBlockTokens], const T* values,
+                                            int padded_size, Range wanted, int first, int stride,
+                                            float (&sums)[kHeads][kPackSize]) {
+  constexpr int kBatch = 8 / Pack<T>::kVectors;  // Reads in flight.
+#pragma unroll 1
+  for (int start = first; start < Lesser(wanted.end, kBlockTokens); start += kBatch * stride) {
+    Pack<T> packs[kBatch];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const int key = start + k * stride;
+      packs[k] = Contains(wanted, key) ? Pack<T>::At(values + key * padded_size) : Pack<T>{};
+    }
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      float value[kPackSize];
+      packs[k].WidenTo(value);
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head) {
+        const float weight = weights[head][start + k * stride];
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) sums[head][i] += weight * value[i];
+      }
+    }
+  }
+}
+
+// The grid is [sequences * runs of kHeads in a group, kv heads, slices of columns * splits]. Each warp keeps its own
+// online softmax over the cache blocks that fall to it, and the warps merge at the end.
+template <typename T, int kHeads>
+__global__ void __launch_bounds__(kDecodeThreads) DecodeSplit(const Pass pass, const Splits splits) {
+  alignas(16) __shared__ float queries[kHeads][kMaxHeadSize];
+  alignas(16) __shared__ float thread_sums[kDecodeThreads * kPackSize];
+  __shared__ float weights[kDecodeWarps][kHeads][kBlockTokens];
+  __shared__ float2 softmaxes[kDecodeWarps][kHeads];
+
+  const int runs = gridDim.x / pass.step.sequences, sequence_index = blockIdx.x / runs;
+  const Sequence sequence = pass.SequenceAt(sequence_index);
+  if (sequence.tokens != 1) return;
+  const Range visible = sequence.VisibleKeys(0);
+  const int split = blockIdx.z % splits.count, first_column = blockIdx.z / splits.count * kDecodeColumns;
+  const Range entries = SplitPlan(visible, splits.count).Entries(split);
+  if (entries.begin >= entries.end) return;
+
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, padded_size = pass.padded_size;
+  const int kv_head = blockIdx.y, first_head = blockIdx.x % runs * kHeads;
+  const int heads = Lesser(kHeads, pass.group - first_head);
+  const T* const own_queries =
+      static_cast<const T*>(pass.queries.data) + pass.QueryIndex(kv_head, sequence.first_token, first_head);
+#pragma unroll 1
+  for (int i = threadIdx.x; i < padded_size; i += kDecodeThreads) {
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      queries[head][i] = head < heads ? Widen(own_queries[head * padded_size + i]) : 0;
+    }
+  }
+  __syncthreads();
+
+  // A row of values takes 8, 16 or 32 lanes, so a warp reads 4, 2 or 1 of them at once.
+  const int row_lanes = padded_size <= 8 * kPackSize ? 8 : padded_size <= 16 * kPackSize ? 16 : kWarp;
+  const int column = first_column + lane % row_lanes * kPackSize;
+  const Scorer scorer(*pass.scale, pass.shape.soft_cap);
+  float largest[kHeads], totals[kHeads] = {}, sums[kHeads][kPackSize] = {};
+#pragma unroll
+  for (int head = 0; head < kHeads; ++head) largest[head] = kNoScore;
+
+  for (int entry = entries.begin + warp; entry < entries.end; entry += kDecodeWarps) {
+    const int block = sequence.blocks[entry];
+    if (!pass.HasBlock(block)) {
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head) totals[head] = NAN;
+      break;
+    }
+    const T* const keys = static_cast<const T*>(pass.cache.data) + pass.KeysIndex(block, kv_head);
+    const Range wanted = {visible.begin - entry * kBlockTokens, visible.end - entry * kBlockTokens};
+    float products[kHeads];
+    MultiplyKeys(queries, keys, padded_size, lane, products);
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      const float score = Contains(wanted, lane) ? scorer(products[head]) : -INFINITY;
+      const float next = ReduceWarp(fmaxf(largest[head], score), Largest{});
+      const float decay = exp2f(largest[head] - next), weight = exp2f(score - next);
+      largest[head] = next;
+      totals[head] = totals[head] * decay + weight;
+      weights[warp][head][lane] = weight;
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) sums[head][i] *= decay;
+    }
+    __syncwarp();
+    if (column < padded_size) {
+      WeighValues(weights[warp], keys + pass.BlockElements() + column, padded_size, wanted, lane / row_lanes,
+                  kWarp / row_lanes, sums);
+    }
+    __syncwarp();
+  }
+
+#pragma unroll
+  for (int head = 0; head < kHeads; ++head) {
+    if (head >= heads) break;
+    const float total = ReduceWarp(totals[head], Sum{});
+    if (lane == 0) softmaxes[warp][head] = make_float2(largest[head], total);
+  }
+  const int row_width = row_lanes * kPackSize, columns = Lesser(row_width, pass.shape.head_size - first_column);
+#pragma unroll
+  for (int head = 0; head < kHeads; ++head) {
+    if (head >= heads) break;
+    __syncthreads();
+    float overall = kNoScore, total = 0;
+    for (int w = 0; w < kDecodeWarps; ++w) overall = fmaxf(overall, softmaxes[w][head].x);
+    for (int w = 0; w < kDecodeWarps; ++w) total += softmaxes[w][head].y * exp2f(softmaxes[w][head].x - overall);
+    const float decay = exp2f(largest[head] - overall);
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) thread_sums[threadIdx.x * kPackSize + i] = sums[head][i] * decay;
+    __syncthreads();
+
+    const size_t output = pass.OutputIndex(kv_head, sequence.first_token, first_head + head) + first_column;
+    const int query = sequence_index * pass.shape.heads + kv_head * pass.group + first_head + head;
+    const size_t slot = static_cast<size_t>(query) * splits.count + split;
+    if (splits.count > 1 && first_column == 0 && threadIdx.x == 0) splits.softmaxes[slot] = make_float2(overall, total);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < columns; i += kDecodeThreads) {
+      float sum = 0;
+#pragma unroll 1
+      for (int j = i; j < kDecodeThreads * kPackSize; j += row_width) sum += thread_sums[j];
+      if (splits.count > 1) {
+        splits.sums[slot * padded_size + first_column + i] = sum;
+      } else {
+        Write(pass.output, output + i, sum / total);
+      }
+    }
+  }
+}
+
+// The grid is [sequences, heads].
+static __global__ void __launch_bounds__(kDecodeThreads) CombineSplits(const Pass pass, const Splits splits) {
+  const Sequence sequence = pass.SequenceAt(blockIdx.x);
+  if (sequence.tokens != 1) return;
+  const int used = SplitPlan(sequence.VisibleKeys(0), splits.count).Used();
+  const size_t first = (static_cast<size_t>(blockIdx.x) * pass.shape.heads + blockIdx.y) * splits.count;
+  const size_t output = pass.OutputIndex(blockIdx.y / pass.group, sequence.first_token, blockIdx.y % pass.group);
+  for (int i = threadIdx.x; i < pass.shape.head_size; i += kDecodeThreads) {
+    float largest = kNoScore, total = 0, sum = 0;
+    for (int split = 0; split < used; ++split) largest = fmaxf(largest, splits.softmaxes[first + split].x);
+    for (int split = 0; split < used; ++split) {
+      const float2 softmax = splits.softmaxes[first + split];
+      const float decay = exp2f(softmax.x - largest);
+      total += softmax.y * decay;
+      sum += splits.sums[(first + split) * pass.padded_size + i] * decay;
+    }
+    Write(pass.output, output + i, sum / total);
+  }
+}
+
+inline void Decode(Stream stream, const Pass& pass, const Splits& splits) {
+  const int heads = DecodeHeads(pass.group);
+  const dim3 grid(pass.step.sequences * CeilDiv(pass.group, heads), pass.shape.kv_heads,
+                  CeilDiv(pass.padded_size, kDecodeColumns) * splits.count);
+  WithType(pass.cache.element, [&](auto element) {
+    using T = decltype(element);
+    const auto kernel = heads == 1 ? DecodeSplit<T, 1> : DecodeSplit<T, kMostDecodeHeads>;
+    Launch(stream, kernel, grid, dim3(kDecodeThreads), pass, splits);
+  });
+  if (splits.count == 1) return;
+  Launch(stream, CombineSplits, dim3(pass.step.sequences, pass.shape.heads), dim3(kDecodeThreads), pass, splits);
+}
+
+}  // namespace paddle_infer::cuda::attention

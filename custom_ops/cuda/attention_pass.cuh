@@ -1,0 +1,153 @@
+// What the attention kernels share: where things lie, which keys a query sees, and how a block finds its work.
+//
+// The step's indices are on the device, where nobody has checked them. Kernels read them only through this file.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "cuda/attention.h"
+#include "cuda/common.cuh"
+
+namespace paddle_infer::cuda::attention {
+
+constexpr int kTileRows = 64;  // Queries that a block takes together in prefill.
+// The largest score before any key is seen. It is finite, so that a masked score minus it is not NaN.
+constexpr float kNoScore = -1e38f;
+
+__device__ inline int Lesser(int a, int b) { return b < a ? b : a; }
+__device__ inline int Greater(int a, int b) { return a < b ? b : a; }
+__device__ inline bool Contains(Range range, int index) { return index >= range.begin && index < range.end; }
+
+// Turns a query's product with a key into a score, in powers of two.
+class Scorer {
+ public:
+  __device__ Scorer(float scale, float soft_cap)
+      : factor_(soft_cap > 0 ? scale / soft_cap : scale * kLog2E), cap_(soft_cap * kLog2E) {}
+
+  __device__ float operator()(float product) const {
+    return cap_ > 0 ? tanhf(product * factor_) * cap_ : product * factor_;
+  }
+
+ private:
+  static constexpr float kLog2E = 1.44269504088896341f;
+  float factor_;
+  float cap_;
+};
+
+// Eight neighbouring elements, moved 16 bytes at a time.
+constexpr int kPackSize = 8;
+
+template <typename T>
+struct Pack {
+  static constexpr int kVectors = kPackSize * sizeof(T) / sizeof(uint4);
+  uint4 vectors[kVectors];
+
+  __device__ static Pack At(const T* source) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) pack.vectors[i] = reinterpret_cast<const uint4*>(source)[i];
+    return pack;
+  }
+
+  __device__ void StoreAt(T* target) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) reinterpret_cast<uint4*>(target)[i] = vectors[i];
+  }
+
+  __device__ void WidenTo(float (&values)[kPackSize]) const {
+    T elements[kPackSize];
+    memcpy(static_cast<void*>(elements), vectors, sizeof(elements));
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) values[i] = Widen(elements[i]);
+  }
+};
+
+struct Sequence {
+  int first_token = 0;  // In the step.
+  int tokens = 0;       // 0 if its offsets or lengths make no sense.
+  int past_length = 0;
+  int prefix_length = 0;
+  int window = 0;
+  const int32_t* blocks = nullptr;
+
+  // `token` counts from its first one in this step. Both ends only ever move forward from token to token.
+  __device__ Range VisibleKeys(int token) const {
+    const int index = past_length + token;
+    if (index < prefix_length) return {0, prefix_length};
+    return {window > 0 ? Greater(0, index + 1 - window) : 0, index + 1};
+  }
+};
+
+// Consecutive query rows of one sequence and KV head. Each token has a row for each head of the group.
+struct QueryTile {
+  Sequence sequence;
+  int first_row = 0;  // Within the sequence.
+  int rows = 0;
+};
+
+// One layer's work, as the kernels see it.
+struct Pass : PagedAttention {
+  int group = 0;        // Query heads for each KV head.
+  int padded_size = 0;  // Of a head. The padding is zeros.
+  Values queries;       // [kv heads][tokens][group][padded size], in the cache's type.
+
+  __device__ Sequence SequenceAt(int index) const {
+    const int begin = step.offsets[index], end = step.offsets[index + 1];
+    const int past = step.past_lengths[index], prefix = step.prefix_lengths[index];
+    if (begin < 0 || end <= begin || end > step.tokens) return {};
+    const int count = end - begin;
+    if (past < 0 || past > step.table_width * kBlockTokens - count || prefix < 0 || prefix > past + count) return {};
+    return {begin, count, past, prefix, *window, step.block_tables + static_cast<size_t>(index) * step.table_width};
+  }
+
+  // The last sequence whose start is at most `target`, or the first one.
+  template <typename Start>
+  __device__ int Bisect(int target, const Start& start_of) const {
+    int low = 0;
+    for (int high = step.sequences; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (start_of(middle) <= target ? low : high) = middle;
+    }
+    return low;
+  }
+
+  // Tiles are numbered as if every sequence began one more, so a sequence's first follows from its offset alone and
+  // no kernel has to plan. The numbers left over, and those of sequences with a single token, give no rows.
+  int TileCount() const { return step.tokens * group / kTileRows + step.sequences; }
+
+  __device__ QueryTile TileAt(int number) const {
+    const auto first_tile = [&](int index) { return int64_t{step.offsets[index]} * group / kTileRows + index; };
+    const int index = Bisect(number, first_tile);
+    const Sequence sequence = SequenceAt(index);
+    const int64_t first_row = (number - first_tile(index)) * kTileRows;
+    const int rows = sequence.tokens * group;
+    if (sequence.tokens < 2 || first_row < 0 || first_row >= rows) return {};
+    return {sequence, static_cast<int>(first_row), Lesser(kTileRows, rows - static_cast<int>(first_row))};
+  }
+
+  // The keys that some of a tile's rows see, from `first` to `last`.
+  __device__ Range VisibleKeys(const QueryTile& tile, int first, int last) const {
+    return {tile.sequence.VisibleKeys((tile.first_row + first) / group).begin,
+            tile.sequence.VisibleKeys((tile.first_row + last) / group).end};
+  }
+
+  __device__ bool HasBlock(int block) const { return block >= 0 && block < cache_blocks; }
+  __device__ int BlockElements() const { return kBlockTokens * padded_size; }
+
+  // The values follow, BlockElements later.
+  __device__ size_t KeysIndex(int block, int kv_head) const {
+    return (static_cast<size_t>(block) * shape.kv_heads + kv_head) * 2 * BlockElements();
+  }
+
+  // `row` counts on from the first of `token`'s, into later tokens.
+  __device__ size_t QueryIndex(int kv_head, int token, int row) const {
+    return ((static_cast<size_t>(kv_head) * step.tokens + token) * group + row) * padded_size;
+  }
+
+  __device__ size_t OutputIndex(int kv_head, int token, int row) const {
+    return (static_cast<size_t>(token + row / group) * shape.heads + kv_head * group + row % group) * shape.head_size;
+  }
+};
+
+}  // namespace paddle_infer::cuda::attention
