@@ -1,7 +1,7 @@
-"""The packed step: the one input of every model, loaded or exported."""
+"""The packed step, which is the one input of every model, loaded or exported, and what is read from its logits."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ Array = NDArray[Any]
 T = TypeVar("T")
 
 BLOCK_TOKENS = 32
+BARRED = -1e38  # A barred token's score. Finite, so that the check for non-finite logits still means what it says.
 
 
 def blocks_for(tokens: int) -> int:
@@ -54,6 +55,49 @@ class Draw(NamedTuple):
     uniform: float = 0.0  # The random number, from 0 up to but not including 1.
 
 
+class Edits(NamedTuple):
+    """Changes to a few scores of a row, made in the order of these fields."""
+
+    prompt_ids: Array
+    generated: Sequence[int]
+    repetition: float = 1.0  # Divides the score of each of those tokens, or multiplies it if it is negative.
+    frequency: float = 0.0  # Subtracted for each time that a token was generated,
+    presence: float = 0.0  # and this once.
+    barred: Collection[int] = ()
+
+
+class Scoring(NamedTuple):
+    """Which log-probabilities of a row are wanted, besides those of the tokens that are drawn from it."""
+
+    tokens: Collection[int] = ()
+    top: int = 0  # This many of the likeliest tokens.
+    candidates: int = 0  # For beam search: this many of the best tokens,
+    edits: Edits | None = None  # after these edits to the log-probabilities.
+
+
+class Logprobs(NamedTuple):
+    """What a Scoring finds. Of tokens that tie, the lowest id ranks first."""
+
+    of: dict[int, float]  # The model's own, of all tokens that were given, drawn or ranked.
+    top: list[int]  # Best first.
+    candidates: dict[int, float]  # After the edits: the best first, then the other given tokens.
+
+
+class Query(NamedTuple):
+    """All that is to be read from a step's logits. It is known before the step, so they can stay on their device."""
+
+    draws: list[Draw]
+    edits: dict[int, Edits]  # By row. Only the draws see them.
+    scorings: dict[int, Scoring]  # By row.
+    whole_rows: list[int]  # None of which may have edits.
+
+
+class Answers(NamedTuple):
+    drawn: list[int]  # For each draw: -1 if its row is not finite.
+    logprobs: dict[int, Logprobs]  # By row, and missing if it is not finite.
+    whole_rows: dict[int, Array]  # The next step may overwrite them.
+
+
 def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
     token_ids: list[int] = []
     embeds: list[Array] = []
@@ -86,12 +130,12 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
     )
 
 
-def pack_memory(runs: Sequence[Run], width: int) -> tuple[Array, Array]:
-    """The images that the step's tokens see, each once, and for each token its first row there and its row count.
+def pack_spans(runs: Sequence[Run]) -> tuple[list[Array], Array]:
+    """The images that the step's tokens see, each once, and for each token its first row and its row count.
 
-    A token sees the latest image that starts at or before it.
+    A token sees the latest image that starts at or before it. Rows are those of `pack_images`.
     """
-    images = [np.zeros((1, width), np.float32)]  # So that the tensor is never empty.
+    images: list[Array] = []
     span_of: dict[int, tuple[int, int]] = {}
     spans = []
     for run in runs:
@@ -99,7 +143,12 @@ def pack_memory(runs: Sequence[Run], width: int) -> tuple[Array, Array]:
             seen = bisect_right(run.image_starts, index)
             image = run.memory[seen - 1] if seen else None
             if image is not None and id(image) not in span_of:
-                span_of[id(image)] = (sum(map(len, images)), len(image))
+                span_of[id(image)] = (1 + sum(map(len, images)), len(image))
                 images.append(image)
             spans.append(span_of.get(id(image), (0, 0)))
-    return np.concatenate(images), np.array(spans, np.int32)
+    return images, np.array(spans, np.int32)
+
+
+def pack_images(images: Sequence[Array], width: int) -> Array:
+    """End to end, after a row of zeros that keeps the tensor from being empty."""
+    return np.concatenate([np.zeros((1, width), np.float32), *images])

@@ -5,20 +5,18 @@ import secrets
 from collections import deque
 from dataclasses import dataclass, replace
 
-from paddle_infer.batch import Array, Draw
+from paddle_infer.batch import Answers, Draw, Logprobs, Query, Scoring
 from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.generation.beam_search import BeamSearch
 from paddle_infer.generation.continuation import Continuation, Goal
-from paddle_infer.generation.logprobs import check_finite, log_softmax, non_finite_logits
-from paddle_infer.generation.penalties import has_penalties, penalize
+from paddle_infer.generation.logprobs import logprobs_of, non_finite_logits
+from paddle_infer.generation.penalties import edits_of, has_penalties
 from paddle_infer.generation.prompt_lookup import PromptLookup
 from paddle_infer.generation.results import Chunk, Result
 from paddle_infer.processing.prompt import EncodedPrompt
 
-# Finite, so that the check for non-finite logits still means what it says.
-_BARRED = -1e38
 _HOTTEST = 1e30  # Any hotter, and a barred token could be drawn.
 
 
@@ -47,50 +45,50 @@ class SamplingRequest(GenerationRequest):
         super().__init__(prompt, goal)
         params = goal.params
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
-        self._edits_logits = has_penalties(params) or params.min_new_tokens > 0
+        self._penalized = has_penalties(params)
+        self._scoring = Scoring(top=params.top_logprobs) if goal.needs_logprobs else None
         self._samples = [
             _Sample(number, start.fork(), PromptLookup() if params.speculate else None)
             for number in range(params.samples)
         ]
         self._samples_of = {self.root: self._samples}
-        self._logprobs_of: dict[Sequence, Array] = {}
         self.chunks: deque[Chunk] | None = deque() if streamed else None
         self._streamed_characters = self._streamed_tokens = 0
 
-    def draws(self, sequence: Sequence, logits: Array, first_row: int) -> list[Draw]:
+    def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
         goal, params, samples = self._goal, self._goal.params, self._samples_of[sequence]
         generated = samples[0].continuation.token_ids
-        if goal.needs_logprobs:
-            check_finite(logits)
-            self._logprobs_of[sequence] = log_softmax(logits)
-        for row, scores in enumerate(logits if self._edits_logits else ()):
-            penalize(scores, params, goal.prompt_ids, generated + sequence.draft[:row])
-            if len(generated) + row < params.min_new_tokens:
-                scores[list(goal.stop_ids)] = _BARRED
+        for drafted, row in enumerate(rows):
+            if self._scoring:
+                query.scorings[row] = self._scoring
+            too_short = len(generated) + drafted < params.min_new_tokens
+            if too_short or self._penalized:
+                barred = goal.stop_ids if too_short else ()
+                query.edits[row] = edits_of(params, goal.prompt_ids, generated + sequence.draft[:drafted], barred)
         if params.temperature == 0:
-            return [Draw(first_row + row) for row in range(len(logits))]
-        filters = (min(params.temperature, _HOTTEST), min(params.top_k, logits.shape[1]), params.top_p, params.min_p)
-        return [
-            Draw(first_row + row, *filters, self._uniform(sample.number, len(generated) + row))
-            for sample in samples
-            for row in range(len(logits))
-        ]
+            query.draws.extend(map(Draw, rows))
+            return
+        filters = (min(params.temperature, _HOTTEST), min(params.top_k, goal.vocab_size), params.top_p, params.min_p)
+        for sample in samples:
+            for position, row in enumerate(rows, len(generated)):
+                query.draws.append(Draw(row, *filters, self._uniform(sample.number, position)))
 
     def _uniform(self, sample: int, position: int) -> float:
         """A function of nothing else, so batching, pre-emption and speculation cannot change a draw."""
         digest = hashlib.blake2b(f"{self._seed} {sample} {position}".encode(), digest_size=8).digest()
         return (int.from_bytes(digest, "big") >> 11) / 2**53
 
-    def advance(self, sequence: Sequence, logits: Array, drawn: list[int], scheduler: Scheduler) -> None:
-        logprobs = self._logprobs_of.pop(sequence, None)
+    def advance(
+        self, sequence: Sequence, rows: range, drawn: list[int], answers: Answers, scheduler: Scheduler
+    ) -> None:
         first, *others = self._samples_of[sequence]
         if others:
             self._samples_of[sequence] = [first]
             for sample in reversed(others):
                 child = self._fork(sequence, scheduler)
                 self._samples_of[child] = [sample]
-                self._extend(child, sample, [drawn[sample.number]], logprobs, scheduler)
-        self._extend(sequence, first, drawn[: len(logits)], logprobs, scheduler)
+                self._extend(child, sample, rows, [drawn[sample.number]], answers, scheduler)
+        self._extend(sequence, first, rows, drawn[: len(rows)], answers, scheduler)
         if self.chunks is not None:
             self._emit(self.chunks, first.continuation)
         if not self.sequences:
@@ -103,8 +101,9 @@ class SamplingRequest(GenerationRequest):
         self,
         sequence: Sequence,
         sample: _Sample,
+        rows: range,
         drawn: list[int],
-        logprobs: Array | None,
+        answers: Answers,
         scheduler: Scheduler,
     ) -> None:
         """Each drawn token after the first counts only if the draft before it was right."""
@@ -112,7 +111,7 @@ class SamplingRequest(GenerationRequest):
         for row, token in enumerate(drawn):
             if token < 0:
                 raise non_finite_logits()
-            continuation.append(token, None if logprobs is None else logprobs[row])
+            continuation.append(token, logprobs_of(answers, rows[row]) if self._scoring else None)
             if continuation.finish_reason or row == len(draft) or token != draft[row]:
                 break
         sequence.extend(draft[:row], token)
@@ -136,19 +135,24 @@ class BeamRequest(GenerationRequest):
     def __init__(self, prompt: EncodedPrompt, goal: Goal, start: Continuation) -> None:
         super().__init__(prompt, goal)
         self._search = BeamSearch(goal, start)
-        self._beams = [self.root]
-        self._logprobs_of: dict[Sequence, Array] = {}
+        self._beams = {self.root: self._search.live[0]}
+        self._logprobs_of: dict[Sequence, Logprobs] = {}
 
-    def advance(self, sequence: Sequence, logits: Array, drawn: list[int], scheduler: Scheduler) -> None:
-        check_finite(logits)
-        self._logprobs_of[sequence] = log_softmax(logits[0])
+    def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
+        query.scorings[rows[0]] = self._search.scoring(self._beams[sequence])
+
+    def advance(
+        self, sequence: Sequence, rows: range, drawn: list[int], answers: Answers, scheduler: Scheduler
+    ) -> None:
+        self._logprobs_of[sequence] = logprobs_of(answers, rows[0])
         if len(self._logprobs_of) < len(self._beams):
             return
-        parents, self._beams = self._beams, []
+        parents, self._beams = list(self._beams), {}
         self._search.advance([self._logprobs_of.pop(parent) for parent in parents])
         for beam in self._search.live:
-            self._beams.append(self._fork(parents[beam.parent], scheduler))
-            self._beams[-1].extend((), beam.continuation.token_ids[-1])
+            child = self._fork(parents[beam.parent], scheduler)
+            child.extend((), beam.continuation.token_ids[-1])
+            self._beams[child] = beam
         for parent in parents:
             self._drop(parent, scheduler)
         if not self._beams:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
-from paddle_infer.batch import Array, Draw
+from paddle_infer.batch import Answers, Query
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.processing.prompt import EncodedPrompt
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Request(ABC, Generic[T]):
-    """Owns some sequences, and turns their logits into an outcome. Only the stepping thread changes it."""
+    """Owns some sequences, and reads an outcome from their logits. Only the stepping thread changes it."""
 
     def __init__(self, prompt: EncodedPrompt, first_wanted: int, longest: int) -> None:
         self.root = Sequence(
@@ -28,13 +28,15 @@ class Request(ABC, Generic[T]):
         self.sequences = {self.root}
         self.outcome: T | Exception | None = None
 
-    def draws(self, sequence: Sequence, logits: Array, first_row: int) -> list[Draw]:
-        """The tokens to draw from the sequence's logits, which it may edit. They start at `first_row` of the step."""
-        return []
+    @abstractmethod
+    def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
+        """Adds what it wants from the sequence's rows. It must change nothing else: the step may be run again."""
 
     @abstractmethod
-    def advance(self, sequence: Sequence, logits: Array, drawn: list[int], scheduler: Scheduler) -> None:
-        """Takes the same logits, which it must not keep, and the tokens that were drawn."""
+    def advance(
+        self, sequence: Sequence, rows: range, drawn: list[int], answers: Answers, scheduler: Scheduler
+    ) -> None:
+        """Takes the tokens of the sequence's own draws, and the whole step's answers."""
 
     def finish(self, outcome: T | Exception, scheduler: Scheduler) -> None:
         """Frees its blocks. Only the first outcome counts."""

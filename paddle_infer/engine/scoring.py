@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from paddle_infer.batch import Array
+from paddle_infer.batch import Answers, Array, Query, Scoring
 from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
-from paddle_infer.generation.logprobs import check_finite, log_softmax
+from paddle_infer.generation.logprobs import check_finite, logprobs_of
 from paddle_infer.processing.prompt import EncodedPrompt
 
 
@@ -17,15 +17,21 @@ class LogitsRequest(Request[Array]):
         super().__init__(prompt, first_wanted=0, longest=len(prompt.token_ids))
         self._logits = np.empty((len(prompt.token_ids), vocab_size), np.float32)
 
-    def advance(self, sequence: Sequence, logits: Array, drawn: list[int], scheduler: Scheduler) -> None:
-        check_finite(logits)
-        self._logits[sequence.next_wanted - len(logits) : sequence.next_wanted] = logits
+    def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
+        query.whole_rows.extend(rows)
+
+    def advance(
+        self, sequence: Sequence, rows: range, drawn: list[int], answers: Answers, scheduler: Scheduler
+    ) -> None:
+        for position, row in enumerate(rows, sequence.next_wanted - len(rows)):
+            self._logits[position] = answers.whole_rows[row]
+        check_finite(self._logits[sequence.next_wanted - len(rows) : sequence.next_wanted])
         if not sequence.has_work:
             self.finish(self._logits, scheduler)
 
 
 class ScoreRequest(Request[list[float]]):
-    """Keeps one number for each token, and no more logits than one step has."""
+    """Keeps one number for each token."""
 
     def __init__(self, prompt: EncodedPrompt, continuation: list[int]) -> None:
         fed = replace(prompt, token_ids=prompt.token_ids + continuation[:-1])
@@ -33,9 +39,14 @@ class ScoreRequest(Request[list[float]]):
         self._continuation = continuation
         self._logprobs: list[float] = []
 
-    def advance(self, sequence: Sequence, logits: Array, drawn: list[int], scheduler: Scheduler) -> None:
-        check_finite(logits)
-        for row in logits:
-            self._logprobs.append(float(log_softmax(row)[self._continuation[len(self._logprobs)]]))
+    def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
+        for position, row in enumerate(rows, len(self._logprobs)):
+            query.scorings[row] = Scoring((self._continuation[position],))
+
+    def advance(
+        self, sequence: Sequence, rows: range, drawn: list[int], answers: Answers, scheduler: Scheduler
+    ) -> None:
+        for row in rows:
+            self._logprobs.append(logprobs_of(answers, row).of[self._continuation[len(self._logprobs)]])
         if not sequence.has_work:
             self.finish(self._logprobs, scheduler)

@@ -1,8 +1,8 @@
-"""Runs one step: schedule, compute, draw, deliver."""
+"""Runs one step: schedule, ask, compute, deliver."""
 
 from typing import Any
 
-from paddle_infer.batch import Array, Draw
+from paddle_infer.batch import Query
 from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduled, Scheduler
 from paddle_infer.engine.sequence import Sequence
@@ -30,38 +30,35 @@ class Stepper:
         delivering = False
         try:
             runs = [scheduled.run() for scheduled in step]
-            logits = self._runner.run(runs, self._cache)
+            query, askers = _gather_query(step)
+            answers = self._runner.answer(runs, self._cache, query)
             self.steps += 1
             self.tokens_computed += sum(len(run.token_ids) for run in runs)
             delivering = True
             self.scheduler.commit(step)
-            self._deliver(step, logits)
+            for sequence, rows, draws in askers:
+                if owner := sequence.owner:
+                    try:
+                        owner.advance(sequence, rows, answers.drawn[draws], answers, self.scheduler)
+                    except NumericalError as error:
+                        owner.finish(error, self.scheduler)
         except Exception as error:
             for request in requests:
                 request.finish(error, self.scheduler)
         except BaseException:
-            # A step that was cut short is simply run again, but lost logits would be waited for forever.
+            # A step that was cut short is simply run again, but lost answers would be waited for forever.
             for request in requests if delivering else ():
                 request.finish(PaddleInferError("The request's step was interrupted. Send it again."), self.scheduler)
             raise
 
-    def _deliver(self, step: list[Scheduled], logits: Array) -> None:
-        draws: list[Draw] = []
-        deliveries: list[tuple[Sequence, Array, slice]] = []
-        end = 0
-        for sequence, _, wanted in step:
-            start, end = end, end + wanted + len(sequence.draft)
-            if wanted and sequence.owner:
-                first_draw, rows = len(draws), logits[start:end]
-                try:
-                    draws += sequence.owner.draws(sequence, rows, start)
-                    deliveries.append((sequence, rows, slice(first_draw, len(draws))))
-                except NumericalError as error:
-                    sequence.owner.finish(error, self.scheduler)
-        drawn = self._runner.backend.sample(logits, draws) if draws else []
-        for sequence, rows, own_draws in deliveries:
-            if request := sequence.owner:
-                try:
-                    request.advance(sequence, rows, drawn[own_draws], self.scheduler)
-                except NumericalError as error:
-                    request.finish(error, self.scheduler)
+
+def _gather_query(step: list[Scheduled]) -> tuple[Query, list[tuple[Sequence, range, slice]]]:
+    """What the step's requests want to know, and each sequence that asks, with its rows and its draws."""
+    query, askers, end = Query([], {}, {}, []), [], 0
+    for sequence, _, wanted in step:
+        start, end = end, end + wanted + len(sequence.draft)
+        if wanted and sequence.owner:
+            rows, first_draw = range(start, end), len(query.draws)
+            sequence.owner.ask(sequence, rows, query)
+            askers.append((sequence, rows, slice(first_draw, len(query.draws))))
+    return query, askers

@@ -1,11 +1,10 @@
-"""Beam search over log-probabilities. It is told each beam's next distribution, and says which beams go on."""
+"""Beam search over log-probabilities. It is told each beam's best next tokens, and says which beams go on."""
 
 from dataclasses import dataclass
 
-from paddle_infer.batch import Array
+from paddle_infer.batch import Logprobs, Scoring
 from paddle_infer.generation.continuation import Continuation, Goal
-from paddle_infer.generation.logprobs import best_ids
-from paddle_infer.generation.penalties import has_penalties, penalize
+from paddle_infer.generation.penalties import edits_of, has_penalties
 
 
 @dataclass(frozen=True)
@@ -24,20 +23,23 @@ class BeamSearch:
     def best(self) -> list[Continuation]:
         return [continuation for _, continuation in self._finished]
 
-    def advance(self, logprobs: list[Array]) -> None:
-        """Takes one distribution for each live beam. The search is over when no beam is left."""
-        goal, params, parents = self._goal, self._goal.params, self.live
-        length = len(parents[0].continuation.token_ids) + 1
+    def scoring(self, beam: Beam) -> Scoring:
+        """What `advance` must know of a live beam's next distribution."""
+        goal, params = self._goal, self._goal.params
         # Spare candidates replace those that turn out to complete a stop string.
         width = params.num_beams * (2 if goal.stop_strings else 1) + len(goal.stop_ids)
+        edits = edits_of(params, goal.prompt_ids, beam.continuation.token_ids) if has_penalties(params) else None
+        return Scoring(goal.stop_ids, params.top_logprobs, width, edits)
+
+    def advance(self, logprobs: list[Logprobs]) -> None:
+        """Takes what each live beam's scoring found. The search is over when no beam is left."""
+        goal, params, parents = self._goal, self._goal.params, self.live
+        length = len(parents[0].continuation.token_ids) + 1
         candidates = []
-        for index, (beam, scores) in enumerate(zip(parents, logprobs, strict=True)):
-            if has_penalties(params):
-                scores = scores.copy()
-                penalize(scores, params, goal.prompt_ids, beam.continuation.token_ids)
-            tokens = [token for token in best_ids(scores, width) if token not in goal.stop_ids]
+        for index, (beam, found) in enumerate(zip(parents, logprobs, strict=True)):
+            tokens = [token for token in found.candidates if token not in goal.stop_ids]
             tokens += goal.stop_ids if length > params.min_new_tokens else ()
-            candidates += [(beam.score + float(scores[token]), index, token) for token in tokens]
+            candidates += [(beam.score + found.candidates[token], index, token) for token in tokens]
 
         self.live = []
         for score, index, token in sorted(candidates, key=lambda candidate: -candidate[0]):

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paddle_infer.batch import Array
+from paddle_infer.batch import Logprobs
 from paddle_infer.config import ModelCard
 from paddle_infer.errors import RequestError
-from paddle_infer.generation.logprobs import best_ids
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import FinishReason, Result
 from paddle_infer.processing.detokenizer import Detokenizer
@@ -19,6 +18,7 @@ class Goal:
 
     def __init__(self, params: SamplingParams, card: ModelCard, prompt: Sequence[int], streamed: bool) -> None:
         self.params = params
+        self.vocab_size = card.vocab_size
         self.prompt_length = len(prompt)
         self.prompt_ids = np.array([token for token in prompt if token >= 0], np.intp)
         self.stop_strings: Sequence[str] = params.stop or ()
@@ -63,15 +63,15 @@ class Continuation:
         twin.token_ids = self.token_ids[:]
         return twin
 
-    def append(self, token: int, logprobs: Array | None) -> None:
-        """`logprobs` is the model's own distribution, if the goal needs it."""
+    def append(self, token: int, logprobs: Logprobs | None) -> None:
+        """`logprobs` may be None if the goal does not need them."""
         goal = self._goal
         self.token_ids.append(token)
         if logprobs is not None:
-            self._logprobs.append(float(logprobs[token]))
+            self._logprobs.append(logprobs.of[token])
             self.total_logprob += self._logprobs[-1]
-            if count := goal.params.top_logprobs:
-                self._top_logprobs.append({best: float(logprobs[best]) for best in best_ids(logprobs, count)})
+            if goal.params.top_logprobs:
+                self._top_logprobs.append({best: logprobs.of[best] for best in logprobs.top})
         if token in goal.stop_ids:
             self.finish_reason = "stop"
         elif len(self.token_ids) >= goal.most_tokens:

@@ -1,11 +1,10 @@
-"""Log-probabilities of a row of logits."""
+"""Log-probabilities, and the error for logits that have none."""
 
-import numpy as np
-
-from paddle_infer.batch import Array
+from paddle_infer.batch import Answers, Array, Logprobs
 from paddle_infer.errors import NumericalError
+from paddle_infer.ops.host_readout import is_finite, log_softmax
 
-_SEGMENT = 256
+__all__ = ["check_finite", "log_softmax", "logprobs_of", "non_finite_logits"]
 
 
 def non_finite_logits() -> NumericalError:
@@ -16,21 +15,11 @@ def non_finite_logits() -> NumericalError:
 
 
 def check_finite(logits: Array) -> None:
-    if not (np.isfinite(logits.min()) and np.isfinite(logits.max())):
+    if not is_finite(logits):
         raise non_finite_logits()
 
 
-def log_softmax(logits: Array) -> Array:
-    shifted: Array = logits - logits.max(-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return shifted
-
-
-def best_ids(scores: Array, count: int) -> list[int]:
-    """The ids of the highest scores, best first; of equal ones, the lowest id first."""
-    # The best `count` are all at or above the count-th best of the segments' maxima, which few others are.
-    maxima = np.maximum.reduceat(scores, np.arange(0, len(scores), _SEGMENT))
-    floor = np.sort(maxima)[-count] if count <= len(maxima) else -np.inf
-    ids = np.flatnonzero(scores >= floor)
-    best: list[int] = ids[np.argsort(-scores[ids], kind="stable")[:count]].tolist()
-    return best
+def logprobs_of(answers: Answers, row: int) -> Logprobs:
+    if row not in answers.logprobs:
+        raise non_finite_logits()
+    return answers.logprobs[row]

@@ -46,6 +46,7 @@ class Backend(Protocol):
     name: str
     instruction_set: str | None
     place: paddle.base.core.Place
+    reads_on_device: bool  # A step's inputs go up in one copy, and only the answers to its query come back.
 
     def use_threads(self, threads: int) -> None:
         """Applies to the ops that the calling thread runs next."""

@@ -74,6 +74,7 @@ def _bind(weights: Weights, prefixes: tuple[str, ...] = ("",), **options: object
 class CpuBackend:
     name = "cpu"
     place = CPU
+    reads_on_device = False
 
     def __init__(self) -> None:
         self._library = load_library()

@@ -5,11 +5,16 @@ from collections.abc import Sequence
 
 from paddle import Tensor
 
-from paddle_infer.batch import Array, Run, Step, pack_memory, pack_step
+from paddle_infer.batch import Answers, Array, Query, Run, Step, pack_images, pack_spans, pack_step
 from paddle_infer.config import ModelCard
 from paddle_infer.layers.cache import KVCache, block_bytes
+from paddle_infer.ops import transfers
 from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.device_readout import DeviceReadout
 from paddle_infer.ops.host import as_array, as_tensor
+from paddle_infer.ops.host_readout import answer_on_host
+
+_STEP_ARRAYS = len(Step._fields)
 
 
 class Runner(ABC):
@@ -18,23 +23,66 @@ class Runner(ABC):
         self.backend = backend
         self.threads = threads
         self.block_bytes = block_bytes(card.cache)
+        # Decoding sees the same images step after step, so they are packed and uploaded only when they change.
+        self._packed_images: tuple[list[Array], Array] | None = None
+        self._uploaded_images: tuple[Array, Tensor] | None = None
 
     def new_cache(self, blocks: int) -> KVCache:
         return KVCache(self.card.cache, blocks, self.backend.place)
 
+    def answer(self, runs: Sequence[Run], cache: KVCache, query: Query) -> Answers:
+        """Runs a step. The query's rows are the runs' wanted tokens, in order."""
+        if not self.backend.reads_on_device:
+            return answer_on_host(query, self.run(runs, cache), self.backend.sample)
+        readout = DeviceReadout(query, self.card.vocab_size)
+        return readout.answers(*self.run_packed(self.pack(runs), cache, readout.words))
+
     def run(self, runs: Sequence[Run], cache: KVCache) -> Array:
         """Returns float32 logits for the runs' wanted tokens, in order. The next step may overwrite them."""
-        step = Step(*map(self._as_input, pack_step(runs, self.card.embedding_width)))
-        vision = self.card.vision
-        memory = pack_memory(runs, vision.feature_width) if vision and vision.cross_attention else ()
+        return as_array(self.run_packed(self.pack(runs), cache)[0])
+
+    def pack(self, runs: Sequence[Run]) -> Sequence[Array]:
+        """The arrays of a Step and, for cross-attention, the images and each token's span of them."""
+        step, vision = pack_step(runs, self.card.embedding_width), self.card.vision
+        if not (vision and vision.cross_attention):
+            return step
+        images, spans = pack_spans(runs)
+        return *step, self._pack_images(images, vision.feature_width), spans
+
+    def run_packed(self, packed: Sequence[Array], cache: KVCache, *extras: Array) -> tuple[Tensor, ...]:
+        """Returns the logits, on the backend's device, and then the `extras`, which go there with the step."""
+        if self.backend.reads_on_device:
+            inputs = self._upload(packed, extras)
+        else:
+            inputs = [*map(self._as_input, (*packed, *extras))]
         self.backend.use_threads(self.threads)
-        return as_array(self._forward(step, cache.tensor, *map(self._as_input, memory)))
+        logits = self._forward(Step(*inputs[:_STEP_ARRAYS]), cache.tensor, *inputs[_STEP_ARRAYS : len(packed)])
+        return logits, *inputs[len(packed) :]
 
     def encode_tile(self, pixels: Array) -> tuple[Array, Array]:
         """Takes float32 [3, size, size]. Returns its features, and the mean of the tower's tokens."""
         self.backend.use_threads(self.threads)
         features, mean = self._encode(self._as_input(pixels))
         return features.numpy(), mean.numpy()
+
+    def _pack_images(self, images: list[Array], width: int) -> Array:
+        if not self._packed_images or list(map(id, images)) != list(map(id, self._packed_images[0])):
+            self._packed_images = images, pack_images(images, width)
+        return self._packed_images[1]
+
+    def _upload(self, packed: Sequence[Array], extras: Sequence[Array]) -> list[Tensor]:
+        arrays, place = [*packed, *extras], self.backend.place
+        if len(packed) == _STEP_ARRAYS:
+            return transfers.upload(arrays, place)
+        images = arrays[_STEP_ARRAYS]
+        if self._uploaded_images and self._uploaded_images[0] is images:
+            del arrays[_STEP_ARRAYS]
+            tensors = transfers.upload(arrays, place)
+            tensors.insert(_STEP_ARRAYS, self._uploaded_images[1])
+        else:
+            tensors = transfers.upload(arrays, place)
+            self._uploaded_images = images, tensors[_STEP_ARRAYS]
+        return tensors
 
     def _as_input(self, array: Array) -> Tensor:
         return as_tensor(array, self.backend.place)

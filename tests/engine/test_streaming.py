@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 
 from paddle_infer import PaddleInferError, SamplingParams
+from paddle_infer.generation.continuation import Continuation
 from tests.generation.byte_tokenizers import TOKENIZERS, VOCAB_SIZE
 from tests.support.oracle import TINY_LLAMA, random_model, random_prompts
 
@@ -101,11 +102,20 @@ def test_ctrl_c_ends_only_the_interrupted_call(load, watch, ctrl_c, interrupt, c
     assert engine.generate(PROMPTS, PARAMS) == expected
 
 
-def test_a_request_whose_logits_are_lost_fails_rather_than_hangs(engine, monkeypatch):
-    bystander = engine.stream(PROMPTS[1], PARAMS)
+def test_a_step_that_is_cut_short_while_its_logits_are_read_is_run_again(engine, monkeypatch):
+    (expected,), bystander = engine.generate(PROMPTS[1], PARAMS), engine.stream(PROMPTS[1], PARAMS)
     next(bystander)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(engine._runner.backend, "sample", lambda *_: sys.exit())
+        engine.generate(PROMPTS, PARAMS)
+    assert list(bystander)[-1].result == expected
+
+
+def test_a_request_whose_answers_are_lost_fails_rather_than_hangs(engine, monkeypatch):
+    bystander = engine.stream(PROMPTS[1], PARAMS)
+    next(bystander)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Continuation, "append", lambda *_: sys.exit())
         engine.generate(PROMPTS, PARAMS)
     assert engine.info.cache_blocks_held == 0
     with pytest.raises(PaddleInferError, match="interrupted"):

@@ -8,6 +8,7 @@ from scipy.special import log_softmax
 
 from paddle_infer.generation.beam_search import BeamSearch
 from paddle_infer.generation.continuation import Continuation
+from paddle_infer.ops.host_readout import read_logprobs
 from tests.generation.goals import goal_of
 
 VOCAB_SIZE, LONGEST = 4, 4
@@ -17,11 +18,17 @@ def next_logprobs(seed, tokens):
     return log_softmax(2 * np.random.default_rng([seed, len(tokens), *tokens]).normal(size=VOCAB_SIZE))
 
 
+def advance(beams, distributions):
+    beams.advance(
+        [read_logprobs(row, beams.scoring(beam)) for beam, row in zip(beams.live, distributions, strict=True)]
+    )
+
+
 def search(seed, eos, **params):
     goal = goal_of(VOCAB_SIZE, eos, max_new_tokens=LONGEST, **params)
     beams = BeamSearch(goal, Continuation(goal, None))
     while beams.live:
-        beams.advance([next_logprobs(seed, beam.continuation.token_ids) for beam in beams.live])
+        advance(beams, [next_logprobs(seed, beam.continuation.token_ids) for beam in beams.live])
     return [tuple(continuation.token_ids) for continuation in beams.best()]
 
 
@@ -68,5 +75,5 @@ def test_a_narrow_beam_keeps_the_best_extensions_and_scores_each_as_if_it_ended(
 def test_the_search_ends_once_no_live_beam_can_win():
     goal = goal_of(3, [0], num_beams=2)
     beams = BeamSearch(goal, Continuation(goal, None))
-    beams.advance([np.log([0.5, 0.3, 0.2])])
+    advance(beams, [np.log([0.5, 0.3, 0.2])])
     assert (beams.live, [best.token_ids for best in beams.best()]) == ([], [[0]])

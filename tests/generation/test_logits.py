@@ -10,13 +10,17 @@ from hypothesis import strategies as st
 
 from paddle_infer import SamplingParams
 from paddle_infer.batch import Draw
-from paddle_infer.generation.logprobs import best_ids, log_softmax
-from paddle_infer.generation.penalties import penalize
+from paddle_infer.generation.penalties import edits_of
+from paddle_infer.ops.host_readout import apply_edits, best_ids, log_softmax
 from paddle_infer.ops.selection import select_backend
 
 
 def random_logits(size, seed=0):
     return (3 * np.random.default_rng(seed).normal(size=size)).astype(np.float32)
+
+
+def penalize(scores, params, prompt_ids, generated):
+    apply_edits(scores, edits_of(params, prompt_ids, generated))
 
 
 def test_the_three_penalties_on_a_worked_example():

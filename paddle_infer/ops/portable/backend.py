@@ -23,6 +23,7 @@ class PortableBackend:
 
     name = "portable"
     instruction_set: str | None = None
+    reads_on_device = False
 
     def __init__(self) -> None:
         self.place = CPU if paddle.get_device() == "cpu" else paddle.framework._current_expected_place()

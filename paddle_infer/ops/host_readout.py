@@ -1,0 +1,80 @@
+"""Answers a step's query from logits that are on the host."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from paddle_infer.batch import BARRED, Answers, Array, Draw, Edits, Logprobs, Query, Scoring
+
+_SEGMENT = 256
+
+
+def answer_on_host(query: Query, logits: Array, sample: Callable[[Array, Sequence[Draw]], list[int]]) -> Answers:
+    """Edits `logits` in place, and returns views of them."""
+    if not (query.edits or query.scorings or query.whole_rows):
+        return Answers(sample(logits, query.draws) if query.draws else [], {}, {})
+    drawn_rows = {draw.row for draw in query.draws}
+    logprobs: dict[int, Logprobs] = {}
+    awaiting_draws: dict[int, Array] = {}
+    for row, scoring in query.scorings.items():
+        if is_finite(logits[row]):
+            distribution = log_softmax(logits[row])
+            logprobs[row] = read_logprobs(distribution, scoring)
+            if row in drawn_rows:
+                awaiting_draws[row] = distribution
+    for row, edits in query.edits.items():
+        apply_edits(logits[row], edits)
+    drawn = sample(logits, query.draws) if query.draws else []
+    for draw, token in zip(query.draws, drawn, strict=True):
+        if draw.row in awaiting_draws:
+            logprobs[draw.row].of[token] = float(awaiting_draws[draw.row][token])
+    return Answers(drawn, logprobs, {row: logits[row] for row in query.whole_rows})
+
+
+def read_logprobs(distribution: Array, scoring: Scoring) -> Logprobs:
+    top = best_ids(distribution, scoring.top) if scoring.top else []
+    candidates = {}
+    if scoring.candidates:
+        scores = distribution
+        if scoring.edits:
+            scores = distribution.copy()
+            apply_edits(scores, scoring.edits)
+        candidates = _look_up(scores, (*best_ids(scores, scoring.candidates), *scoring.tokens))
+    return Logprobs(_look_up(distribution, (*scoring.tokens, *top, *candidates)), top, candidates)
+
+
+def _look_up(scores: Array, tokens: Iterable[int]) -> dict[int, float]:
+    return {token: scores.item(token) for token in tokens}
+
+
+def apply_edits(scores: Array, edits: Edits) -> None:
+    new_ids = np.array(edits.generated, np.intp)
+    if edits.repetition != 1:
+        seen = np.concatenate([edits.prompt_ids, new_ids])
+        values = scores[seen]
+        scores[seen] = np.where(values < 0, values * edits.repetition, values / edits.repetition)
+    if edits.frequency or edits.presence:
+        ids, counts = np.unique(new_ids, return_counts=True)
+        scores[ids] -= counts * edits.frequency + edits.presence
+    if edits.barred:
+        scores[list(edits.barred)] = BARRED
+
+
+def is_finite(logits: Array) -> bool:
+    return bool(np.isfinite(logits.min()) and np.isfinite(logits.max()))
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted: Array = logits - logits.max(-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return shifted
+
+
+def best_ids(scores: Array, count: int) -> list[int]:
+    """The ids of the highest scores, best first; of equal ones, the lowest id first."""
+    # The best `count` are all at or above the count-th best of the segments' maxima, which few others are.
+    maxima = np.maximum.reduceat(scores, np.arange(0, len(scores), _SEGMENT))
+    floor = np.sort(maxima)[-count] if count <= len(maxima) else -np.inf
+    ids = np.flatnonzero(scores >= floor)
+    best: list[int] = ids[np.argsort(-scores[ids], kind="stable")[:count]].tolist()
+    return best
