@@ -8,10 +8,13 @@ namespace paddle_infer::cuda {
 // A matrix's rows in plain order: if it is gated, all of the gate's and then all of the values'.
 constexpr int PlainRowCount(const Matrix& matrix) { return matrix.outputs * PanelsPerStrip(matrix); }
 
-// With more rows than this, it is faster to unpack the matrix and use a dense product.
-constexpr int kMostPackedProductRows = 32;
+// With more rows than this, unpack the matrix and use a dense product. The limit is reasoned, not measured. For each
+// int8 weight, that moves 5 bytes, which by the data sheets of an A100 or an H100 takes as long as 25 to 50
+// multiply-adds; the weight-only product spends about 1.5 instructions on each weight and row.
+constexpr int kMostPackedProductRows = 24;
 
 // output [rows, PlainRowCount] = input [rows, inputs] x the matrix, without its bias. Weights are widened in registers.
+// A row's result does not depend on the other rows. Here and below, the tiles must start at a multiple of 16 bytes.
 void MultiplyPacked(Stream stream, Values input, int rows, const Matrix& matrix, float* output);
 
 // Writes the matrix as [PlainRowCount, inputs].

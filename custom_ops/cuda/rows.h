@@ -6,7 +6,7 @@
 namespace paddle_infer::cuda {
 
 // hidden = post_norm(hidden + branch_norm(addend + bias)), and then normed = next_norm(hidden).
-// A norm with no weight leaves its input as it is.
+// A norm with no weight leaves its input as it is. With no addend, only the second step is taken.
 struct ResidualNorm {
   int rows = 0;
   int width = 0;
