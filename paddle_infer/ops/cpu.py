@@ -32,6 +32,7 @@ class PackedWeights(Weights):
         super().__init__(weight_format, layers)
         self._arrays: dict[str, Array] = {}
         self.tensors: dict[str, Tensor] = {}
+        self.storage_options: dict[str, object] = {"format": weight_format}
 
     def store_matrix(
         self, name: str, layer: int, values: Array, gated: bool = False, input_scales: Array | None = None
@@ -59,15 +60,18 @@ class PackedWeights(Weights):
         return self._arrays[name]
 
     def add_tensor(self, name: str, values: Array) -> None:
-        self.tensors[name] = as_tensor(values)
-        self.register_buffer(name.replace(".", "_"), self.tensors[name])
+        self.hold(name, as_tensor(values))
+
+    def hold(self, name: str, tensor: Tensor) -> None:
+        self.tensors[name] = tensor
+        self.register_buffer(name.replace(".", "_"), tensor)
 
 
 def _bind(weights: Weights, prefixes: tuple[str, ...] = ("",), **options: object) -> tuple[list[Tensor], str]:
     """The last two arguments of every op, with the tensors whose names have these prefixes."""
     assert isinstance(weights, PackedWeights)
     names = [name for name in weights.tensors if name.startswith(prefixes)]
-    text = _options(format=weights.weight_format, **options, tensors=",".join(names))
+    text = _options(**weights.storage_options, **options, tensors=",".join(names))
     return [weights.tensors[name] for name in names], text
 
 

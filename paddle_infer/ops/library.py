@@ -25,10 +25,25 @@ class MissingLibraryError(BackendError):
         )
 
 
+class MissingCudaError(BackendError):
+    """The library has no CUDA kernels that run on this GPU."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"{cause}. To build them, put the CUDA toolkit's nvcc on the PATH and reinstall paddle-infer with "
+            "`pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation`."
+        )
+
+
 def load_native_ops(threads: int | None = None) -> None:
-    """Lets `paddle.inference` load a `cpu` export. `threads` holds for the programs that the calling thread runs."""
+    """Lets `paddle.inference` load a native export. `threads` holds for the programs that the calling thread runs."""
     threads = default_threads() if threads is None else check_integer("threads", threads, 1, _MOST_THREADS)
     load_library().paddle_infer_set_threads(threads)
+
+
+def require_cuda_ops() -> None:
+    if not load_library().paddle_infer_has_cuda():
+        raise MissingCudaError("The CUDA kernels were not built when paddle-infer was installed")
 
 
 @functools.cache

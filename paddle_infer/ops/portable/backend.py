@@ -19,14 +19,12 @@ from paddle_infer.ops.portable.weights import PlainWeights
 
 
 class PortableBackend:
-    """Runs on the device that `paddle.set_device` has chosen."""
-
     name = "portable"
     instruction_set: str | None = None
     reads_on_device = False
 
-    def __init__(self) -> None:
-        self.place = CPU if paddle.get_device() == "cpu" else paddle.framework._current_expected_place()
+    def __init__(self, place: paddle.base.core.Place = CPU) -> None:
+        self.place = place
 
     def use_threads(self, threads: int) -> None:
         paddle.base.core.set_num_threads(threads)

@@ -1,0 +1,76 @@
+"""The op set on the CUDA kernels. They are the native ops, given tensors on a GPU. This has not run on one."""
+
+import numpy as np
+
+from paddle_infer.batch import Array
+from paddle_infer.config import WeightFormat
+from paddle_infer.ops.backend import UnfitWeightsError, Weights
+from paddle_infer.ops.cpu import CpuBackend, PackedWeights
+from paddle_infer.ops.gpu import Place, copy_row, device_zeros, on_device
+from paddle_infer.ops.host import as_array, as_tensor, float_type
+from paddle_infer.ops.library import require_cuda_ops
+
+
+class DeviceWeights(PackedWeights):
+    """Float matrices are plain [outputs, inputs], as bytes, for Paddle's matmul. Quantised ones are packed.
+
+    The host holds one matrix at a time.
+    """
+
+    def __init__(self, weight_format: WeightFormat, layers: int, place: Place) -> None:
+        super().__init__(weight_format, layers)
+        self._place = place
+        self._is_plain = weight_format not in ("int8", "int4")
+        if self._is_plain:
+            self.storage_options["plain"] = True
+
+    def store_matrix(
+        self, name: str, layer: int, values: Array, gated: bool = False, input_scales: Array | None = None
+    ) -> None:
+        if self._is_plain:
+            scaled = values if input_scales is None else values * input_scales
+            self.store_vector(name, layer, _rounded(scaled, self.weight_format).view(np.uint8))
+        else:
+            on_host = PackedWeights(self.weight_format, 1)
+            on_host.store_matrix(name, 0, values, gated, input_scales)
+            self.store_vector(name, layer, as_array(on_host.tensors[name])[0])
+
+    def store_vector(self, name: str, layer: int, values: Array) -> None:
+        self._reserve(name, (self.layers, *values.shape), values.dtype)
+        self._upload(name, layer, values)
+
+    def add_tensor(self, name: str, values: Array) -> None:
+        self.hold(name, as_tensor(np.ascontiguousarray(values), self._place))
+
+    def _reserve(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        if name not in self.tensors:
+            remedy = "Load int8 or int4 weights, or use the device 'cpu'"
+            self.hold(name, device_zeros(shape, dtype.name, self._place, "the weights", remedy))
+
+    def _upload(self, name: str, layer: int, values: Array) -> None:
+        with on_device(self._place):
+            copy_row(as_tensor(np.ascontiguousarray(values)[None], self._place), 0, self.tensors[name], layer)
+
+
+def _rounded(values: Array, weight_format: WeightFormat) -> Array:
+    dtype = float_type(weight_format)
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounded = np.ascontiguousarray(values, dtype)
+    # By their bits, as NumPy is slow at 16-bit floats: without the sign, all that is finite comes before infinity.
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    if (rounded.view(unsigned) & (np.iinfo(unsigned).max >> 1)).max() >= np.array(np.inf, dtype).view(unsigned):
+        raise UnfitWeightsError
+    return rounded
+
+
+class CudaBackend(CpuBackend):
+    name = "cuda"
+
+    def __init__(self, place: Place) -> None:
+        require_cuda_ops()
+        super().__init__()
+        self.place = place
+        self.instruction_set = None
+
+    def new_weights(self, weight_format: WeightFormat, layers: int = 1) -> Weights:
+        return DeviceWeights(weight_format, layers, self.place)

@@ -1,0 +1,113 @@
+"""Paddle's devices. What asks a real GPU here has not run on one."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator, Sequence
+
+import paddle
+from paddle import Tensor
+
+from paddle_infer.errors import BackendError, RequestError
+from paddle_infer.ops.host import CPU
+
+Place = paddle.base.core.Place
+
+# Each lets Paddle's matmul keep fewer bits than its inputs' type, or sum in fewer than float32's.
+_INEXACT_PRODUCTS = (
+    "FLAGS_cublas_allow_tf32",
+    "FLAGS_enable_cublas_tensor_op_math",
+    "FLAGS_gemm_use_half_precision_compute_type",
+)
+_default_place_lock = threading.RLock()
+
+
+def check_device(device: object) -> str:
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", device):
+        raise RequestError(f"device must be auto, cpu, gpu or gpu:N, not {device!r}.")
+    return device
+
+
+def gpu_count() -> int:
+    return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+
+
+def default_place() -> Place:
+    """The one that `paddle.set_device` chose, or else Paddle's own choice, which is a GPU if it has one."""
+    with _default_place_lock:
+        name = paddle.get_device()
+        if name.startswith("gpu"):
+            return gpu_place(int(name.partition(":")[2] or 0))
+        return CPU if name == "cpu" else paddle.framework._current_expected_place_()
+
+
+def gpu_place(index: int) -> Place:
+    return paddle.CUDAPlace(index)
+
+
+def is_gpu(place: Place) -> bool:
+    return isinstance(place, paddle.CUDAPlace)
+
+
+def device_name(place: Place) -> str:
+    if place is CPU:
+        return "cpu"
+    return f"gpu:{place.get_device_id()}" if is_gpu(place) else str(place)
+
+
+def find_gpu(device: str, asker: str, remedy: str) -> Place:
+    """The GPU that "gpu:N" names; for "gpu" or "auto", the default one. `asker` and `remedy` go into the error."""
+    count, index = gpu_count(), device.partition(":")[2]
+    if int(index or 0) < count:
+        default = default_place()
+        return default if not index and is_gpu(default) else gpu_place(int(index or 0))
+    if count or paddle.is_compiled_with_cuda():
+        raise BackendError(
+            f"{asker} needs a GPU that is not there: Paddle sees {count}. Check the driver and CUDA_VISIBLE_DEVICES, "
+            f"or {remedy}."
+        )
+    raise BackendError(
+        f"{asker} needs a GPU, but this Paddle is built without GPU support. Install paddlepaddle-gpu and then "
+        f"paddle-infer again, or {remedy}."
+    )
+
+
+def require_exact_products() -> None:
+    """For the whole process: Paddle has no such setting for one product."""
+    flags = paddle.base.core.globals()
+    paddle.set_flags({name: False for name in _INEXACT_PRODUCTS if name in flags.keys()})  # noqa: SIM118
+    if switch := getattr(paddle.base.core, "set_cublas_switch", None):  # TF32, in releases with no flag for it.
+        switch(False)
+
+
+def on_device(place: Place) -> contextlib.AbstractContextManager[None]:
+    """Stock ops make their tensors on Paddle's default device, and run on its GPU, whatever their inputs'."""
+    return _as_default(place) if gpu_count() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _as_default(place: Place) -> Iterator[None]:
+    # The default belongs to the process, so threads take turns.
+    with _default_place_lock, paddle.base.framework._dygraph_place_guard(place):
+        yield
+
+
+def free_bytes(place: Place) -> int:
+    with on_device(place):
+        paddle.zeros([1])  # An op makes this the thread's GPU, which is the one that the next calls ask.
+        paddle.device.cuda.empty_cache()
+        return int(paddle.base.core.gpu_memory_available())
+
+
+def device_zeros(shape: Sequence[int], dtype: str, place: Place, purpose: str, remedy: str) -> Tensor:
+    try:
+        with on_device(place):
+            return paddle.zeros(shape, dtype)
+    except MemoryError:
+        raise BackendError(f"{device_name(place)} has too little free memory for {purpose}. {remedy}.") from None
+
+
+def copy_row(source: Tensor, source_row: int, target: Tensor, target_row: int) -> None:
+    """Along the first axis. Within one device the copy is queued, and nothing waits for it."""
+    from_host = source.place.is_cpu_place()  # Whose memory may be gone by the time that a queued copy would run.
+    target._slice(target_row, target_row + 1).copy_(source._slice(source_row, source_row + 1), from_host)
