@@ -1,6 +1,7 @@
 // Takes the place of the device and of the CUDA kernels, in a build that has neither.
 #include "cuda/attention.h"
 #include "cuda/products.h"
+#include "cuda/readout.h"
 #include "cuda/transformer.h"
 #include "ops/gpu/device.h"
 
@@ -26,6 +27,8 @@ namespace cuda {
 
 void LookUpRows(Stream, const Lookup&) { Refuse(); }
 void AttendToMemory(Stream, const CrossAttention&, const float*, int, float*) { Refuse(); }
+void DrawTokens(Stream, const ScoreRows&, const DrawFields*, int, int32_t*) { Refuse(); }
+void ReadOut(Stream, const Readout&) { Refuse(); }
 void RunLinear(const Resources&, const float*, int, const Norm&, const Matrix&, Storage, Activation, float*) {
   Refuse();
 }
