@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kLoadsInFlight = 4;  // For each thread: 16 KB for a block.
 constexpr int kMostBlockRows = 8;
 constexpr int kWantedBlocks = 256;   // About two for each multiprocessor of a large card.
 constexpr int kNarrowestSlice = 2;   // In pieces: memory is read in sectors of 32 bytes.
@@ -102,6 +101,8 @@ __global__ void __launch_bounds__(kThreads, 2) MultiplyPackedKernel(const Packed
   using P = Piece<kFormat>;
   constexpr int kChunkLines = Chunk<kRows>::kInputs / P::kInputs;
   static_assert(kChunkLines % (kThreads / kNarrowestSlice) == 0, "a thread's lines must not depend on the chunks");
+  // For each thread; 4 is 16 KB for a block. With the most rows, int4 waits for arithmetic and is short of registers.
+  constexpr int kLoadsInFlight = kFormat == Format::kInt4 && kRows == kMostBlockRows ? 1 : 4;
   __shared__ Chunk<kRows> chunk;
   __shared__ float of_warps[kWarps][kRows][kPanel];
 
