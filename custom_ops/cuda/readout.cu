@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kLookupThreads = 128;
 
-// This kernel and the next two have a block for each entry of their table.
+// All kernels but the last have a block for each entry of their table.
 __global__ void __launch_bounds__(kMostRowThreads, 1) NormalizeKernel(ScoreRows rows) {
   const ScoreRow row = LogitsRow(rows, rows.normalized_sources[blockIdx.x]);
   const int best = BestToken(row);
@@ -20,25 +20,55 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) NormalizeKernel(ScoreRows 
   rows.normalizers[2 * blockIdx.x + 1] = logf(sum);
 }
 
+// What is known of a token: two flags, and above them how often it was generated.
+constexpr uint32_t kInPrompt = 1, kBarred = 2, kGeneratedOnce = 4;
+
+__device__ float Penalized(float score, uint32_t marks, const EditedRow& edit) {
+  if (!marks) return score;
+  if (marks & kBarred) return kBarredScore;
+  score = score < 0 ? score * edit.repetition : score / edit.repetition;
+  const uint32_t times = marks / kGeneratedOnce;
+  return times ? static_cast<float>(score - (times * edit.frequency + edit.presence)) : score;
+}
+
+// The new row holds its tokens' marks until it holds their scores, so the host need not sort or count any tokens.
 __global__ void __launch_bounds__(kMostRowThreads, 1)
-    EditKernel(ScoreRows rows, const EditedRow* edits, Table<Change> changes) {
+    EditKernel(ScoreRows rows, const EditedRow* edits, Table<int32_t> tokens) {
   const EditedRow edit = edits[blockIdx.x];
   const ScoreRow source = RowAt(rows, edit.source);
-  float* scores = rows.edited + static_cast<size_t>(blockIdx.x) * rows.vocabulary;
-  const bool is_edited =
-      edit.source >= rows.normalized_count && edit.source - rows.normalized_count < rows.edited_count;
-  if (!source.values || is_edited || edit.first_change < 0 || edit.end_change > changes.count) {
-    for (int token = threadIdx.x; token < rows.vocabulary; token += blockDim.x) scores[token] = NAN;
-    return;
+  uint32_t* words = reinterpret_cast<uint32_t*>(rows.edited) + static_cast<size_t>(blockIdx.x) * rows.vocabulary;
+  const bool chained = edit.source >= rows.normalized_count && edit.source - rows.normalized_count < rows.edited_count;
+  const bool valid = source.values && !chained && edit.first_prompt >= 0 && edit.end <= tokens.count;
+  for (int token = threadIdx.x; token < rows.vocabulary; token += blockDim.x) {
+    words[token] = valid ? 0 : __float_as_uint(NAN);
   }
-  VisitScores(source, [&](int token, float score) { scores[token] = score; });
+  if (!valid) return;
   __syncthreads();
-  for (int64_t index = int64_t{edit.first_change} + threadIdx.x; index < edit.end_change; index += blockDim.x) {
-    const Change change = changes.entries[index];
-    if (change.token < 0 || change.token >= rows.vocabulary) continue;
-    const float score = source[change.token], repetition = change.repetition;
-    const float scaled = repetition == 0 ? 0 : score < 0 ? score * repetition : score / repetition;
-    scores[change.token] = static_cast<float>(scaled - change.subtracted);
+  for (int64_t index = int64_t{edit.first_prompt} + threadIdx.x; index < edit.end; index += blockDim.x) {
+    const int token = tokens.entries[index];
+    if (token < 0 || token >= rows.vocabulary) continue;
+    if (index >= edit.first_generated && index < edit.first_barred) {
+      atomicAdd(&words[token], kGeneratedOnce);
+    } else {
+      atomicOr(&words[token], index < edit.first_generated ? kInPrompt : kBarred);
+    }
+  }
+  __syncthreads();
+  constexpr int kInFlight = 8;
+  for (int first = threadIdx.x; first < rows.vocabulary; first += kInFlight * blockDim.x) {
+    float scores[kInFlight];
+    uint32_t marks[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int token = first + i * blockDim.x;
+      scores[i] = token < rows.vocabulary ? source[token] : 0;
+      marks[i] = token < rows.vocabulary ? words[token] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int token = first + i * blockDim.x;
+      if (token < rows.vocabulary) words[token] = __float_as_uint(Penalized(scores[i], marks[i], edit));
+    }
   }
 }
 
@@ -86,7 +116,7 @@ void ReadOut(Stream stream, const Readout& job) {
 
   const unsigned threads = RowThreads(job.vocabulary);
   Launch(stream, NormalizeKernel, rows.normalized_count, threads, rows);
-  Launch(stream, EditKernel, rows.edited_count, threads, rows, job.edited_rows.entries, job.changes);
+  Launch(stream, EditKernel, rows.edited_count, threads, rows, job.edited_rows.entries, job.edit_tokens);
   DrawTokens(stream, rows, job.draws.entries, job.draws.count, job.picks);
   Launch(stream, RankKernel, job.rankings.count, threads, rows, job.rankings.entries, job.picks, job.pick_count);
   Launch(stream, LookUpScoresKernel, (job.lookups.count + kLookupThreads - 1) / kLookupThreads, kLookupThreads, rows,

@@ -6,17 +6,15 @@
 
 namespace paddle_infer::cuda {
 
-// score = (score < 0 ? score * repetition : score / repetition) - subtracted. A repetition of 0 makes it -subtracted.
-struct Change {
-  int32_t token;
+// A copy of a row of logits or of log-probabilities, with penalties. Those mean what they do in Edits (batch.py).
+struct EditedRow {
+  double frequency, presence;
   float repetition;
-  double subtracted;
+  int32_t source;
+  int32_t first_prompt, first_generated, first_barred, end;  // Three stretches of `edit_tokens`, which may repeat.
 };
 
-// A copy of a row of logits or of log-probabilities, with some changes. No two of them may have the same token.
-struct EditedRow {
-  int32_t source, first_change, end_change;
-};
+constexpr float kBarredScore = -1e38f;
 
 // Picks a row's best tokens, in no particular order. Of those that tie for the last places, the lowest ids get them.
 struct Ranking {
@@ -41,10 +39,10 @@ struct Readout {
   const float* logits = nullptr;
 
   Table<DrawFields> draws;
-  Table<Change> changes;
+  Table<EditedRow> edited_rows;
+  Table<int32_t> edit_tokens;
   Table<int32_t> normalized_rows;  // Rows of `logits`,
   Table<int32_t> whole_rows;       // as are these.
-  Table<EditedRow> edited_rows;
   Table<Ranking> rankings;
   Table<ScoreLookup> lookups;
 

@@ -2,17 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import accumulate, chain
+from math import isnan
 from typing import NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import BARRED, Answers, Array, Edits, Logprobs, Query, Scoring
+from paddle_infer.batch import Answers, Array, Edits, Logprobs, Query, Scoring
 from paddle_infer.ops import transfers
 
-_CHANGE = np.dtype([("token", np.int32), ("repetition", np.float32), ("subtracted", np.float64)])
+_EDITED_ROW = np.dtype(
+    [("frequency", "f8"), ("presence", "f8"), ("repetition", "f4"), ("source", "i4"), ("bounds", "i4", 4)]
+)
 
 
 class _Places(NamedTuple):
@@ -35,34 +38,40 @@ class DeviceReadout:
         self._query = query
         self._vocab_size = vocab_size
         self._picks = len(query.draws)
-        self._changes: list[Array] = []
-        self._edited: list[tuple[int, int, int]] = []  # Source row, first change, end of the changes.
+        self._edited: list[tuple[float, float, float, int, list[int]]] = []
+        self._edit_tokens: list[Array] = []
+        self._edit_token_count = 0
         self._rankings: list[tuple[int, int, int]] = []  # Row, first pick, count.
         self._lookups: list[tuple[int, int]] = []  # Row, token.
 
         scorings = query.scorings
         first_logits = len(scorings) + len(query.edits) + sum(1 for scoring in scorings.values() if scoring.edits)
         edited = {row: self._edit(first_logits + row, edits) for row, edits in query.edits.items()}
-        draws = np.array(query.draws, np.float64)
-        if query.draws:
-            draws[:, 0] = [edited.get(draw.row, first_logits + draw.row) for draw in query.draws]
+        draws = [(edited.get(row, first_logits + row), *settings) for row, *settings in query.draws]
         drawn_from: dict[int, list[int]] = defaultdict(list)
         for pick, draw in enumerate(query.draws if scorings else ()):
             drawn_from[draw.row].append(-1 - pick)
         self._places = [self._score(index, scorings[row], drawn_from[row]) for index, row in enumerate(scorings)]
 
-        tables = (scorings, query.whole_rows, *self._edited, *self._rankings, *self._lookups)
-        integers = np.array([*chain.from_iterable(tables), 0], np.int32)  # The 0 keeps the tensor from being empty.
-        self.words = np.concatenate([table.reshape(-1).view(np.int32) for table in (draws, *self._changes, integers)])
+        integers = chain(scorings, query.whole_rows, *self._rankings, *self._lookups, [0])  # No tensor may be empty.
+        tables = (
+            np.fromiter(chain.from_iterable(draws), np.float64).view(np.int32),
+            np.array(self._edited, _EDITED_ROW).view(np.int32),
+            *self._edit_tokens,
+            np.fromiter(integers, np.int32),
+        )
+        self.words = np.concatenate(tables, dtype=np.int32)
 
     def answers(self, logits: Tensor, words: Tensor) -> Answers:
         query, picks = self._query, self._picks
         if not (picks or self._lookups or query.whole_rows):
             return Answers([], {}, {})  # The middle of a long prompt, which need not be waited for.
-        sizes = [len(query.draws), sum(map(len, self._changes)), len(query.scorings), len(query.whole_rows)]
-        sizes += [len(self._edited), len(self._rankings), len(self._lookups), picks]
+        sizes = [len(query.draws), len(self._edited), self._edit_token_count, len(query.scorings)]
+        sizes += [len(query.whole_rows), len(self._rankings), len(self._lookups), picks]
         results = transfers.download(paddle._C_ops._run_custom_op("paddle_infer_readout", logits, words, sizes)[0])
         picked: list[int] = results[:picks].tolist()
+        if len(results) == picks:
+            return Answers(picked, {}, {})
         floats, lookups = results[picks:].view(np.float32), len(self._lookups)
         tokens = [token if token >= 0 else picked[-1 - token] for _, token in self._lookups]
         found = list(zip(tokens, floats[:lookups].tolist(), strict=True))
@@ -73,7 +82,7 @@ class DeviceReadout:
                 _best_first(found[places.candidates]) | dict(found[places.given]),
             )
             for row, places in zip(query.scorings, self._places, strict=True)
-            if not np.isnan(floats[places.own]).any()
+            if not any(isnan(score) for _, score in found[places.own])
         }
         whole_rows = dict(zip(query.whole_rows, floats[lookups:].reshape(-1, self._vocab_size), strict=True))
         return Answers(picked[: len(query.draws)], logprobs, whole_rows)
@@ -90,9 +99,13 @@ class DeviceReadout:
         )
 
     def _edit(self, source: int, edits: Edits) -> int:
-        first = self._edited[-1][2] if self._edited else 0
-        self._changes.append(_changes_of(edits))
-        self._edited.append((source, first, first + len(self._changes[-1])))
+        prompt_ids = edits.prompt_ids[: None if edits.repetition != 1 else 0]
+        rest = np.array([*edits.generated, *edits.barred], np.int32)
+        counts = len(prompt_ids), len(edits.generated), len(edits.barred)
+        bounds = list(accumulate(counts, initial=self._edit_token_count))
+        self._edited.append((edits.frequency, edits.presence, edits.repetition, source, bounds))
+        self._edit_tokens += prompt_ids, rest
+        self._edit_token_count = bounds[-1]
         return len(self._query.scorings) + len(self._edited) - 1
 
     def _rank(self, row: int, count: int) -> range:
@@ -106,20 +119,6 @@ class DeviceReadout:
         first = len(self._lookups)
         self._lookups += [(row, token) for token in tokens]
         return slice(first, len(self._lookups))
-
-
-def _changes_of(edits: Edits) -> Array:
-    """One change for each token, so that no two threads write to one score."""
-    generated, barred = np.array(edits.generated, np.intp), np.array(list(edits.barred), np.intp)
-    tokens = np.unique(np.concatenate([generated, barred, edits.prompt_ids[: None if edits.repetition != 1 else 0]]))
-    changes = np.zeros(len(tokens), _CHANGE)
-    changes["token"], changes["repetition"] = tokens, edits.repetition
-    if edits.frequency or edits.presence:
-        ids, counts = np.unique(generated, return_counts=True)
-        changes["subtracted"][np.searchsorted(tokens, ids)] = counts * edits.frequency + edits.presence
-    places = np.searchsorted(tokens, barred)
-    changes["repetition"][places], changes["subtracted"][places] = 0, -BARRED
-    return changes
 
 
 def _best_first(scores: Sequence[tuple[int, float]]) -> dict[int, float]:

@@ -39,7 +39,8 @@ class Runner(ABC):
 
     def run(self, runs: Sequence[Run], cache: KVCache) -> Array:
         """Returns float32 logits for the runs' wanted tokens, in order. The next step may overwrite them."""
-        return as_array(self.run_packed(self.pack(runs), cache)[0])
+        logits = self.run_packed(self.pack(runs), cache)[0]
+        return transfers.download(logits) if self.backend.reads_on_device else as_array(logits)
 
     def pack(self, runs: Sequence[Run]) -> Sequence[Array]:
         """The arrays of a Step and, for cross-attention, the images and each token's span of them."""
