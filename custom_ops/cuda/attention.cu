@@ -20,10 +20,6 @@ struct ScratchLayout {
   size_t end;
 };
 
-// Every sequence has a token, so the shapes tell which kinds there may be.
-bool MayDecode(const Step& step) { return step.sequences > 1 || step.tokens == 1; }
-bool MayPrefill(const Step& step) { return step.tokens > step.sequences; }
-
 ScratchLayout LayOutScratch(const AttentionShape& shape, const Step& step) {
   if (int64_t{step.tokens} * shape.heads > kMostIndices || int64_t{step.sequences} * shape.heads > kMostIndices) {
     throw std::invalid_argument("the step has too many tokens for attention on the GPU; use smaller steps");
@@ -32,8 +28,9 @@ ScratchLayout LayOutScratch(const AttentionShape& shape, const Step& step) {
     throw std::invalid_argument("block_tables is too wide for attention on the GPU; use shorter sequences");
   }
   const size_t row_bytes = sizeof(float) * RoundUp(shape.head_size, kHeadAlignment);
-  const int splits = MayDecode(step) ? attention::SplitCount(shape, step) : 1;
-  const size_t slots = splits > 1 ? static_cast<size_t>(step.sequences) * shape.heads * splits : 0;
+  const int lone_tokens = attention::Route(step).lone_tokens;
+  const int splits = attention::SplitCount(shape, lone_tokens, step.table_width);
+  const size_t slots = splits > 1 ? static_cast<size_t>(lone_tokens) * shape.heads * splits : 0;
   // Tensor cores read whole fragments of queries, past the last one.
   const size_t sums = (static_cast<size_t>(step.tokens) * shape.heads + attention::kFragment) * row_bytes;
   const size_t softmaxes = sums + slots * row_bytes;
@@ -54,16 +51,18 @@ void Attend(Stream stream, const PagedAttention& job) {
   uint8_t* const scratch =
       static_cast<uint8_t*>(job.scratch) + -reinterpret_cast<uintptr_t>(job.scratch) % kScratchAlignment;
   const attention::Pass pass = {job,
+                                attention::Route(step),
                                 job.shape.heads / job.shape.kv_heads,
                                 RoundUp(job.shape.head_size, kHeadAlignment),
                                 {scratch, job.cache.element}};
 
   attention::Store(stream, pass);
-  if (MayPrefill(step)) {
+  if (job.wanted_only && step.wanted_count == 0) return;
+  if (pass.route.prefills) {
     attention::FitsTensorCores(pass) ? attention::PrefillWithTensorCores(stream, pass)
                                      : attention::PrefillWithFloats(stream, pass);
   }
-  if (MayDecode(step)) {
+  if (pass.route.lone_tokens > 0) {
     attention::Decode(stream, pass,
                       {layout.splits, reinterpret_cast<float*>(scratch + layout.split_sums),
                        reinterpret_cast<float2*>(scratch + layout.split_softmaxes)});

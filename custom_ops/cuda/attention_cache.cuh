@@ -51,8 +51,8 @@ static __global__ void __launch_bounds__(kStoreWarps* kWarp) StoreHeads(const Pa
   if (norm.weight && !is_value) NormalizeHead(norm, size, lane, head);
   __syncwarp();
 
-  const Sequence sequence = pass.SequenceAt(pass.Bisect(token, [&](int index) { return pass.step.offsets[index]; }));
-  const bool placed = Contains({0, sequence.tokens}, token - sequence.first_token);
+  const Sequence sequence = pass.SequenceAt(pass.SequenceOf(token));
+  const bool placed = Contains({0, sequence.tokens}, token - sequence.first_token) && pass.route.Serves(sequence);
   size_t first;
   if (is_query) {
     first = pass.QueryIndex(head_index / pass.group, token, head_index % pass.group);

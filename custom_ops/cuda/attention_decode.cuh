@@ -1,4 +1,4 @@
-// Attention for sequences with one new token. It is bound by reading the cache, so query heads that share a KV head
+// Attention for one token at a time. It is bound by reading the cache, so query heads that share a KV head
 // share the reads, and a sequence's keys are split among blocks whose results a second kernel combines.
 #pragma once
 
@@ -13,7 +13,7 @@ constexpr int kDecodeColumns = kWarp * kPackSize;  // Of the values. A wider hea
 constexpr int kMostDecodeHeads = 4;
 static_assert(kBlockTokens == kWarp, "a lane stands for a token of a cache block");
 
-// What the splits leave for each [sequence][head][split]. With a single split there is nothing.
+// What the splits leave for each [lone token][head][split]. With a single split there is nothing.
 struct Splits {
   int count = 1;
   float* sums = nullptr;        // [padded size] of weighted values.
@@ -23,12 +23,12 @@ struct Splits {
 inline int DecodeHeads(int group) { return group == 1 ? 1 : kMostDecodeHeads; }
 
 // Enough splits to fill a large card, and to keep one long sequence from holding up a batch of short ones.
-inline int SplitCount(const AttentionShape& shape, const Step& step) {
+inline int SplitCount(const AttentionShape& shape, int lone_tokens, int table_width) {
   constexpr int kWantedBlocks = 1024, kLongestSplit = 32, kMostSplits = 64;
   const int group = shape.heads / shape.kv_heads;
-  const int blocks = Max(1, step.sequences * shape.kv_heads * CeilDiv(group, DecodeHeads(group)));
-  const int wanted = Max(CeilDiv(kWantedBlocks, blocks), CeilDiv(step.table_width, kLongestSplit));
-  return Max(1, Min(Min(wanted, kMostSplits), CeilDiv(step.table_width, kDecodeWarps)));
+  const int blocks = Max(1, lone_tokens * shape.kv_heads * CeilDiv(group, DecodeHeads(group)));
+  const int wanted = Max(CeilDiv(kWantedBlocks, blocks), CeilDiv(table_width, kLongestSplit));
+  return Max(1, Min(Min(wanted, kMostSplits), CeilDiv(table_width, kDecodeWarps)));
 }
 
 // Deals the table entries that hold `keys` out to splits. A short sequence leaves the last splits unused.
@@ -56,9 +56,10 @@ template <typename T, int kHeads>
 __device__ __forceinline__ void MultiplyKeys(const float (&queries)[kHeads][kMaxHeadSize], const T* keys,
                                              int padded_size, int lane, float (&products)[kHeads]) {
   constexpr int kTeam = 4;
+  [[maybe_unused]] constexpr int kRounds = kHeads == 1 && sizeof(T) == 2 ? 2 : 1;  // As many as registers allow.
   float sums[kHeads][kTeam] = {};
   const T* const rows = keys + lane / kTeam * kTeam * padded_size;
-#pragma unroll 2
+#pragma unroll kRounds
   for (int column = lane % kTeam * kPackSize; column < padded_size; column += kTeam * kPackSize) {
     float key[kTeam][kPackSize];
 #pragma unroll
@@ -113,19 +114,20 @@ __device__ __forceinline__ void WeighValues(const float (&weights)[kHeads][kBloc
   }
 }
 
-// The grid is [sequences * runs of kHeads in a group, kv heads, slices of columns * splits]. Each warp keeps its own
+// The grid is [lone tokens * runs of kHeads in a group, kv heads, slices of columns * splits]. Each warp keeps its own
 // online softmax over the cache blocks that fall to it, and the warps merge at the end.
 template <typename T, int kHeads>
-__global__ void __launch_bounds__(kDecodeThreads) DecodeSplit(const Pass pass, const Splits splits) {
+__global__ void __launch_bounds__(kDecodeThreads, kHeads == 1 ? 5 : 3)
+    DecodeSplit(const Pass pass, const Splits splits) {
   alignas(16) __shared__ float queries[kHeads][kMaxHeadSize];
   alignas(16) __shared__ float thread_sums[kDecodeThreads * kPackSize];
   __shared__ float weights[kDecodeWarps][kHeads][kBlockTokens];
   __shared__ float2 softmaxes[kDecodeWarps][kHeads];
 
-  const int runs = gridDim.x / pass.step.sequences, sequence_index = blockIdx.x / runs;
-  const Sequence sequence = pass.SequenceAt(sequence_index);
-  if (sequence.tokens != 1) return;
-  const Range visible = sequence.VisibleKeys(0);
+  const int runs = gridDim.x / pass.route.lone_tokens, number = blockIdx.x / runs;
+  const LoneToken lone = pass.LoneTokenAt(number);
+  if (!lone.blocks) return;
+  const Range visible = lone.visible;
   const int split = blockIdx.z % splits.count, first_column = blockIdx.z / splits.count * kDecodeColumns;
   const Range entries = SplitPlan(visible, splits.count).Entries(split);
   if (entries.begin >= entries.end) return;
@@ -134,7 +136,7 @@ __global__ void __launch_bounds__(kDecodeThreads) DecodeSplit(const Pass pass, c
   const int kv_head = blockIdx.y, first_head = blockIdx.x % runs * kHeads;
   const int heads = Lesser(kHeads, pass.group - first_head);
   const T* const own_queries =
-      static_cast<const T*>(pass.queries.data) + pass.QueryIndex(kv_head, sequence.first_token, first_head);
+      static_cast<const T*>(pass.queries.data) + pass.QueryIndex(kv_head, lone.token, first_head);
 #pragma unroll 1
   for (int i = threadIdx.x; i < padded_size; i += kDecodeThreads) {
 #pragma unroll
@@ -152,8 +154,9 @@ __global__ void __launch_bounds__(kDecodeThreads) DecodeSplit(const Pass pass, c
 #pragma unroll
   for (int head = 0; head < kHeads; ++head) largest[head] = kNoScore;
 
+#pragma unroll 1
   for (int entry = entries.begin + warp; entry < entries.end; entry += kDecodeWarps) {
-    const int block = sequence.blocks[entry];
+    const int block = lone.blocks[entry];
     if (!pass.HasBlock(block)) {
 #pragma unroll
       for (int head = 0; head < kHeads; ++head) totals[head] = NAN;
@@ -201,8 +204,8 @@ __global__ void __launch_bounds__(kDecodeThreads) DecodeSplit(const Pass pass, c
     for (int i = 0; i < kPackSize; ++i) thread_sums[threadIdx.x * kPackSize + i] = sums[head][i] * decay;
     __syncthreads();
 
-    const size_t output = pass.OutputIndex(kv_head, sequence.first_token, first_head + head) + first_column;
-    const int query = sequence_index * pass.shape.heads + kv_head * pass.group + first_head + head;
+    const size_t output = pass.OutputIndex(kv_head, lone.token, first_head + head) + first_column;
+    const int query = number * pass.shape.heads + kv_head * pass.group + first_head + head;
     const size_t slot = static_cast<size_t>(query) * splits.count + split;
     if (splits.count > 1 && first_column == 0 && threadIdx.x == 0) splits.softmaxes[slot] = make_float2(overall, total);
 #pragma unroll 1
@@ -219,13 +222,13 @@ __global__ void __launch_bounds__(kDecodeThreads) DecodeSplit(const Pass pass, c
   }
 }
 
-// The grid is [sequences, heads].
+// The grid is [lone tokens, heads].
 static __global__ void __launch_bounds__(kDecodeThreads) CombineSplits(const Pass pass, const Splits splits) {
-  const Sequence sequence = pass.SequenceAt(blockIdx.x);
-  if (sequence.tokens != 1) return;
-  const int used = SplitPlan(sequence.VisibleKeys(0), splits.count).Used();
+  const LoneToken lone = pass.LoneTokenAt(blockIdx.x);
+  if (!lone.blocks) return;
+  const int used = SplitPlan(lone.visible, splits.count).Used();
   const size_t first = (static_cast<size_t>(blockIdx.x) * pass.shape.heads + blockIdx.y) * splits.count;
-  const size_t output = pass.OutputIndex(blockIdx.y / pass.group, sequence.first_token, blockIdx.y % pass.group);
+  const size_t output = pass.OutputIndex(blockIdx.y / pass.group, lone.token, blockIdx.y % pass.group);
   for (int i = threadIdx.x; i < pass.shape.head_size; i += kDecodeThreads) {
     float largest = kNoScore, total = 0, sum = 0;
     for (int split = 0; split < used; ++split) largest = fmaxf(largest, splits.softmaxes[first + split].x);
@@ -241,7 +244,7 @@ static __global__ void __launch_bounds__(kDecodeThreads) CombineSplits(const Pas
 
 inline void Decode(Stream stream, const Pass& pass, const Splits& splits) {
   const int heads = DecodeHeads(pass.group);
-  const dim3 grid(pass.step.sequences * CeilDiv(pass.group, heads), pass.shape.kv_heads,
+  const dim3 grid(pass.route.lone_tokens * CeilDiv(pass.group, heads), pass.shape.kv_heads,
                   CeilDiv(pass.padded_size, kDecodeColumns) * splits.count);
   WithType(pass.cache.element, [&](auto element) {
     using T = decltype(element);
@@ -249,7 +252,7 @@ inline void Decode(Stream stream, const Pass& pass, const Splits& splits) {
     Launch(stream, kernel, grid, dim3(kDecodeThreads), pass, splits);
   });
   if (splits.count == 1) return;
-  Launch(stream, CombineSplits, dim3(pass.step.sequences, pass.shape.heads), dim3(kDecodeThreads), pass, splits);
+  Launch(stream, CombineSplits, dim3(pass.route.lone_tokens, pass.shape.heads), dim3(kDecodeThreads), pass, splits);
 }
 
 }  // namespace paddle_infer::cuda::attention

@@ -40,6 +40,7 @@ __device__ __forceinline__ void AttendInFloats(const Source& source, const Score
   constexpr int kChunkStride = kChunk + kQuad, kWeightsStride = kTileKeys + kQuad;  // Against bank conflicts.
   alignas(16) __shared__ float staged[2 * kTileRows * kChunkStride];
   alignas(16) __shared__ float weights[kTileRows * kWeightsStride];
+  __shared__ Range visible[kTileRows];  // Registers are short.
   static_assert(kChunk * kFloatColumns <= 2 * kTileRows * kChunkStride);
   float* const queries = staged;
   float* const keys = staged + kTileRows * kChunkStride;
@@ -49,12 +50,12 @@ __device__ __forceinline__ void AttendInFloats(const Source& source, const Score
   const int size = source.head_size, first_column = blockIdx.z * kFloatColumns;
   const bool warp_has_rows = static_cast<int>(threadIdx.x / kWarp * (kWarp / kSide) * kQuad) < source.rows;
   const float4 zeros = make_float4(0, 0, 0, 0);
-  Range visible[kQuad];
+  if (const int row = threadIdx.x; row < kTileRows)
+    visible[row] = row < source.rows ? source.VisibleKeys(row) : Range{0, 0};
   float largest[kQuad], totals[kQuad] = {};
   float4 outputs[kQuad][2];
 #pragma unroll
   for (int r = 0; r < kQuad; ++r) {
-    visible[r] = first_row + r < source.rows ? source.VisibleKeys(first_row + r) : Range{0, 0};
     largest[r] = kNoScore;
     outputs[r][0] = outputs[r][1] = zeros;
   }
@@ -73,7 +74,7 @@ __device__ __forceinline__ void AttendInFloats(const Source& source, const Score
             Contains(source.keys, start + row) ? source.Key(start + row, chunk + column) : zeros;
       }
       __syncthreads();
-#pragma unroll 2
+#pragma unroll 1
       for (int column = 0; column < (warp_has_rows ? Lesser(kChunk, size - chunk) : 0); column += kQuad) {
         float4 key[kQuad];
 #pragma unroll
@@ -96,7 +97,7 @@ __device__ __forceinline__ void AttendInFloats(const Source& source, const Score
       float next = largest[r];
 #pragma unroll
       for (int k = 0; k < kQuad; ++k) {
-        scores[r][k] = Contains(visible[r], start + k * kSide + x) ? scorer(scores[r][k]) : -INFINITY;
+        scores[r][k] = Contains(visible[first_row + r], start + k * kSide + x) ? scorer(scores[r][k]) : -INFINITY;
         next = fmaxf(next, scores[r][k]);
       }
       next = ReduceSide(next, Largest{});
@@ -110,8 +111,9 @@ __device__ __forceinline__ void AttendInFloats(const Source& source, const Score
         totals[r] += weight;
       }
 #pragma unroll
-      for (float4& quad : outputs[r])
+      for (float4& quad : outputs[r]) {
         quad = make_float4(quad.x * decay, quad.y * decay, quad.z * decay, quad.w * decay);
+      }
     }
 
 #pragma unroll 1
@@ -130,7 +132,7 @@ __device__ __forceinline__ void AttendInFloats(const Source& source, const Score
       for (int half = 0; half < 2; ++half) {
         const int column = (half * kSide + x) * kQuad;
         if (!warp_has_rows || first_column + column >= size) break;
-#pragma unroll 2
+#pragma unroll 1
         for (int key = 0; key < kChunk; key += kQuad) {
           float4 value[kQuad];
 #pragma unroll

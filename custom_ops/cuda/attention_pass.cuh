@@ -86,8 +86,38 @@ struct QueryTile {
   int rows = 0;
 };
 
+// A token for the decode kernels.
+struct LoneToken {
+  int token = 0;  // In the step.
+  Range visible = {0, 0};
+  const int32_t* blocks = nullptr;  // Null: there is no such token.
+};
+
+// Which kernels a step needs. Every sequence has a token, so the shapes tell which kinds of sequence there may be.
+struct Route {
+  // Up to so many tokens beyond one for each sequence, such as drafts to verify, are each decoded on their own:
+  // tiles do not split their keys, and a few of them would leave most of the card idle through a long context.
+  static constexpr int kMostExtraTokens = 15;
+
+  explicit Route(const Step& step)
+      : prefills(step.tokens - step.sequences > kMostExtraTokens),
+        decodes_all(step.tokens > step.sequences && !prefills),
+        lone_tokens(decodes_all                       ? step.tokens
+                    : prefills && step.sequences == 1 ? 0
+                                                      : step.sequences) {}
+
+  __device__ bool Serves(const Sequence& sequence) const {
+    return sequence.tokens == 1 ? lone_tokens > 0 : prefills || decodes_all;
+  }
+
+  bool prefills;
+  bool decodes_all;
+  int lone_tokens;  // At most.
+};
+
 // One layer's work, as the kernels see it.
 struct Pass : PagedAttention {
+  Route route;
   int group = 0;        // Query heads for each KV head.
   int padded_size = 0;  // Of a head. The padding is zeros.
   Values queries;       // [kv heads][tokens][group][padded size], in the cache's type.
@@ -112,8 +142,21 @@ struct Pass : PagedAttention {
     return low;
   }
 
+  __device__ int SequenceOf(int token) const {
+    return Bisect(token, [&](int index) { return step.offsets[index]; });
+  }
+
+  // `number` is a token's if all are decoded, and else a sequence's.
+  __device__ LoneToken LoneTokenAt(int number) const {
+    const Sequence sequence = SequenceAt(route.decodes_all ? SequenceOf(number) : number);
+    const int index = route.decodes_all ? number - sequence.first_token : 0;
+    if (route.decodes_all ? !Contains({0, sequence.tokens}, index) : sequence.tokens != 1) return {};
+    return {sequence.first_token + index, sequence.VisibleKeys(index), sequence.blocks};
+  }
+
   // Tiles are numbered as if every sequence began one more, so a sequence's first follows from its offset alone and
   // no kernel has to plan. The numbers left over, and those of sequences with a single token, give no rows.
+  // Nor does a tile that nobody wants. Whole warps must call TileAt.
   int TileCount() const { return step.tokens * group / kTileRows + step.sequences; }
 
   __device__ QueryTile TileAt(int number) const {
@@ -123,7 +166,16 @@ struct Pass : PagedAttention {
     const int64_t first_row = (number - first_tile(index)) * kTileRows;
     const int rows = sequence.tokens * group;
     if (sequence.tokens < 2 || first_row < 0 || first_row >= rows) return {};
-    return {sequence, static_cast<int>(first_row), Lesser(kTileRows, rows - static_cast<int>(first_row))};
+    const int begin = static_cast<int>(first_row), end = Lesser(rows, begin + kTileRows);
+    const Range tokens = {sequence.first_token + begin / group, sequence.first_token + (end - 1) / group + 1};
+    if (wanted_only && !WantsAny(tokens)) return {};
+    return {sequence, begin, end - begin};
+  }
+
+  __device__ bool WantsAny(Range tokens) const {
+    bool found = false;
+    for (int i = threadIdx.x % kWarp; i < step.wanted_count; i += kWarp) found |= Contains(tokens, step.wanted_rows[i]);
+    return __ballot_sync(kAllLanes, found) != 0;
   }
 
   // The keys that some of a tile's rows see, from `first` to `last`.
