@@ -63,16 +63,33 @@ def kernel_units(machine: str) -> list[Unit]:
     ]
 
 
-def build_library(paddle: Path, library: Path, objects: Path) -> None:
-    """Builds `library` against the Paddle package in the folder `paddle`."""
+def glue_flags(paddle: Path) -> tuple[str, ...]:
     include = paddle / "include"
-    glue_flags = ("-DPADDLE_NO_PYTHON", f"-isystem{include}", f"-isystem{include / 'third_party'}")
-    glue = [Unit(source, glue_flags) for source in sorted((SOURCES / "ops").glob("*.cc"))]
+    return ("-DPADDLE_NO_PYTHON", f"-isystem{include}", f"-isystem{include / 'third_party'}")
+
+
+def glue_units(paddle: Path) -> list[Unit]:
+    """The ops, which are the same with any device."""
+    return [Unit(source, glue_flags(paddle)) for source in sorted((SOURCES / "ops").glob("*.cc"))]
+
+
+def gpu_glue_units(paddle: Path) -> list[Unit]:
+    """The ops that have no CPU kernel."""
+    return [Unit(source, glue_flags(paddle)) for source in sorted((SOURCES / "ops" / "gpu").glob("*_ops.cc"))]
+
+
+def library_link_flags(paddle: Path) -> list[str]:
     # No run path: by the time the library loads, Paddle has loaded these, wherever it is installed.
     paddle_libraries = [f"-l:{path.name}" for name in ("phi", "phi_core", "common")
                         for path in (paddle / "libs").glob(f"lib{name}.so")]  # fmt: skip
-    link_flags = ["-shared", f"-L{paddle / 'libs'}", *paddle_libraries]
-    build(default_compiler(), glue + kernel_units(platform.machine()), link_flags, library, objects)
+    return ["-shared", f"-L{paddle / 'libs'}", *paddle_libraries]
+
+
+def build_library(paddle: Path, library: Path, objects: Path) -> None:
+    """Builds `library` against the Paddle package in the folder `paddle`."""
+    device = Unit(SOURCES / "ops" / "gpu" / "absent.cc", glue_flags(paddle))
+    units = [*glue_units(paddle), device, *kernel_units(platform.machine())]
+    build(default_compiler(), units, library_link_flags(paddle), library, objects)
 
 
 def build(
@@ -97,7 +114,7 @@ def _compile(compiler: Sequence[str], unit: Unit, objects: Path) -> Path:
 
 
 def _run(command: list[str], output: Path) -> None:
-    partial = output.with_name(output.name + ".partial")
+    partial = output.with_name(f"{output.name}.{os.getpid()}.partial")
     result = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True, check=False)
     if result.returncode:
         raise BuildError(f"{shlex.join(command)}\n{result.stderr}")

@@ -1,0 +1,1 @@
+"""A program that checks and times the CUDA kernels, with no Paddle."""
