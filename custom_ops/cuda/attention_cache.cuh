@@ -23,7 +23,7 @@ __device__ inline void NormalizeHead(const Norm& norm, int size, int lane, float
 }
 
 // The grid is [tokens, heads of all three kinds / kStoreWarps], and a warp takes a head.
-static __global__ void __launch_bounds__(kStoreWarps* kWarp) StoreHeads(const Pass pass) {
+__global__ void __launch_bounds__(kStoreWarps* kWarp) StoreHeads(const Pass pass) {
   __shared__ float cosines[kMaxHeadSize / 2];
   __shared__ float sines[kMaxHeadSize / 2];
   __shared__ float heads[kStoreWarps][kMaxHeadSize];

@@ -223,7 +223,7 @@ __global__ void __launch_bounds__(kDecodeThreads, kHeads == 1 ? 5 : 3)
 }
 
 // The grid is [lone tokens, heads].
-static __global__ void __launch_bounds__(kDecodeThreads) CombineSplits(const Pass pass, const Splits splits) {
+__global__ void __launch_bounds__(kDecodeThreads) CombineSplits(const Pass pass, const Splits splits) {
   const LoneToken lone = pass.LoneTokenAt(blockIdx.x);
   if (!lone.blocks) return;
   const int used = SplitPlan(lone.visible, splits.count).Used();

@@ -42,7 +42,7 @@ struct PagedSource {
 };
 
 // The grid is [tiles, kv heads, slices of columns]. Later tiles see more keys, so they start first.
-static __global__ void __launch_bounds__(kFloatThreads, 2) PrefillInFloats(const Pass pass) {
+__global__ void __launch_bounds__(kFloatThreads, 2) PrefillInFloats(const Pass pass) {
   const QueryTile tile = pass.TileAt(gridDim.x - 1 - blockIdx.x);
   if (tile.rows == 0) return;
   const int kv_head = blockIdx.y;

@@ -65,7 +65,7 @@ struct MemorySource {
 
 // The grid is [tokens, heads, slices of columns]. A tile starts where the span changes and at every kTileRows-th
 // token, and the blocks of the other tokens have nothing to do.
-static __global__ void __launch_bounds__(kFloatThreads, 2)
+__global__ void __launch_bounds__(kFloatThreads, 2)
     AttendToSpans(const CrossAttention job, const float* scale, int memory_rows, float* output) {
   __shared__ float2 query_moments[kTileRows];
   __shared__ float2 key_moments[kTileKeys];
