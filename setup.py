@@ -2,6 +2,7 @@
 
 import runpy
 import shutil
+import site
 import sys
 import sysconfig
 from importlib import metadata
@@ -16,12 +17,27 @@ OLDEST_PADDLE, NEWEST_PADDLE = "3.2.2", "3.3.1"
 builder: dict[str, Any] = runpy.run_path(str(Path(__file__).parent / "custom_ops" / "build.py"))
 
 
+def import_folders() -> list[str]:
+    """Those of the environment being installed into come first. pip hides them from sys.path while it builds."""
+    own = sysconfig.get_path("platlib")
+    user = [site.getusersitepackages()] if sys.base_prefix in site.PREFIXES else []
+    nearest = [*user, own] if sys.prefix == sys.base_prefix else [own, *user]
+    return [*nearest, *site.getsitepackages(), *sys.path]
+
+
 def find_paddle() -> metadata.Distribution | None:
-    # The environment being installed into comes first. pip hides it from sys.path while it builds.
-    paths = [sysconfig.get_path("platlib"), *sys.path]
-    for name in ("paddlepaddle-gpu", "paddlepaddle"):
-        for found in metadata.distributions(name=name, path=paths):
-            if name == "paddlepaddle-gpu" or found.version.startswith("3."):
+    for folder in import_folders():
+        for found in metadata.distributions(name="paddlepaddle-gpu", path=[folder]):
+            if found.version.startswith(
+                ("1.", "2.")
+            ):  # To require a later one would have pip look where there is none.
+                sys.exit(
+                    f"paddle-infer needs Paddle {OLDEST_PADDLE} or later, and will not replace paddlepaddle-gpu "
+                    f"{found.version}. Upgrade that first, as Paddle's install guide says."
+                )
+            return found
+        for found in metadata.distributions(name="paddlepaddle", path=[folder]):
+            if found.version.startswith("3."):
                 return found
     return None
 
@@ -47,8 +63,10 @@ class BuildOps(build_ext):
         if not CAN_COMPILE or PADDLE is None:
             self.warn("The native ops need Linux and a C++ compiler; installing the portable backend only.")
             return
+        build = builder["build_library" if PADDLE.name == "paddlepaddle" else "build_gpu_paddle_library"]
         try:
-            builder["build_library"](Path(str(PADDLE.locate_file("paddle"))), library, Path("build/objects"))
+            if cuda_error := build(Path(str(PADDLE.locate_file("paddle"))), library, Path("build/objects")):
+                self.warn(f"The CUDA ops did not build; installing the CPU ops only.\n{cuda_error}")
         except builder["BuildError"] as error:
             self.warn(f"The native ops did not compile; installing the portable backend only.\n{error}")
 

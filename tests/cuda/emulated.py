@@ -12,14 +12,12 @@ from importlib import metadata
 from pathlib import Path
 
 from custom_ops import build
-from custom_ops.build import SOURCES, Unit
+from custom_ops.build import CUDA_KERNELS, CUDA_PLANNER, Unit
 from tools.cuda_check import sources
 
 HERE = Path(__file__).resolve().parent
 EMULATION = HERE / "emulation"
 OBJECTS = sources.BUILD / "objects"
-KERNELS = sorted((SOURCES / "cuda").glob("*.cu"))
-PLANNER = sorted((SOURCES / "cuda").glob("*.cc"))
 
 FLAGS = ("-xc++", f"-I{EMULATION}", "-O1", "-fno-strict-aliasing", "-fdata-sections")
 SANITIZERS = (
@@ -50,8 +48,8 @@ def build_check_program(only=()):
         return [file for file in files if file.name.startswith(tuple(only) or "")]
 
     device = Unit(sources.HERE / "device.cc", (*sources.FLAGS, f"-I{EMULATION}"))
-    others = [device, *map(Unit, chosen(PLANNER)), *sources.host_units(chosen(sources.CHECKS))]
-    return build_sanitized("-".join(["cuda-check-emulated", *only]), chosen(KERNELS), others)
+    others = [device, *map(Unit, chosen(CUDA_PLANNER)), *sources.host_units(chosen(sources.CHECKS))]
+    return build_sanitized("-".join(["cuda-check-emulated", *only]), chosen(CUDA_KERNELS), others)
 
 
 def build_emulated_library():
@@ -60,8 +58,9 @@ def build_emulated_library():
     library = sources.BUILD / "emulated" / f"libpaddle_infer_ops-{metadata.version('paddlepaddle')}.so"
     units = build.glue_units(paddle) + build.gpu_glue_units(paddle)
     units += [Unit(HERE / "emulated_device.cc", build.glue_flags(paddle))]
-    units += [Unit(source, FLAGS) for source in KERNELS] + RUNTIME
-    units += [*map(Unit, PLANNER), *build.kernel_units(platform.machine())]
+    units += [Unit(build.GPU_GLUE / "no_probe.cc", ("-DCUDA_PROBLEM=nullptr",))]
+    units += [Unit(source, FLAGS) for source in CUDA_KERNELS] + RUNTIME
+    units += [*map(Unit, CUDA_PLANNER), *build.kernel_units(platform.machine())]
     build.build(build.default_compiler(), units, [*LINK_FLAGS, *build.library_link_flags(paddle)], library, OBJECTS)
     return library
 
