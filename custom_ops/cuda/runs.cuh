@@ -17,7 +17,7 @@ inline bool HoldsRuns(const Values& values, int width) {
   return width % kLongestRun == 0 &&
          reinterpret_cast<uintptr_t>(values.data) % (kLongestRun * BytesOf(values.element)) == 0;
 }
-inline bool HoldsRuns(const float* values, int width) { return HoldsRuns({const_cast<float*>(values)}, width); }
+inline bool HoldsRuns(const float* values, int width) { return HoldsRuns(Values{const_cast<float*>(values)}, width); }
 
 template <int kCount, typename T>
 __device__ Run<kCount> ReadRun(const T* source) {
