@@ -1,11 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE_SOURCES := $(shell find custom_ops -name '*.cc' -o -name '*.h')
+native_files = $(shell find $1 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE_SOURCES := $(call native_files,custom_ops)
 BUILD_INPUTS := setup.py pyproject.toml custom_ops/build.py $(NATIVE_SOURCES)
-CXX_FILES := $(NATIVE_SOURCES) $(shell find tests tools -name '*.cc' -o -name '*.h')
+CXX_FILES := $(NATIVE_SOURCES) $(call native_files,tests tools)
 # An oracle of the tests. Its own requirements conflict with Transformers'.
 PADDLENLP := paddlenlp==2.8.1
+
+# Few of the dependencies' modules are ever imported, so each is compiled on first use rather than by pip. Without that
+# cache, every process would take three times as long to import Paddle.
+export PIP_COMPILE := 0
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint format bench
 
@@ -15,7 +21,7 @@ run: $(VENV)/.installed
 	$(BIN)/paddle-infer generate --model build/smollm2 --chat --max-new-tokens 64 --input examples/prompts.txt
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -40,6 +46,6 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
-	$(if $(filter dev,$*),$(BIN)/pip install --quiet --no-compile --no-deps $(PADDLENLP))
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(if $(filter dev,$*),$(BIN)/pip install --quiet --no-deps $(PADDLENLP))
 	touch $@ $(VENV)/.installed

@@ -1,21 +1,72 @@
-import os
+"""Heavy packages are imported in the fixtures, as the process that deals the tests out to workers needs none."""
 
-# Torch and Paddle each bring an OpenMP runtime; with one thread they do not fight over the cores.
-os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+import gc
+import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from paddle_infer import Engine
-from tests.support.oracle import SMOLLM2, TINY_LLAMA, random_model
+# Torch and Paddle each bring an OpenMP runtime; with one thread they do not fight over the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+# Where a test asks for more, Paddle's would spin for 200 ms after each op.
+os.environ["KMP_BLOCKTIME"] = "0"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
+# These start first, so that no worker is left alone with a long file at the end.
+LONG_FILES = ("tests/cuda/", "tests/kernels/", "tests/models/", "tests/engine/", "tests/runtime/")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that never die, which the garbage collector would visit again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(prefix) for prefix in LONG_FILES])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collected_garbage():
+    """A model in a reference cycle is few objects, but much memory."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread_by_default(request):
+    """Idle threads spin, on a core that another worker needs. Published models keep the product's default."""
+    if request.path.parent.name == "models":
+        yield
+        return
+    with mock.patch("paddle_infer.engine.loading.default_threads", lambda: 1):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_tracing():
+    """Paddle records the Python stack for each op that it traces, which under pytest takes most of an export's time."""
+    from paddle_infer.runtime import program
+
+    with mock.patch.object(program, "_save", mock.patch("sys.tracebacklimit", 1, create=True)(program._save)):
+        yield
+
 
 @pytest.fixture(scope="session")
 def tiny_reference():
+    from tests.support.oracle import TINY_LLAMA, random_model
+
     return random_model("llama", **TINY_LLAMA)
 
 
@@ -29,4 +80,7 @@ def tiny_folder(tiny_reference, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm2():
+    from paddle_infer import Engine
+    from tests.support.oracle import SMOLLM2
+
     return Engine.from_pretrained(SMOLLM2, weights="float32", backend="cpu")

@@ -17,6 +17,8 @@ BUILD = SOURCES.parent / "build"
 CHECKS = [Unit(source) for source in sorted(HERE.glob("*.cc"))]
 # Set it to emulate even what this processor has, which tests the emulation.
 ALWAYS_EMULATE = "PADDLE_INFER_TEST_EMULATE" in os.environ
+# For emulated instructions, inlining the unrolled tiles takes far longer than it saves.
+QUICK = ("-Og", "-fno-inline", "-Dalways_inline=")
 
 
 def tool(name):
@@ -33,7 +35,7 @@ def program_for(machine):
 
 def emulated_avx512_program(name):
     program = BUILD / f"kernel-checks-emulated-{name}"
-    flags = (f"-DISA={name}", '-DISA_HEADER="cpu/simd/avx512.h"', f"-I{HERE / 'emulated'}", "-Wno-psabi", "-O0")
+    flags = (f"-DISA={name}", '-DISA_HEADER="cpu/simd/avx512.h"', f"-I{HERE / 'emulated'}", "-Wno-psabi", *QUICK)
     flags += ("-DISA_HAS_BFLOAT16_DOT",) if name == "avx512bf16" else ()
     planning = [unit for unit in kernel_units("") if not unit.flags and unit.source.name != "dispatch.cc"]
     kernels = [Unit(SOURCES / "cpu/kernels/table.cc", flags), Unit(HERE / "emulated/dispatch.cc", flags)]
