@@ -11,6 +11,8 @@
 
 namespace paddle_infer {
 
+constexpr Format kFormats[] = {Format::kFloat32, Format::kFloat16, Format::kBFloat16, Format::kInt8, Format::kInt4};
+
 inline std::mt19937 random_engine;
 inline int checks_passed = 0;
 inline int checks_failed = 0;
@@ -50,6 +52,24 @@ inline std::vector<double> SlowNorm(std::vector<double> values, const Norm& norm
         (values[i] - mean) / std::sqrt(variance + norm.epsilon) * norm.weight[i] + (norm.bias ? norm.bias[i] : 0);
   }
   return values;
+}
+
+inline double SlowActivation(double x, Activation activation) {
+  switch (activation) {
+    case Activation::kNone:
+      return x;
+    case Activation::kRelu:
+      return std::fmax(x, 0);
+    case Activation::kGelu:
+      return x / 2 * std::erfc(-x / std::sqrt(2));
+    case Activation::kGeluTanh:
+      return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case Activation::kQuickGelu:
+      return x / (1 + std::exp(-1.702 * x));
+    case Activation::kSilu:
+      return x / (1 + std::exp(-x));
+  }
+  return NAN;
 }
 
 void CheckProducts(Context& context);

@@ -9,8 +9,6 @@
 namespace paddle_infer {
 namespace {
 
-constexpr Format kFormats[] = {Format::kFloat32, Format::kFloat16, Format::kBFloat16, Format::kInt8, Format::kInt4};
-
 struct Packed {
   Packed(Context& context, const std::vector<float>& values, Format format, int outputs, int inputs, bool gated)
       : matrix{nullptr, nullptr, format, outputs, inputs, gated}, tiles(MatrixBytes(matrix)) {
@@ -72,24 +70,6 @@ std::vector<float> FastProduct(Context& context, const std::vector<float>& input
   Multiply(context,
            {Stage(context, input.data(), rows, {}, matrix), matrix, activation, output.data(), residual != 0, {}});
   return output;
-}
-
-double SlowActivation(double x, Activation activation) {
-  switch (activation) {
-    case Activation::kNone:
-      return x;
-    case Activation::kRelu:
-      return std::fmax(x, 0);
-    case Activation::kGelu:
-      return x / 2 * std::erfc(-x / std::sqrt(2));
-    case Activation::kGeluTanh:
-      return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
-    case Activation::kQuickGelu:
-      return x / (1 + std::exp(-1.702 * x));
-    case Activation::kSilu:
-      return x / (1 + std::exp(-x));
-  }
-  return NAN;
 }
 
 void CheckPacking(Context& context, Format format) {
