@@ -38,7 +38,7 @@ class Pass {
   void RunLayer(size_t index) {
     const Layer& layer = transformer_.layers[index];
     const bool last = index + 1 == transformer_.layers.size();
-    Rows attended = Attend(index);
+    Rows attended = Attend(index, last && DropsRows());
     if (last && DropsRows()) {
       if (step_.wanted_count == 0) return;
       KeepWantedRows(attended);
@@ -54,7 +54,7 @@ class Pass {
 
   bool DropsRows() const { return step_.wanted_count < step_.tokens; }
 
-  Rows Attend(size_t index) const {
+  Rows Attend(size_t index, bool wanted_only) const {
     const Layer& layer = transformer_.layers[index];
     const Rows qkv = Multiply(resources_, normed_, rows_, layer.attention.input, stack_.storage);
     const Rows attended = NewRows(resources_, rows_, attended_width_, element_);
@@ -72,6 +72,7 @@ class Pass {
     job.cache = {layer.cache, CacheElementOf(transformer_.cache_format)};
     job.cache_blocks = stack_.cache_blocks;
     job.output = attended;
+    job.wanted_only = wanted_only;
     job.scratch = scratch_.get();
     cuda::Attend(stream_, job);
     return attended;

@@ -1,5 +1,7 @@
 // The op that attends to a given memory.
 #include "cpu/cross_attention.h"
+#include "cuda/attention.h"
+#include "ops/gpu/device.h"
 #include "ops/options.h"
 
 namespace paddle_infer {
@@ -10,13 +12,14 @@ constexpr const char* kOpName = "paddle_infer_cross_attention";
 std::vector<Tensor> Attend(const Tensor& queries, const Tensor& memory, const Tensor& spans,
                            const std::vector<Tensor>& tensors, const std::string& text) {
   return Guarded(kOpName, [&] {
-    Options options(text, tensors);
+    const std::optional<Device> device = DeviceOf({&queries, &memory, &spans}, tensors);
+    Options options(text, tensors, device.has_value());
     CrossAttention attention;
     attention.heads = options.Size("heads");
     attention.head_size = options.Size("head_size");
     Require(attention.head_size <= kMaxHeadSize, "head_size must be at most ", kMaxHeadSize);
     Require(attention.heads <= kMaxSize / attention.head_size, "there are too many heads");
-    attention.scale = *Floats(options.RequiredTensor("scale"), "scale", {1});
+    const float* scale = Floats(options.RequiredTensor("scale"), "scale", {1});
     attention.query_norm = options.StackedNorm("query_norm", 1, attention.head_size);
     attention.key_norm = options.StackedNorm("key_norm", 1, attention.head_size);
     options.WeightFormat();  // Every op is given one; this one has no matrix.
@@ -27,6 +30,15 @@ std::vector<Tensor> Attend(const Tensor& queries, const Tensor& memory, const Te
     attention.memory = Floats(memory, "memory", {kAnySize, 2 * width});
     attention.tokens = queries.dims()[0];
     attention.spans = Integers(spans, "spans", {attention.tokens, 2});
+    if (device) {
+      Tensor output = device->NewTensor({attention.tokens, width});
+      if (attention.tokens > 0) {
+        cuda::AttendToMemory(device->stream(), attention, scale, memory.dims()[0], output.data<float>());
+      }
+      return std::vector<Tensor>{output};
+    }
+
+    attention.scale = *scale;
     for (int token = 0; token < attention.tokens; ++token) {
       const int64_t first = attention.spans[2 * token], count = attention.spans[2 * token + 1];
       Require(first >= 0 && count >= 0 && first + count <= memory.dims()[0], "span ", token, " is outside the memory");

@@ -3,6 +3,8 @@
 
 #include "cpu/linear.h"
 #include "cpu/weights.h"
+#include "cuda/products.h"
+#include "ops/gpu/device.h"
 #include "ops/options.h"
 
 namespace paddle_infer {
@@ -23,6 +25,8 @@ Format FormatOf(DataType type) {
 Tensors Pack(const Tensor& source, const paddle::optional<Tensor>& input_scales, Tensor& packed,
              const std::string& text) {
   return Guarded("paddle_infer_pack", [&] {
+    Require(source.is_cpu() && packed.is_cpu() && (!input_scales || input_scales->is_cpu()),
+            "packing takes tensors on the CPU");
     Options options(text, {});
     const Matrix matrix = {nullptr,
                            nullptr,
@@ -46,7 +50,8 @@ Tensors Pack(const Tensor& source, const paddle::optional<Tensor>& input_scales,
 Tensors Embed(const Tensor& ids, const paddle::optional<Tensor>& overrides, const Tensors& tensors,
               const std::string& text) {
   return Guarded("paddle_infer_embed", [&] {
-    Options options(text, tensors);
+    const std::optional<Device> device = DeviceOf({&ids, overrides.get_ptr()}, tensors);
+    Options options(text, tensors, device.has_value());
     const Matrix table = options.StackedMatrix("matrix", 1, options.Size("outputs"), options.Size("inputs"));
     const Tensor* row_factors = options.OptionalTensor("row_factors");
     const float* factors = row_factors ? Floats(*row_factors, "row_factors", {1, table.inputs}) : nullptr;
@@ -54,7 +59,17 @@ Tensors Embed(const Tensor& ids, const paddle::optional<Tensor>& overrides, cons
     const size_t width = table.inputs;
     const int32_t* rows = Integers(ids, "ids", {kAnySize});
     const float* given = overrides ? Floats(*overrides, "overrides", {kAnySize, table.inputs}) : nullptr;
-    const int64_t lowest = overrides ? -overrides->dims()[0] : 0;
+    const int given_rows = overrides ? overrides->dims()[0] : 0;
+    if (device) {
+      const int count = ids.numel();
+      Tensor output = device->NewTensor({count, table.inputs});
+      if (count == 0) return Tensors{output};
+      const bool plain = options.storage() == cuda::Storage::kPlain;
+      cuda::LookUpRows(device->stream(), {table, plain, factors, rows, count, given, given_rows, output.data<float>()});
+      return Tensors{output};
+    }
+
+    const int lowest = -given_rows;
     for (int64_t i = 0; i < ids.numel(); ++i) {
       Require(rows[i] >= lowest && rows[i] < table.outputs, "id ", rows[i], " is outside ", lowest, " to ",
               table.outputs - 1);
@@ -79,7 +94,8 @@ Tensors Embed(const Tensor& ids, const paddle::optional<Tensor>& overrides, cons
 // activation(norm(input) x matrix + bias)
 Tensors Linear(const Tensor& input, const Tensors& tensors, const std::string& text) {
   return Guarded("paddle_infer_linear", [&] {
-    Options options(text, tensors);
+    const std::optional<Device> device = DeviceOf({&input}, tensors);
+    Options options(text, tensors, device.has_value());
     const Matrix matrix =
         options.StackedMatrix("matrix", 1, options.Size("outputs"), options.Size("inputs"), options.Flag("gated"));
     const Norm norm = options.StackedNorm("norm", 1, matrix.inputs);
@@ -87,8 +103,12 @@ Tensors Linear(const Tensor& input, const Tensors& tensors, const std::string& t
     options.RequireAllRead();
     const float* values = Floats(input, "input", {kAnySize, matrix.inputs});
     const int rows = input.dims()[0];
-    Tensor output = NewTensor({rows, matrix.outputs});
+    Tensor output = device ? device->NewTensor({rows, matrix.outputs}) : NewTensor({rows, matrix.outputs});
     if (rows == 0) return Tensors{output};
+    if (device) {
+      cuda::RunLinear(*device, values, rows, norm, matrix, options.storage(), activation, output.data<float>());
+      return Tensors{output};
+    }
     Context context;
     const Staged staged = Stage(context, values, rows, norm, matrix);
     Multiply(context, {staged, matrix, activation, output.data<float>(), false, {}});

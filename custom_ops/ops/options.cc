@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/memory.h"
+#include "cuda/products.h"
 
 namespace paddle_infer {
 namespace {
@@ -23,9 +24,17 @@ int ParseSize(std::string_view key, std::string_view value) {
   return size;
 }
 
+int64_t PlainRowBytes(const Matrix& matrix) { return int64_t{matrix.inputs} * ValueBits(matrix.format) / 8; }
+
+const uint8_t* PlainBytes(const Tensor& tensor, const std::string& name, const Matrix& matrix, int64_t count) {
+  Require(!IsQuantized(matrix.format), "the option plain is only for float formats");
+  const Shape shape = {count, cuda::PlainRowCount(matrix), PlainRowBytes(matrix)};
+  return static_cast<const uint8_t*>(CheckedData(tensor, name, DataType::UINT8, shape));
+}
+
 }  // namespace
 
-Options::Options(const std::string& text, const std::vector<Tensor>& tensors) {
+Options::Options(const std::string& text, const std::vector<Tensor>& tensors, bool on_device) : on_device_(on_device) {
   for (std::string_view rest = text; !rest.empty();) {
     std::string_view value = TakeWord(rest, ' ');
     const std::string_view key = TakeWord(value, '=');
@@ -38,6 +47,9 @@ Options::Options(const std::string& text, const std::vector<Tensor>& tensors) {
     entries_.push_back({TakeWord(names, ','), {}, &tensor, false});
   }
   Require(names.empty(), "there are no tensors for the names '", names, "'");
+  storage_ = Flag("plain") ? cuda::Storage::kPlain : cuda::Storage::kPacked;
+  Require(on_device || storage_ == cuda::Storage::kPacked,
+          "the weights are stored for a GPU, but are on the CPU; enable the GPU, or export with the backend 'cpu'");
 }
 
 const Options::Entry* Options::Find(std::string_view key, bool tensor) {
@@ -108,8 +120,14 @@ Norm Options::StackedNorm(const std::string& name, int64_t count, int width) {
 
 Matrix Options::StackedMatrix(const std::string& name, int64_t count, int outputs, int inputs, bool gated) {
   Matrix matrix = {nullptr, nullptr, WeightFormat(), outputs, inputs, gated};
-  matrix.tiles = PackedTiles(RequiredTensor(name + ".weight"), name + ".weight", matrix, count);
-  PreferHugePages(matrix.tiles, count * MatrixBytes(matrix));
+  const std::string weight = name + ".weight";
+  const bool plain = storage_ == cuda::Storage::kPlain;
+  matrix.tiles = (plain ? PlainBytes : PackedTiles)(RequiredTensor(weight), weight, matrix, count);
+  if (on_device_) {
+    RequireAligned(matrix.tiles, weight, plain ? ValueBits(matrix.format) / 8 : kDeviceAlignment);
+  } else {
+    PreferHugePages(matrix.tiles, count * MatrixBytes(matrix));
+  }
   if (const Tensor* bias = OptionalTensor(name + ".bias")) {
     matrix.bias = Floats(*bias, name + ".bias", {count, outputs * PanelsPerStrip(matrix)});
   }
@@ -120,6 +138,10 @@ void Options::RequireAllRead() const {
   for (const Entry& entry : entries_) {
     Require(entry.read, "unknown or repeated ", entry.tensor ? "tensor '" : "option '", entry.key, "'");
   }
+}
+
+size_t StoredBytes(const Matrix& matrix, cuda::Storage storage) {
+  return storage == cuda::Storage::kPlain ? cuda::PlainRowCount(matrix) * PlainRowBytes(matrix) : MatrixBytes(matrix);
 }
 
 int SizeOption(const std::string& text, std::string_view key) {

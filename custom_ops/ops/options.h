@@ -5,6 +5,7 @@
 
 #include <string_view>
 
+#include "cuda/linear.h"
 #include "ops/arguments.h"
 
 namespace paddle_infer {
@@ -12,7 +13,10 @@ namespace paddle_infer {
 class Options {
  public:
   // Both arguments must outlive this object.
-  Options(const std::string& text, const std::vector<Tensor>& tensors);
+  Options(const std::string& text, const std::vector<Tensor>& tensors, bool on_device = false);
+
+  // Of all matrices. The option `plain` is for float matrices on a GPU, which Paddle's matmul reads.
+  cuda::Storage storage() const { return storage_; }
 
   int Size(std::string_view key);  // Required and positive.
   bool Flag(std::string_view key);
@@ -43,7 +47,19 @@ class Options {
   int Choice(std::string_view key, std::initializer_list<std::string_view> names);
 
   std::vector<Entry> entries_;
+  const bool on_device_;
+  cuda::Storage storage_;
 };
+
+// CUDA kernels read packed matrices and the cache this many bytes at a time.
+constexpr size_t kDeviceAlignment = 16;
+
+inline void RequireAligned(const void* data, const std::string& name, size_t bytes) {
+  Require(reinterpret_cast<uintptr_t>(data) % bytes == 0, name, " must start at a multiple of ", bytes, " bytes");
+}
+
+// The distance between stacked matrices.
+size_t StoredBytes(const Matrix& matrix, cuda::Storage storage);
 
 // For shape inference, which has no tensors.
 int SizeOption(const std::string& text, std::string_view key);

@@ -1,5 +1,7 @@
 // The op that runs a whole stack of layers. Each weight is one tensor, stacked over the layers.
 #include "cpu/transformer.h"
+#include "cuda/transformer.h"
+#include "ops/gpu/device.h"
 #include "ops/options.h"
 
 namespace paddle_infer {
@@ -16,15 +18,16 @@ Norm AtLayer(Norm norm, size_t layer, int width) {
   return norm;
 }
 
-Matrix AtLayer(Matrix matrix, size_t layer) {
-  matrix.tiles += layer * MatrixBytes(matrix);
+Matrix AtLayer(Matrix matrix, size_t layer, cuda::Storage storage) {
+  matrix.tiles += layer * StoredBytes(matrix, storage);
   if (matrix.bias) matrix.bias += layer * matrix.outputs * PanelsPerStrip(matrix);
   return matrix;
 }
 
-Branch AtLayer(const Branch& branch, size_t layer, int width) {
-  return {AtLayer(branch.norm, layer, width), AtLayer(branch.input, layer), AtLayer(branch.output, layer),
-          AtLayer(branch.branch_norm, layer, width), AtLayer(branch.post_norm, layer, width)};
+Branch AtLayer(const Branch& branch, size_t layer, int width, cuda::Storage storage) {
+  return {AtLayer(branch.norm, layer, width), AtLayer(branch.input, layer, storage),
+          AtLayer(branch.output, layer, storage), AtLayer(branch.branch_norm, layer, width),
+          AtLayer(branch.post_norm, layer, width)};
 }
 
 Branch ReadBranch(Options& options, const std::string& name, int layers, int width, int input_outputs,
@@ -51,8 +54,11 @@ void ReadAttention(Options& options, Transformer& transformer) {
   }
 }
 
-Transformer ReadTransformer(Options& options, Tensor& cache) {
-  Transformer transformer;
+// Reads no tensor's contents, so the layers do not have their scales and windows yet.
+cuda::Stack ReadStack(Options& options, Tensor& cache) {
+  cuda::Stack stack;
+  stack.storage = options.storage();
+  Transformer& transformer = stack.transformer;
   const int layers = options.Size("layers");
   const int width = transformer.width = options.Size("width");
   transformer.activation = options.ActivationFunction();
@@ -69,8 +75,8 @@ Transformer ReadTransformer(Options& options, Tensor& cache) {
   Require(!transformer.parallel_residual || !feed_forward.norm.weight, "a parallel residual has no feed_forward.norm");
   const Norm query_norm = options.StackedNorm("query_norm", layers, shape.head_size);
   const Norm key_norm = options.StackedNorm("key_norm", layers, shape.head_size);
-  const float* scales = Floats(options.RequiredTensor("attention_scales"), "attention_scales", {layers});
-  const int32_t* windows = Integers(options.RequiredTensor("windows"), "windows", {layers});
+  stack.attention_scales = Floats(options.RequiredTensor("attention_scales"), "attention_scales", {layers});
+  stack.windows = Integers(options.RequiredTensor("windows"), "windows", {layers});
 
   const bool half_cache = cache.dtype() == DataType::FLOAT16;
   if (half_cache) {
@@ -86,17 +92,33 @@ Transformer ReadTransformer(Options& options, Tensor& cache) {
   const int cache_stride = options.Flag("discards_cache") ? 0 : 1;
   Require(first_cache_layer + (layers - 1) * cache_stride < cache.dims()[0], "the cache has too few layers");
   const size_t layer_bytes = cache.numel() / cache.dims()[0] * (half_cache ? 2 : 4);
+  stack.cache_blocks = cache.dims()[1];
 
   transformer.layers.reserve(layers);
   for (int layer = 0; layer < layers; ++layer) {
-    Require(windows[layer] >= 0, "windows must not be negative");
     transformer.layers.push_back(
-        {AtLayer(attention, layer, width), AtLayer(feed_forward, layer, width),
-         AtLayer(query_norm, layer, shape.head_size), AtLayer(key_norm, layer, shape.head_size), scales[layer],
-         windows[layer],
+        {AtLayer(attention, layer, width, stack.storage), AtLayer(feed_forward, layer, width, stack.storage),
+         AtLayer(query_norm, layer, shape.head_size), AtLayer(key_norm, layer, shape.head_size), 1, 0,
          static_cast<uint8_t*>(const_cast<void*>(blocks)) + (first_cache_layer + layer * cache_stride) * layer_bytes});
   }
-  return transformer;
+  return stack;
+}
+
+void ReadScalesAndWindows(cuda::Stack& stack) {
+  for (size_t index = 0; index < stack.transformer.layers.size(); ++index) {
+    Require(stack.windows[index] >= 0, "windows must not be negative");
+    stack.transformer.layers[index].attention_scale = stack.attention_scales[index];
+    stack.transformer.layers[index].window = stack.windows[index];
+  }
+}
+
+// What shapes alone tell of the indices. On a GPU that is all the host can know, and the kernels guard the rest.
+void CheckCounts(const Step& step, int cache_blocks) {
+  Require(step.sequences > 0 && step.sequences <= step.tokens, "there must be a sequence, and a token for each");
+  Require(step.tokens <= int64_t{step.sequences} * step.table_width * kBlockTokens,
+          "a sequence does not fit its block table");
+  Require(step.wanted_count <= step.tokens, "wanted_rows must increase and lie within the step");
+  Require(cache_blocks > 0, "the cache has no blocks");
 }
 
 void CheckIndices(const Step& step, int64_t cache_blocks) {
@@ -125,8 +147,11 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
             const Tensor& prefix_lengths, const Tensor& block_tables, const Tensor& wanted_rows, Tensor& cache,
             const Tensors& tensors, const std::string& text) {
   return Guarded(kOpName, [&] {
-    Options options(text, tensors);
-    const Transformer transformer = ReadTransformer(options, cache);
+    const std::optional<Device> device = DeviceOf(
+        {&hidden, &positions, &offsets, &past_lengths, &prefix_lengths, &block_tables, &wanted_rows, &cache}, tensors);
+    Options options(text, tensors, device.has_value());
+    cuda::Stack stack = ReadStack(options, cache);
+    const Transformer& transformer = stack.transformer;
     options.RequireAllRead();
 
     Step step;
@@ -142,8 +167,16 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
     step.table_width = block_tables.dims()[1];
     step.wanted_rows = Integers(wanted_rows, "wanted_rows", {kAnySize});
     step.wanted_count = wanted_rows.numel();
-    CheckIndices(step, cache.dims()[1]);
+    if (device) {
+      CheckCounts(step, stack.cache_blocks);
+      RequireAligned(transformer.layers.front().cache, "cache", kDeviceAlignment);
+      Tensor output = device->NewTensor({step.wanted_count, transformer.width});
+      cuda::RunTransformer(*device, stack, step, input, step.wanted_count ? output.data<float>() : nullptr);
+      return Tensors{output};
+    }
 
+    CheckIndices(step, stack.cache_blocks);
+    ReadScalesAndWindows(stack);
     Tensor output = NewTensor({step.wanted_count, transformer.width});
     Context context;
     RunTransformer(context, transformer, step, input, step.wanted_count ? output.data<float>() : nullptr);

@@ -7,8 +7,6 @@
 
 namespace paddle_infer {
 
-bool Device::IsBuilt() { return true; }
-
 bool Device::Holds(const Tensor& tensor) { return tensor.is_cpu(); }
 
 Device::Device(const Tensor& resident) : place_(resident.place()) {}

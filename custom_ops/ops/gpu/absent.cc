@@ -16,7 +16,6 @@ namespace {
 
 }  // namespace
 
-bool Device::IsBuilt() { return false; }
 bool Device::Holds(const Tensor& tensor) { return tensor.is_gpu(); }
 Device::Device(const Tensor&) { Refuse(); }
 Tensor Device::NewTensor(const Shape&, DataType) const { Refuse(); }

@@ -8,8 +8,6 @@
 
 namespace paddle_infer {
 
-bool Device::IsBuilt() { return true; }
-
 bool Device::Holds(const Tensor& tensor) { return tensor.is_gpu(); }
 
 Device::Device(const Tensor& resident) : place_(resident.place()) {

@@ -14,7 +14,6 @@ namespace paddle_infer {
 
 class Device final : public cuda::Resources {
  public:
-  static bool IsBuilt();
   static bool Holds(const Tensor& tensor);
 
   // Makes the device that holds the tensor the calling thread's current one, as Paddle's own ops do.
