@@ -113,7 +113,7 @@ def kernel_units(machine: str) -> list[Unit]:
 
 
 def glue_flags(paddle: Path) -> tuple[str, ...]:
-    include = paddle / "include"
+    include = (paddle / "include").resolve()
     return ("-DPADDLE_NO_PYTHON", f"-isystem{include}", f"-isystem{include / 'third_party'}")
 
 
@@ -177,12 +177,16 @@ def build(
 
 
 def _compile(compiler: Sequence[str], unit: Unit, objects: Path) -> Path:
+    import fcntl  # setup.py reads this file on systems that have none.
+
     command = [*(unit.compiler or (*compiler, *FLAGS)), f"-I{SOURCES}", *unit.flags, str(unit.source)]
     preprocessed = subprocess.run([*command, "-E"], capture_output=True, check=False).stdout
     digest = hashlib.sha256(shlex.join(command).encode() + preprocessed).hexdigest()[:16]
     target = objects / f"{unit.source.stem}-{digest}.o"
-    if not target.exists():
-        _run([*command, "-c"], target)
+    with target.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be compiling the same object.
+        if not target.exists():
+            _run([*command, "-c"], target)
     return target
 
 

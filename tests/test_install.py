@@ -1,14 +1,18 @@
 """Packaging, in the cheap form: no compiler, and this environment's dependencies."""
 
+import json
 import os
 import shutil
+import subprocess
 import tarfile
 import zipfile
+from importlib.metadata import distribution
 
 import pytest
 
 from paddle_infer import Engine
 from tests.support.command import ROOT, assert_refused, run_python
+from tests.support.gpu_paddle import environment_with_gpu_paddle
 
 # As the installed command would run, where Torch and Transformers are absent.
 COMMAND = """
@@ -42,7 +46,7 @@ def installed(dist, cwd, *arguments):
 def test_the_source_archive_has_every_native_source(dist):
     with tarfile.open(next(dist.glob("*.tar.gz"))) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    sources = [path for path in (ROOT / "custom_ops").rglob("*") if path.suffix in (".cc", ".h", ".py")]
+    sources = [path for path in (ROOT / "custom_ops").rglob("*") if path.suffix in (".cc", ".h", ".cu", ".cuh", ".py")]
     assert sources and {os.path.relpath(path, ROOT) for path in sources} <= names
 
 
@@ -65,3 +69,25 @@ def test_without_a_compiler_it_works_and_says_once_why_it_is_slow(dist, tmp_path
 def test_without_a_compiler_a_native_export_is_refused(dist, tiny_folder, tmp_path):
     Engine.from_pretrained(tiny_folder, backend="cpu").export(tmp_path / "export")
     assert_refused(installed(dist, tmp_path, "generate", "Hi", "--model", "export"), "native ops", "portable")
+
+
+def test_pip_keeps_paddlepaddle_gpu_although_it_hides_it_from_the_build(dist, tmp_path):
+    python, _ = environment_with_gpu_paddle(tmp_path / "venv", "3.3.0")
+    # All that pip can get, so the build would fail if it asked for Paddle.
+    setuptools = distribution("setuptools")
+    with zipfile.ZipFile(tmp_path / f"setuptools-{setuptools.version}-py3-none-any.whl", "w") as wheel:
+        for file in setuptools.files:
+            if file.suffix != ".pyc":
+                wheel.write(file.locate(), file)
+    options = ["--no-index", "--find-links", tmp_path, "--dry-run", "--no-deps", "--quiet", "--report", "-"]
+    outcome = run_python("-m", "pip", "--python", python, "install", *options, dist.parent, PIP_COMPILE="false")
+    assert outcome.code == 0, outcome.err
+    required = json.loads(outcome.out)["install"][0]["metadata"]["requires_dist"]
+    assert [line for line in required if line.startswith("paddlepaddle")] == ["paddlepaddle-gpu==3.3.0"]
+
+
+def test_a_paddlepaddle_gpu_that_is_too_old_is_not_replaced(tmp_path):
+    python, _ = environment_with_gpu_paddle(tmp_path, "2.6.2")
+    environment = os.environ | {"PYTHONPATH": str(distribution("setuptools").locate_file(""))}
+    result = subprocess.run([python, ROOT / "setup.py"], env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 1 and "will not replace paddlepaddle-gpu 2.6.2" in result.stderr
