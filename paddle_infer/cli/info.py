@@ -17,23 +17,27 @@ def info(
     weights: Annotated[str, typer.Option(help="As for `generate`.")] = "auto",
     backend: Annotated[str, typer.Option(help="As for `generate`.")] = "auto",
     threads: Annotated[int | None, typer.Option(min=1, help="As for `generate`.")] = None,
+    device: Annotated[str, typer.Option(help="As for `generate`.")] = "auto",
 ) -> None:
-    """Show the backend, the instruction set and the threads that would be used."""
+    """Show the backend, the device, the instruction set and the threads that would be used."""
     check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
     import_paddle_quietly()
     import paddle
 
+    from paddle_infer.ops import gpu
     from paddle_infer.ops.library import load_library
     from paddle_infer.ops.selection import select_backend
 
-    loaded = ModelFlags(model, weights, backend, threads).load().info if model else None
-    selected = select_backend(loaded.backend if loaded else backend)
+    loaded = ModelFlags(model, weights, backend, threads, device).load().info if model else None
+    selected = select_backend(loaded.backend if loaded else backend, device)
     facts: dict[str, object] = {
         "paddle-infer": __version__,
         "paddle": paddle.__version__,
         "backend": selected.name,
-        "instruction set": selected.instruction_set or "chosen by Paddle",
+        "device": gpu.describe(selected.place),
     }
+    if not gpu.is_gpu(selected.place):
+        facts["instruction set"] = selected.instruction_set or "chosen by Paddle"
     if selected.instruction_set:
         facts["supported sets"] = load_library().paddle_infer_supported_instruction_sets().decode()
     facts["threads"] = threads or default_threads()

@@ -27,8 +27,9 @@ class ModelFlags:
         DEFAULT_TEXT_MODEL
     )
     weights: Annotated[str, Option(help="auto (as stored), float32, float16, bfloat16, int8 or int4.")] = "auto"
-    backend: Annotated[str, Option(help="auto, cpu (native ops) or portable (stock Paddle ops).")] = "auto"
+    backend: Annotated[str, Option(help="auto, cpu or cuda (native ops), or portable (stock Paddle ops).")] = "auto"
     threads: Annotated[int | None, Option(help="By default, one for each physical core.")] = None
+    device: Annotated[str, Option(help="auto (a GPU if Paddle has one), cpu, gpu or gpu:N.")] = "auto"
 
     def folder(self) -> Path:
         """The model's files, downloaded if need be."""
@@ -41,14 +42,19 @@ class ModelFlags:
         import_paddle_quietly()
         from paddle_infer.engine.engine import Engine
 
-        return Engine.from_pretrained(self.model, self.weights, self.backend, self.threads, **others)
+        return Engine.from_pretrained(
+            self.model, self.weights, self.backend, self.threads, device=self.device, **others
+        )
 
 
 @dataclass(frozen=True)
 class EngineFlags(ModelFlags):
     cache_bytes: Annotated[
         str | None,
-        Option(help="The KV cache's budget, such as 512M or 2G. By default, a quarter of the memory."),
+        Option(
+            help="The KV cache's budget, such as 512M or 2G. By default, a quarter of the memory, or half of "
+            "what a GPU has free."
+        ),
     ] = None
     step_tokens: Annotated[int, Option(help="The most tokens in one step; longer prompts are chunked.")] = 512
     prefix_caching: Annotated[bool, Option(help="Reuse the cache of prefixes seen before.")] = True

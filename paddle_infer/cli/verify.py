@@ -38,7 +38,9 @@ def verify(
     import_paddle_quietly()
     from paddle_infer.verification.plan import Options, Verification
 
-    options = Options(flags.model, flags.weights, flags.backend, threads, export, text, tokens, skip or ())
+    options = Options(
+        flags.model, flags.weights, flags.backend, threads, export, text, tokens, skip or (), flags.device
+    )
     failed, skipped = [], []
     for finding in Verification(options, lambda work: print(f"{work}...", file=sys.stderr)).findings():
         lines = [f"{finding.check:<10}{finding.status:<10}{finding.summary}", *finding.details]

@@ -3,30 +3,48 @@
 from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.blocks import BlockManager
 from paddle_infer.engine.scheduler import Scheduler
-from paddle_infer.errors import RequestError
+from paddle_infer.errors import BackendError, RequestError
 from paddle_infer.machine import memory_bytes
+from paddle_infer.ops import gpu
 from paddle_infer.ops.host import CPU
 from paddle_infer.runtime.runner import Runner
 
 _STEP_LOGITS_BYTES = 16 << 20
-_DEVICE_CACHE_BYTES = 2 << 30  # On a device the whole budget is allocated at once.
+_OTHER_DEVICE_CACHE_BYTES = 2 << 30  # For a device that cannot be asked how much it has free.
 _MOST_FULL_CONTEXTS = 1024
 _MOST_BLOCKS = 1 << 24
 
 
 def new_scheduler(runner: Runner, cache_bytes: int | None, step_tokens: int, prefix_caching: bool) -> Scheduler:
-    card, memory = runner.card, memory_bytes()
+    card = runner.card
+    blocks = _budget(runner, cache_bytes) // runner.block_bytes
     if cache_bytes is None:
-        budget = memory // 4 if runner.backend.place is CPU else _DEVICE_CACHE_BYTES
-        blocks = min(budget // runner.block_bytes, _MOST_FULL_CONTEXTS * blocks_for(card.context_length))
-    elif cache_bytes > memory and runner.backend.place is CPU:
-        raise RequestError(f"cache_bytes is {cache_bytes}, but this machine has {memory} bytes of memory. Lower it.")
-    else:
-        blocks = cache_bytes // runner.block_bytes
+        blocks = min(blocks, _MOST_FULL_CONTEXTS * blocks_for(card.context_length))
     if blocks == 0:
         raise RequestError(f"cache_bytes must be at least {runner.block_bytes}, which holds {BLOCK_TOKENS} tokens.")
     step_rows = max(32, _STEP_LOGITS_BYTES // (4 * card.vocab_size))
     return Scheduler(BlockManager(min(blocks, _MOST_BLOCKS), prefix_caching), step_tokens, step_rows)
+
+
+def _budget(runner: Runner, asked: int | None) -> int:
+    place = runner.backend.place
+    if place is CPU:
+        memory = memory_bytes()
+        if asked is not None and asked > memory:
+            raise RequestError(f"cache_bytes is {asked}, but this machine has {memory} bytes of memory. Lower it.")
+        return memory // 4 if asked is None else asked
+    if not gpu.is_gpu(place):
+        return _OTHER_DEVICE_CACHE_BYTES if asked is None else asked
+    # It is all allocated at once, so by default half stays free for the activations and for other models.
+    free, device = gpu.free_bytes(place), gpu.device_name(place)
+    if asked is not None and asked > free:
+        raise RequestError(f"cache_bytes is {asked}, but {device} has {free} bytes free beside the weights. Lower it.")
+    if asked is None and free // 2 < runner.block_bytes:
+        raise BackendError(
+            f"{device} has {free} bytes free beside the weights, too few for a cache. Load int8 or int4 weights, "
+            "or use the device 'cpu'."
+        )
+    return free // 2 if asked is None else asked
 
 
 def check_fits(tokens: int, runner: Runner, scheduler: Scheduler) -> None:

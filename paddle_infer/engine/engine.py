@@ -23,6 +23,7 @@ from paddle_infer.errors import ExportError, NumericalError, RequestError
 from paddle_infer.generation.continuation import Continuation, Goal
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Chunk, Result
+from paddle_infer.ops.gpu import device_name
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.image_prompts import ImageProcessor
@@ -67,13 +68,14 @@ class Engine:
         backend: str = "auto",
         threads: int | None = None,
         *,
+        device: str = "auto",
         cache_bytes: int | None = None,
         step_tokens: int = 512,
         prefix_caching: bool = True,
         max_tiles: int | None = None,
     ) -> "Engine":
         """Loads a Hugging Face name, a checkpoint folder or an exported folder. See docs/python.md."""
-        loader = Loader(weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles)
+        loader = Loader(weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles, device)
         return cls(*loader.from_source(source))
 
     @classmethod
@@ -85,13 +87,14 @@ class Engine:
         backend: str = "auto",
         threads: int | None = None,
         *,
+        device: str = "auto",
         cache_bytes: int | None = None,
         step_tokens: int = 512,
         prefix_caching: bool = True,
         max_tiles: int | None = None,
     ) -> "Engine":
         """Copies a live PaddleNLP model, with its tokenizer or processor, and leaves them unchanged."""
-        loader = Loader(weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles)
+        loader = Loader(weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles, device)
         return cls(*loader.from_model(model, tokenizer))
 
     def generate(
@@ -158,7 +161,7 @@ class Engine:
         return EngineInfo(
             family=card.family,
             exported=isinstance(runner, PredictorRunner),
-            backend=card.backend,
+            backend=runner.backend.name,
             instruction_set=runner.backend.instruction_set,
             threads=runner.threads,
             weights=card.weights,
@@ -174,6 +177,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             takes_images=card.vision is not None,
             tiles_encoded=self._images.tiles_encoded,
+            device=device_name(runner.backend.place),
         )
 
     def _encode(self, prompt: PromptLike) -> EncodedPrompt:

@@ -23,3 +23,4 @@ class EngineInfo:
     preemptions: int
     takes_images: bool
     tiles_encoded: int
+    device: str = "cpu"  # Or "gpu:N".

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
 from paddle_infer.checkpoint.paddlenlp import live_checkpoint
-from paddle_infer.config import BACKENDS, WEIGHT_FORMATS, WeightFormat
+from paddle_infer.config import WEIGHT_FORMATS, WeightFormat
 from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.machine import default_threads
 from paddle_infer.models.source import find_model
-from paddle_infer.ops.selection import select_backend
+from paddle_infer.ops.selection import select_backend, select_place
 from paddle_infer.processing.image_prompts import ImageProcessor, load_image_processor
 from paddle_infer.processing.paddlenlp_objects import save_preprocessing
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
@@ -48,11 +48,12 @@ class Loader:
         step_tokens: int,
         prefix_caching: bool,
         max_tiles: int | None,
+        device: str,
     ) -> None:
         self._format = checked_format(weights)
-        check_choice("backend", backend, BACKENDS)
+        select_place(backend, device)
         check_flag("prefix_caching", prefix_caching)
-        self._weights, self._backend, self._prefix_caching = weights, backend, prefix_caching
+        self._weights, self._backend, self._device, self._prefix_caching = weights, backend, device, prefix_caching
         self._step_tokens = check_integer("step_tokens", step_tokens, 1)
         self._threads = checked_threads(threads)
         self._cache_bytes = None if cache_bytes is None else check_integer("cache_bytes", cache_bytes, 1)
@@ -61,7 +62,8 @@ class Loader:
     def from_source(self, source: str | os.PathLike[str]) -> Parts:
         folder = find_model(source)
         if is_export(folder):
-            return self._parts(PredictorRunner(folder, self._threads, self._weights, self._backend), folder)
+            runner = PredictorRunner(folder, self._threads, self._weights, self._backend, self._device)
+            return self._parts(runner, folder)
         return self._parts(self._dynamic_runner(read_checkpoint(folder)), folder)
 
     def from_model(self, model: object, tokenizer: object) -> Parts:
@@ -72,7 +74,7 @@ class Loader:
             return self._parts(self._dynamic_runner(checkpoint), Path(folder))
 
     def _dynamic_runner(self, checkpoint: Checkpoint) -> DynamicRunner:
-        return DynamicRunner(checkpoint, select_backend(self._backend), self._format, self._threads)
+        return DynamicRunner(checkpoint, select_backend(self._backend, self._device), self._format, self._threads)
 
     def _parts(self, runner: Runner, folder: Path) -> Parts:
         tokenizer = load_tokenizer(folder)

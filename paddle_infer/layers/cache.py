@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 
 from paddle_infer.config import CacheSpec
+from paddle_infer.ops.gpu import device_zeros, on_device, part_of
 from paddle_infer.ops.host import CPU, as_tensor, lazy_zeros
 
 
@@ -18,13 +19,20 @@ class KVCache:
 
     def __init__(self, spec: CacheSpec, blocks: int, place: paddle.base.core.Place) -> None:
         shape = (spec.layers, blocks, *spec.block_shape)
+        self._place, self._layers = place, spec.layers
         if place is CPU:
             self._storage = lazy_zeros(shape, spec.dtype)
             self.tensor = as_tensor(self._storage)
         else:
-            self._storage = self.tensor = paddle.zeros(shape, spec.dtype)
+            self.tensor = device_zeros(shape, spec.dtype, place, "the cache", "Lower cache_bytes")
 
     def copy_block(self, source: int, target: int) -> None:
-        # Layer by layer: for slices that interleave, NumPy would go through a temporary copy.
-        for layer in range(self._storage.shape[0]):
-            self._storage[layer, target] = self._storage[layer, source]
+        if self._place is CPU:
+            # Layer by layer: for slices that interleave, NumPy would go through a temporary copy.
+            for layer in range(self._layers):
+                self._storage[layer, target] = self._storage[layer, source]
+            return
+        # Queued copies of bytes. Paddle's indexing may do arithmetic, and a float16 cache may hold bfloat16's bits.
+        with on_device(self._place):
+            for layer in range(self._layers):
+                part_of(self.tensor, layer, target).copy_(part_of(self.tensor, layer, source), False)

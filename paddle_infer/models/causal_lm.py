@@ -60,7 +60,8 @@ class CausalLM(paddle.nn.Layer):
         if memory is None:
             hidden = self.stacks[0](hidden, step, cache)
         else:
-            every_row = step._replace(wanted_rows=paddle.arange(step.offsets[-1], dtype="int32"))
+            # Not `arange`, which would wait for a GPU to learn the count.
+            every_row = step._replace(wanted_rows=paddle.ones_like(step.positions).cumsum(0, "int32") - 1)
             for index, own_memory in enumerate(paddle.split(memory, len(self.cross), axis=1)):
                 hidden = self.cross[index](hidden, own_memory, spans)
                 hidden = self.stacks[index](hidden, step if index == len(self.stacks) - 1 else every_row, cache)

@@ -23,7 +23,8 @@ from paddle_infer.nn.generation import Generated, generate_padded
 from paddle_infer.nn.padded_batch import check_one_input, checked_batch
 from paddle_infer.nn.padded_step import padded_logits
 from paddle_infer.nn.state import FUSED_PREFIX, copy_state, fused_name, is_fused, same_layout
-from paddle_infer.ops.selection import select_backend
+from paddle_infer.ops.gpu import on_device
+from paddle_infer.ops.selection import select_backend, select_place
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export import export_model
@@ -36,7 +37,15 @@ _STEP_TOKENS = 512
 class FusedCausalLM(paddle.nn.Layer):
     """A text model of any family, for inference on padded batches. See docs/layers.md."""
 
-    def __init__(self, config: Any, weights: str = "auto", backend: str = "auto", threads: int | None = None) -> None:
+    def __init__(
+        self,
+        config: Any,
+        weights: str = "auto",
+        backend: str = "auto",
+        threads: int | None = None,
+        *,
+        device: str = "auto",
+    ) -> None:
         """`config` is config.json's content, or has a `to_dict`. Give the layer weights with `set_state_dict`."""
         super().__init__()
         self._weight_format = checked_format(weights)
@@ -44,7 +53,7 @@ class FusedCausalLM(paddle.nn.Layer):
         self._config = _as_settings(config)
         if "model_type" in self._config.values:  # PaddleNLP's older configs name only a class.
             self._config.choice("model_type", None, FAMILIES)
-        self._backend = select_backend(backend)
+        self._backend = select_backend(backend, device)
         self._generation = Settings({})
         self._tokenizer: Tokenizer | None = None
         self._runner: DynamicRunner | None = None
@@ -54,9 +63,16 @@ class FusedCausalLM(paddle.nn.Layer):
 
     @classmethod
     def from_pretrained(
-        cls, source: str | os.PathLike[str], weights: str = "auto", backend: str = "auto", threads: int | None = None
+        cls,
+        source: str | os.PathLike[str],
+        weights: str = "auto",
+        backend: str = "auto",
+        threads: int | None = None,
+        *,
+        device: str = "auto",
     ) -> "FusedCausalLM":
         """Loads a Hugging Face name or a checkpoint folder."""
+        select_place(backend, device)  # Before anything is downloaded.
         folder = find_model(source)
         if is_export(folder):
             raise CheckpointError(
@@ -64,7 +80,7 @@ class FusedCausalLM(paddle.nn.Layer):
                 "or run it with Engine.from_pretrained."
             )
         checkpoint = read_checkpoint(folder)
-        layer = cls(checkpoint.config, weights, backend, threads)
+        layer = cls(checkpoint.config, weights, backend, threads, device=device)
         layer._generation, layer._tokenizer = checkpoint.generation, load_tokenizer(folder)
         layer._load(checkpoint)
         return layer
@@ -112,7 +128,7 @@ class FusedCausalLM(paddle.nn.Layer):
         if pad_token_id is None:
             pad_token_id = (*self._config.token_ids("pad_token_id", ()), *card.eos_token_ids, 0)[0]
         pad_token_id = check_integer("pad_token_id", pad_token_id, -(2**63), 2**63 - 1)
-        return generate_padded(self.engine(), batch, params, settings, pad_token_id)
+        return generate_padded(self.engine(), batch, params, settings, pad_token_id, self._backend.place)
 
     def engine(self) -> Engine:
         """An engine on this layer's weights, for text, chat, streams and scores."""
@@ -177,7 +193,8 @@ def _logits(layer: FusedCausalLM, input_ids: Any, attention_mask: Any, inputs_em
         check_one_input(input_ids, inputs_embeds)
         layer._is_traced = True
     runner.backend.use_threads(runner.threads)
-    return padded_logits(runner.model, runner.card, input_ids, attention_mask, inputs_embeds)
+    with on_device(runner.backend.place):
+        return padded_logits(runner.model, runner.card, input_ids, attention_mask, inputs_embeds)
 
 
 def _as_settings(config: Any) -> Settings:

@@ -28,6 +28,7 @@ def generate_padded(
     params: ParamsLike | Sequence[ParamsLike],
     settings: Mapping[str, Any],
     pad_token_id: int,
+    place: paddle.base.core.Place,
 ) -> Generated:
     """A row that is all padding generates nothing."""
     rows = range(len(batch.mask))
@@ -51,7 +52,7 @@ def generate_padded(
     token_ids = np.full((len(lengths), lengths.max()), pad_token_id, np.int64)
     for padded, tokens in zip(token_ids, continuations, strict=True):
         padded[: len(tokens)] = tokens
-    return Generated(paddle.to_tensor(token_ids), paddle.to_tensor(lengths))
+    return Generated(paddle.to_tensor(token_ids, place=place), paddle.to_tensor(lengths, place=place))
 
 
 def _with_settings(params: object, settings: Mapping[str, Any]) -> SamplingParams:

@@ -6,7 +6,7 @@ from paddle_infer.batch import Array
 from paddle_infer.config import WeightFormat
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.cpu import CpuBackend, PackedWeights
-from paddle_infer.ops.gpu import Place, copy_row, device_zeros, on_device
+from paddle_infer.ops.gpu import Place, device_zeros, on_device, part_of
 from paddle_infer.ops.host import as_array, as_tensor, float_type
 from paddle_infer.ops.library import require_cuda_ops
 
@@ -36,20 +36,14 @@ class DeviceWeights(PackedWeights):
             self.store_vector(name, layer, as_array(on_host.tensors[name])[0])
 
     def store_vector(self, name: str, layer: int, values: Array) -> None:
-        self._reserve(name, (self.layers, *values.shape), values.dtype)
-        self._upload(name, layer, values)
+        if name not in self.tensors:
+            shape, remedy = (self.layers, *values.shape), "Load int8 or int4 weights, or use the device 'cpu'"
+            self.hold(name, device_zeros(shape, values.dtype.name, self._place, "the weights", remedy))
+        with on_device(self._place):
+            part_of(self.tensors[name], layer).copy_(as_tensor(np.ascontiguousarray(values[None])), True)
 
     def add_tensor(self, name: str, values: Array) -> None:
         self.hold(name, as_tensor(np.ascontiguousarray(values), self._place))
-
-    def _reserve(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        if name not in self.tensors:
-            remedy = "Load int8 or int4 weights, or use the device 'cpu'"
-            self.hold(name, device_zeros(shape, dtype.name, self._place, "the weights", remedy))
-
-    def _upload(self, name: str, layer: int, values: Array) -> None:
-        with on_device(self._place):
-            copy_row(as_tensor(np.ascontiguousarray(values)[None], self._place), 0, self.tensors[name], layer)
 
 
 def _rounded(values: Array, weight_format: WeightFormat) -> Array:
@@ -65,9 +59,10 @@ def _rounded(values: Array, weight_format: WeightFormat) -> Array:
 
 class CudaBackend(CpuBackend):
     name = "cuda"
+    reads_on_device = True
 
     def __init__(self, place: Place) -> None:
-        require_cuda_ops()
+        require_cuda_ops(place.get_device_id())
         super().__init__()
         self.place = place
         self.instruction_set = None

@@ -1,6 +1,8 @@
 """Paddle's devices. What asks a real GPU here has not run on one."""
 
 import contextlib
+import math
+import operator
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -55,6 +57,14 @@ def device_name(place: Place) -> str:
     return f"gpu:{place.get_device_id()}" if is_gpu(place) else str(place)
 
 
+def describe(place: Place) -> str:
+    if not is_gpu(place):
+        return device_name(place)
+    card = paddle.device.cuda.get_device_properties(place.get_device_id())
+    size = f"{card.total_memory / 2**30:.0f} GiB"
+    return f"{device_name(place)}, {card.name}, {size}, compute capability {card.major}.{card.minor}"
+
+
 def find_gpu(device: str, asker: str, remedy: str) -> Place:
     """The GPU that "gpu:N" names; for "gpu" or "auto", the default one. `asker` and `remedy` go into the error."""
     count, index = gpu_count(), device.partition(":")[2]
@@ -75,7 +85,7 @@ def find_gpu(device: str, asker: str, remedy: str) -> Place:
 def require_exact_products() -> None:
     """For the whole process: Paddle has no such setting for one product."""
     flags = paddle.base.core.globals()
-    paddle.set_flags({name: False for name in _INEXACT_PRODUCTS if name in flags.keys()})  # noqa: SIM118
+    paddle.set_flags({name: False for name in _INEXACT_PRODUCTS if flags.is_public(name)})
     if switch := getattr(paddle.base.core, "set_cublas_switch", None):  # TF32, in releases with no flag for it.
         switch(False)
 
@@ -107,7 +117,17 @@ def device_zeros(shape: Sequence[int], dtype: str, place: Place, purpose: str, r
         raise BackendError(f"{device_name(place)} has too little free memory for {purpose}. {remedy}.") from None
 
 
-def copy_row(source: Tensor, source_row: int, target: Tensor, target_row: int) -> None:
-    """Along the first axis. Within one device the copy is queued, and nothing waits for it."""
-    from_host = source.place.is_cpu_place()  # Whose memory may be gone by the time that a queued copy would run.
-    target._slice(target_row, target_row + 1).copy_(source._slice(source_row, source_row + 1), from_host)
+def moved_to(tensor: Tensor, place: Place) -> Tensor:
+    """Paddle moves the inputs of stock ops by itself, but not those of the native ones. A traced tensor is left."""
+    return tensor if not paddle.in_dynamic_mode() or tensor.place._equals(place) else tensor._copy_to(place, True)
+
+
+def part_of(tensor: Tensor, *index: int) -> Tensor:
+    """A view of a contiguous tensor at these leading indices, whose axes stay with a size of 1.
+
+    Not `Tensor._slice`, which returns a copy if the tensor is not on the default device.
+    """
+    shape = list(tensor.shape)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    offset = tensor.offset + tensor.element_size() * sum(map(operator.mul, index, strides))
+    return paddle._C_ops.as_strided(tensor, [1] * len(index) + shape[len(index) :], strides, offset)

@@ -2,9 +2,10 @@
 
 import functools
 import logging
+from pathlib import Path
 
 from paddle_infer.config import BACKENDS
-from paddle_infer.errors import RequestError
+from paddle_infer.errors import BackendError, RequestError
 from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.cpu import CpuBackend
@@ -45,8 +46,32 @@ def select_backend(name: str, device: str = "auto") -> Backend:
         return PortableBackend(place)
 
 
-def select_native_backend(name: str, device: str) -> Backend:
-    """For a program of native ops, which cannot fall back on stock ones. Left to choose, it falls back on the CPU."""
+def select_for_export(folder: Path, exported_with: str, name: str, device: str) -> Backend:
+    """A program's ops are fixed. Those of a `cpu` export run on a GPU too, but a `cuda` one's weights only there."""
+    if name not in ("auto", exported_with) and (exported_with, name) != ("cpu", "cuda"):
+        raise RequestError(
+            f"{folder} was exported with backend '{exported_with}', so it cannot run with '{name}'. "
+            "Leave backend at 'auto', or export the checkpoint again."
+        )
+    if exported_with == "portable":
+        return select_backend("portable", device)
+    if exported_with == "cuda":
+        asker = f"{folder} was exported with backend 'cuda', so it"
+        remedy = "export the checkpoint again with the backend 'cpu', whose exports run on both"
+        if device == "cpu":
+            raise RequestError(f"{asker} cannot run on the device 'cpu'. Use a GPU, or {remedy}.")
+        gpu.find_gpu(gpu.check_device(device), asker, remedy)
+        name = "cuda"
+    try:
+        return _native_backend(name, device)
+    except (MissingLibraryError, MissingCudaError) as error:
+        raise BackendError(
+            f"{folder} needs the native ops; an export with the backend 'portable' would not. {error}"
+        ) from None
+
+
+def _native_backend(name: str, device: str) -> Backend:
+    """It cannot fall back on stock ops. Left to choose, it falls back on the CPU."""
     if not gpu.is_gpu(select_place(name, device)):
         return CpuBackend()
     try:

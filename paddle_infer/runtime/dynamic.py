@@ -9,6 +9,7 @@ from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.config import WeightFormat
 from paddle_infer.models.loader import load_model
 from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.gpu import on_device
 from paddle_infer.runtime.runner import Runner
 
 
@@ -21,8 +22,10 @@ class DynamicRunner(Runner):
         super().__init__(card, backend, threads)
 
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
-        return self.model.forward(step, cache, *memory)
+        with on_device(self.backend.place):
+            return self.model.forward(step, cache, *memory)
 
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
         assert self.image_encoder is not None
-        return self.image_encoder(pixels)
+        with on_device(self.backend.place):
+            return self.image_encoder(pixels)

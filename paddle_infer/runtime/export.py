@@ -123,7 +123,7 @@ def _write(runner: DynamicRunner, side_files: Mapping[str, bytes], folder: Path,
 
 def _verify(runner: DynamicRunner, folder: Path) -> None:
     try:
-        actual = _probe(PredictorRunner(folder, runner.threads))
+        actual = _probe(PredictorRunner(folder, runner.threads, backend=runner.backend))
     except CheckpointError as error:
         raise ExportError("The export does not load, so it was not kept. Check the free disk space.") from error
     expected = _probe(runner)

@@ -6,14 +6,15 @@ from pathlib import Path
 from paddle import Tensor, inference
 
 from paddle_infer.batch import Array, Step
-from paddle_infer.errors import BackendError, CheckpointError, RequestError
+from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.host import CPU, as_tensor
-from paddle_infer.ops.library import MissingLibraryError
-from paddle_infer.ops.selection import select_backend
+from paddle_infer.ops.selection import select_for_export
 from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM, check_files, read_manifest
 from paddle_infer.runtime.runner import Runner
+
+_FIRST_POOL_MEGABYTES = 100  # Paddle's allocator grows from there.
 
 
 def load_predictor(folder: Path, program: str, weights: str, backend: Backend, threads: int) -> "inference.Predictor":
@@ -26,8 +27,10 @@ def load_predictor(folder: Path, program: str, weights: str, backend: Backend, t
         config.disable_onednn()
         config.set_cpu_math_library_num_threads(threads if backend.name == "portable" else 1)
         if backend.place is not CPU:
-            config.enable_use_gpu(0, backend.place.get_device_id())
+            config.enable_use_gpu(_FIRST_POOL_MEGABYTES, backend.place.get_device_id())
         return inference.create_predictor(config)
+    except MemoryError:  # No fault of the folder's.
+        raise
     except Exception as error:  # Paddle raises many kinds, with a C++ trace in the text.
         raise CheckpointError(f"Paddle Inference cannot load {folder}. Export the model again.") from error
 
@@ -39,23 +42,22 @@ class PredictorRunner(Runner):
     thread while it holds the GIL. So inputs are copied, and caches outlive the predictors.
     """
 
-    def __init__(self, folder: Path, threads: int, weights: str = "auto", backend: str = "auto") -> None:
+    def __init__(
+        self, folder: Path, threads: int, weights: str = "auto", backend: Backend | str = "auto", device: str = "auto"
+    ) -> None:
+        """`backend` is a name, or the very backend that wrote the export."""
         self._caches: list[KVCache] = []
         manifest = read_manifest(folder)
         card = manifest.card
-        for option, asked, fixed in (("weights", weights, card.weights), ("backend", backend, card.backend)):
-            if asked not in ("auto", fixed):
-                raise RequestError(
-                    f"{folder} was exported with {option} '{fixed}', so it cannot run with '{asked}'. "
-                    f"Leave {option} at 'auto', or export the checkpoint again."
-                )
+        if weights not in ("auto", card.weights):
+            raise RequestError(
+                f"{folder} was exported with weights '{card.weights}', so it cannot run with '{weights}'. "
+                "Leave weights at 'auto', or export the checkpoint again."
+            )
+        if isinstance(backend, str):
+            backend = select_for_export(folder, card.backend, backend, device)
         check_files(folder, manifest)
-        try:
-            super().__init__(card, select_backend(card.backend), threads)
-        except MissingLibraryError as error:
-            raise BackendError(
-                f"{folder} needs the native ops; an export with the backend 'portable' would not. {error}"
-            ) from None
+        super().__init__(card, backend, threads)
         self._predictor = load_predictor(folder, PROGRAM_STEM, PROGRAM_STEM, self.backend, threads)
         if card.vision:
             self._image_predictor = load_predictor(folder, VISION_STEM, VISION_STEM, self.backend, threads)

@@ -7,6 +7,7 @@ import numpy as np
 
 from paddle_infer.config import ModelCard
 from paddle_infer.errors import CheckpointError, ExportError
+from paddle_infer.ops.backend import Backend
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.manifest import LOOP_STEM, PROGRAM_STEM, VISION_STEM, write_manifest
@@ -16,7 +17,7 @@ from paddle_infer.verification.findings import Finding, some_of
 from paddle_infer.verification.fingerprints import Fingerprint, changed_parts
 from paddle_infer.verification.passage import built_in_prose
 from paddle_infer.verification.probe import Observation, Probe
-from paddle_infer.verification.tolerance import SAME_ARITHMETIC, difference, logit_difference
+from paddle_infer.verification.tolerance import SAME_ARITHMETIC, batching_limit, difference, logit_difference
 
 CHECK = "export"
 
@@ -44,9 +45,11 @@ def write_trial_export(runner: DynamicRunner, folder: Path) -> None:
         ) from None
 
 
-def compare_export(folder: Path, name: str, original: Original, probe: Probe, threads: int) -> Finding:
+def compare_export(
+    folder: Path, name: str, original: Original, probe: Probe, backend: Backend, threads: int
+) -> Finding:
     try:
-        runner = PredictorRunner(folder, threads)
+        runner = PredictorRunner(folder, threads, backend=backend)
         unlike = _unlike_settings(runner.card, original.card)
         if unlike:
             return Finding(CHECK, "FAILED", f"{name} is not of this checkpoint", unlike)
@@ -77,8 +80,9 @@ def check_alone(runner: PredictorRunner, folder: Path, probe: Probe) -> Finding:
     if not all(np.isfinite(each).all() for each in (observed.logits, observed.image_features) if each is not None):
         return Finding(CHECK, "FAILED", "its outputs are not finite. Export the checkpoint again")
     found = logit_difference(observed.logits, probe.logits_one_by_one(runner))
-    details = [f"logits differ by {found:.2g} (limit {SAME_ARITHMETIC:.2g})", *_not_run(folder)]
-    if found > SAME_ARITHMETIC:
+    limit = batching_limit(runner.card, runner.backend)
+    details = [f"logits differ by {found:.2g} (limit {limit:.2g})", *_not_run(folder)]
+    if found > limit:
         return Finding(CHECK, "FAILED", "batching and decoding change its logits", details)
     return Finding(CHECK, "ok", "its files are whole, and batching and decoding leave its logits as they are", details)
 

@@ -10,7 +10,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.layers.transformer import FusedMultiTransformer
-from paddle_infer.ops.host import as_array
+from paddle_infer.ops.gpu import on_device
+from paddle_infer.ops.host import CPU, as_array
 from paddle_infer.ops.portable.weights import PlainWeights
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM
@@ -46,7 +47,8 @@ def model_fingerprints(runner: DynamicRunner) -> list[Fingerprint]:
 
 def _exported_tensors(folder: Path, has_vision: bool) -> Iterator[Tensor]:
     for stem in [PROGRAM_STEM, *[VISION_STEM] * has_vision]:
-        program = paddle.jit.load(str(folder / stem))
+        with on_device(CPU):
+            program = paddle.jit.load(str(folder / stem))
         yield from (*program.parameters(), *program.buffers())
 
 

@@ -11,7 +11,8 @@ from paddle_infer.checkpoint.source import find_folder
 from paddle_infer.config import WEIGHT_FORMATS, ModelCard, WeightFormat
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.ops.backend import Backend
-from paddle_infer.ops.selection import select_backend
+from paddle_infer.ops.portable.backend import PortableBackend
+from paddle_infer.ops.selection import select_backend, select_place
 from paddle_infer.processing.tokenizer import load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.manifest import MANIFEST_FILE, is_export, read_manifest
@@ -36,12 +37,14 @@ class Options:
     text: Path | None
     tokens: int
     skip: Collection[str]
+    device: str = "auto"
 
 
 class Verification:
     def __init__(self, options: Options, announce: Callable[[str], None]) -> None:
         """Refuses what it can before a model is loaded. `announce` is told of each slow piece of work."""
         self._options, self._announce = options, announce
+        select_place(options.backend, options.device)
         text = read_text(options.text, options.tokens)
         if options.export and not is_export(options.export):
             raise RequestError(f"{options.export} has no {MANIFEST_FILE}. Give --export a folder that `export` wrote.")
@@ -59,6 +62,11 @@ class Verification:
             for option, asked, fixed in (("weights", weights, card.weights), ("backend", backend, card.backend)):
                 if asked not in ("auto", fixed):
                     raise RequestError(f"{options.export} was exported with {option} '{fixed}'. Leave out --{option}.")
+            if (card.backend, options.device[:3]) in (("cpu", "gpu"), ("cuda", "cpu")):
+                raise RequestError(
+                    f"{options.export} was exported with backend '{card.backend}', and is compared with the checkpoint "
+                    "on that backend. Leave out --device, or give the export as --model to check it by itself."
+                )
             weights, backend = card.weights, card.backend
         self._weights = next((name for name in WEIGHT_FORMATS if name == weights), None)
         self._backend_name = backend
@@ -72,7 +80,7 @@ class Verification:
         self._prepare(card)
         self._announce("Loading the export")
         try:
-            runner = PredictorRunner(self._folder, options.threads, options.weights, options.backend)
+            runner = PredictorRunner(self._folder, options.threads, options.weights, options.backend, options.device)
         except CheckpointError as error:
             yield Finding(exports.CHECK, "FAILED", str(error))
             return
@@ -83,7 +91,7 @@ class Verification:
         yield self._skipped(quality.CHECK) or quality.measure_alone(runner, self._passage)
 
     def _of_checkpoint(self) -> Iterator[Finding]:
-        backend = select_backend(self._backend_name)
+        backend = select_backend(self._backend_name, self._options.device)
         with tempfile.TemporaryDirectory(prefix="paddle-infer-verify-") as scratch:
             loads, original = yield from self._check_loaded(backend, Path(scratch))
             if not loads:
@@ -95,7 +103,7 @@ class Verification:
                 self._announce("Running the export")
                 given = self._options.export
                 folder, name = given or Path(scratch), str(given or "a new export")
-                yield exports.compare_export(folder, name, original, self._probe, self._options.threads)
+                yield exports.compare_export(folder, name, original, self._probe, backend, self._options.threads)
             elif skipped := self._skipped(exports.CHECK):
                 yield skipped
         formats = (self._weights,) if self._weights else _QUANTISED
@@ -111,7 +119,7 @@ class Verification:
         checkpoint = read_checkpoint(self._folder)
         tensors = account.TensorAccount(checkpoint.tensors)
         try:
-            runner = self._load(backend if no_comparison else select_backend("portable"), self._weights, checkpoint)
+            runner = self._load(backend if no_comparison else PortableBackend(backend.place), self._weights, checkpoint)
         except CheckpointError as error:
             if not account.is_about_tensors(error):
                 raise

@@ -11,7 +11,8 @@ from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.transformer import FusedMultiTransformer
 from paddle_infer.ops.backend import Weights
 from paddle_infer.ops.cpu import PackedWeights
-from paddle_infer.ops.host import as_array, as_tensor
+from paddle_infer.ops.gpu import on_device, part_of
+from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.portable.weights import PlainWeights
 
 _FROM_THE_SPEC = ("attention_scales", "windows", "rotary_frequencies")
@@ -37,7 +38,7 @@ def _weights_of(stack: FusedMultiTransformer, layer: int) -> Weights:
     assert isinstance(whole, PackedWeights) and isinstance(own, PackedWeights)
     for name, tensor in whole.tensors.items():
         if name not in _FROM_THE_SPEC:
-            own.add_tensor(name, as_array(tensor)[layer : layer + 1])
+            own.hold(name, part_of(tensor, layer))
     return own
 
 
@@ -59,5 +60,6 @@ def run_layer(
     for hidden, step in zip(inputs, steps, strict=True):
         every_row = step._replace(wanted_rows=np.arange(len(hidden), dtype=np.int32))
         tensors = Step(*[None if field is None else as_tensor(field, place) for field in every_row])
-        outputs.append(run(as_tensor(hidden, place), tensors, cache.tensor).numpy())
+        with on_device(place):
+            outputs.append(run(as_tensor(hidden, place), tensors, cache.tensor).numpy())
     return outputs

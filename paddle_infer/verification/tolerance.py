@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from paddle_infer.batch import Array
+from paddle_infer.config import ModelCard
 from paddle_infer.ops.backend import Backend
 
 # Both sides run the same kernels, or differ only in the order of their float32 sums.
@@ -32,6 +33,13 @@ def layer_limit(weight_format: str, native: Backend) -> float:
 def model_limit(limit_of_a_layer: float, layers: int) -> float:
     """The layers' errors are independent, so they grow as the root of the depth."""
     return limit_of_a_layer * max(1.0, math.sqrt(layers / 8))
+
+
+def batching_limit(card: ModelCard, backend: Backend) -> float:
+    """On a GPU, a step's size chooses the kernels, and each rounds to 16 bits at points of its own."""
+    if backend.name != "cuda":
+        return SAME_ARITHMETIC
+    return model_limit(layer_limit(card.weights, backend), card.cache.layers)
 
 
 def difference(actual: Array, expected: Array, given: Array | None = None) -> float:

@@ -15,6 +15,7 @@ from paddle import Tensor
 from paddle_infer.batch import Array, Step
 from paddle_infer.layers.fused import FusedLayer
 from paddle_infer.layers.transformer import FusedMultiTransformer
+from paddle_infer.ops.gpu import on_device
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.verification.parts import model_parts, part_name
@@ -81,7 +82,8 @@ def replay(runner: DynamicRunner, trace: Trace) -> Iterator[tuple[str, float]]:
                 given = expected
         else:
             place, measure = runner.backend.place, logit_difference if path == "head" else difference
-            actual = [part(*[as_tensor(each, place) for each in arguments]).numpy() for arguments in own.arguments]
+            with on_device(place):
+                actual = [part(*[as_tensor(each, place) for each in call]).numpy() for call in own.arguments]
             yield part_name(path, part), measure(np.concatenate(actual), np.concatenate(own.outputs[0]))
 
 
@@ -97,5 +99,6 @@ def _tables(runner: DynamicRunner) -> dict[str, Array]:
         ids = np.arange(table.spec.outputs, dtype=np.int32)
         chunks = np.split(ids, range(_TABLE_ROWS_AT_ONCE, len(ids), _TABLE_ROWS_AT_ONCE))
         rows = (table.look_up(as_tensor(chunk, runner.backend.place)).numpy() for chunk in chunks)
-        sketches[name] = np.concatenate([each @ directions for each in rows])
+        with on_device(runner.backend.place):
+            sketches[name] = np.concatenate([each @ directions for each in rows])
     return sketches

@@ -56,7 +56,7 @@ HONOURED: dict[str, tuple[Parse, str]] = {
     "--model_name_or_path": (_text, "A Hugging Face name, a checkpoint folder or an export."),
     "--output_path": (_text, "The folder of the export."),
     "--mode": (_choice("dynamic", "static"), "dynamic runs a checkpoint, and static an export."),
-    "--device": (_text, "cpu, gpu or gpu:N."),
+    "--device": (_text, "auto, cpu, gpu or gpu:N. [auto]"),
     "--dtype": (_choice("float32", "float16", "bfloat16"), "float32, float16 or bfloat16."),
     "--quant_type": (
         _choice("weight_only_int8", "weight_only_int4", or_none=True),

@@ -1,13 +1,12 @@
 """What both scripts make of the flags that choose the model, its weights and its device."""
 
-import re
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from paddle_infer.cli.paddlenlp.flags import ALWAYS_ON
 from paddle_infer.cli.startup import import_paddle_quietly
-from paddle_infer.errors import BackendError, RequestError
+from paddle_infer.errors import PaddleInferError, RequestError
 
 MODEL_FLAGS = ("--model_name_or_path", "--mode", "--device", "--dtype", "--quant_type")
 
@@ -41,27 +40,14 @@ def note_what_has_no_effect(theirs: Mapping[str, Any]) -> None:
         note("--dtype has no effect beside --quant_type: what is not quantised is float32.")
 
 
-def backend_on(device: str | None, backend: str) -> str:
-    """Makes the device Paddle's current one. As in PaddleNLP, the default is the GPU, but only where there is one."""
-    chosen = re.fullmatch(r"cpu|gpu(?::([0-9]{1,4}))?", device or "cpu")
-    if not chosen:
-        raise RequestError(f"--device {device} is not supported. Give cpu, gpu or gpu:N.")
+def checked_device(theirs: Mapping[str, Any], backend: str) -> str:
+    """As in PaddleNLP, the default is the GPU, but only where there is one."""
+    device: str = theirs.get("--device", "auto")
     import_paddle_quietly()
-    import paddle
+    from paddle_infer.ops.selection import select_place
 
-    gpus = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
-    device = device or ("gpu" if gpus and backend != "cpu" else "cpu")
-    if device == "cpu":
-        paddle.set_device("cpu")
-        return backend
-    if int(chosen[1] or 0) >= gpus:
-        if paddle.is_compiled_with_cuda():
-            raise BackendError(f"--device {device}: Paddle sees {gpus} GPUs. Check CUDA_VISIBLE_DEVICES, or give cpu.")
-        raise BackendError(
-            f"--device {device}: this Paddle is built without GPU support. Give --device cpu, or install "
-            "paddlepaddle-gpu and then paddle-infer again."
-        )
-    if backend == "cpu":
-        raise RequestError(f"--device {device} cannot run the backend cpu. Give --device cpu, or use portable.")
-    paddle.set_device(device)
-    return "portable" if backend == "auto" else backend
+    try:
+        select_place(backend, device)
+    except PaddleInferError as error:
+        raise (type(error)(f"--device {device}: {error}") if "--device" in theirs else error) from None
+    return device

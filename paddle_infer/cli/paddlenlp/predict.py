@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any
 from paddle_infer.cli.options import EngineFlags, SamplingFlags
 from paddle_infer.cli.outcomes import needs_json, outcomes
 from paddle_infer.cli.paddlenlp.decoding import DEFAULT_SRC_LENGTH, sampling_params
-from paddle_infer.cli.paddlenlp.model import backend_on, model_settings, note, note_what_has_no_effect, refuse_overlaps
+from paddle_infer.cli.paddlenlp.model import (
+    checked_device,
+    model_settings,
+    note,
+    note_what_has_no_effect,
+    refuse_overlaps,
+)
 from paddle_infer.cli.prompt_jobs import Job, RunRows, Written, plan_job, prompt_file, run_job
 from paddle_infer.cli.prompts.row import Row
 from paddle_infer.cli.result_files import result_row
@@ -73,7 +79,7 @@ def _for_mode(flags: EngineFlags, theirs: Mapping[str, Any]) -> EngineFlags:
     import_paddle_quietly()
     from paddle_infer.runtime.manifest import is_export, read_manifest
 
-    backend_on(theirs.get("--device"), flags.backend)  # Before the model is downloaded.
+    flags = replace(flags, device=checked_device(theirs, flags.backend))  # Before the model is downloaded.
     folder, mode = flags.folder(), theirs.get("--mode")
     if not is_export(folder):
         if mode == "static":
@@ -81,11 +87,10 @@ def _for_mode(flags: EngineFlags, theirs: Mapping[str, Any]) -> EngineFlags:
                 f"--mode static runs a folder written by this export_model.py, and {flags.model} is not one. "
                 "Export the checkpoint with it, or give --mode dynamic."
             )
-        return replace(flags, backend=backend_on(theirs.get("--device"), flags.backend))
+        return flags
     if mode == "dynamic":
         raise RequestError(f"--mode dynamic runs a checkpoint, but {flags.model} is an export. Give --mode static.")
     card = read_manifest(folder).card
-    backend_on(theirs.get("--device"), card.backend)
     flag = next((flag for flag in ("--quant_type", "--dtype") if flag in theirs), None)
     if flag == "--dtype" and card.weights.startswith("int"):
         note(f"--dtype has no effect: the export's weights are {card.weights}, and the rest is float32.")

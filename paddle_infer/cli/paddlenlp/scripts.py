@@ -12,7 +12,7 @@ from paddle_infer.cli.export import export
 from paddle_infer.cli.paddlenlp.flags import ALWAYS_ON, HONOURED, CommandLine, parse, split
 from paddle_infer.cli.paddlenlp.model import (
     MODEL_FLAGS,
-    backend_on,
+    checked_device,
     model_settings,
     note,
     note_what_has_no_effect,
@@ -70,7 +70,7 @@ def _export(theirs: dict[str, Any], line: CommandLine) -> None:
     output = [f"--output={theirs['--output_path']}"] if "--output_path" in theirs else []
     values = _command("export").make_context("export_model.py", [*output, *line.ours]).params
     values |= model_settings(theirs, line.our_flags)
-    values |= {"output": Path(values["output"]), "backend": backend_on(theirs.get("--device"), values["backend"])}
+    values |= {"output": Path(values["output"]), "device": checked_device(theirs, values["backend"])}
     note_what_has_no_effect(theirs)
     if later := [flag for flag in theirs if flag in HONOURED and flag not in _EXPORT_FLAGS]:
         note(f"{', '.join(later)}: not stored, as an export runs with any value. Give predictor.py the one you want.")
@@ -87,6 +87,6 @@ def _command(name: str) -> Any:
 
 
 def _our_flags(name: str) -> dict[str, bool]:
-    """Each flag of the command, and whether it takes a value."""
-    options = [each for each in _command(name).params if each.param_type_name == "option"]
+    """Each flag of the command, and whether it takes a value. --device, which both have, counts as PaddleNLP's."""
+    options = [each for each in _command(name).params if each.param_type_name == "option" and each.name != "device"]
     return {"--help": False} | {flag: not each.is_flag for each in options for flag in each.opts + each.secondary_opts}

@@ -17,6 +17,7 @@ from paddle_infer.layers.fused import fused_layers
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.layers.loading import load_layers
 from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.gpu import moved_to, on_device
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.validation import check_choice, check_flag, check_integer
 
@@ -101,6 +102,8 @@ class PerceiverResampler(paddle.nn.Layer):
         qk_norm: bool = False,
         weights: WeightFormat = "float32",
         backend: str = "auto",
+        *,
+        device: str = "auto",
     ) -> None:
         super().__init__()
         sizes = {"width": width, "depth": depth, "heads": heads, "head_size": head_size, "latents": latents}
@@ -109,7 +112,7 @@ class PerceiverResampler(paddle.nn.Layer):
         check_flag("qk_norm", qk_norm)
         check_choice("weights", weights, WEIGHT_FORMATS)
         self._spec = PerceiverSpec(width, depth, CrossAttentionSpec(heads, head_size), latents, qk_norm)
-        self._backend, self._weight_format = select_backend(backend), weights
+        self._backend, self._weight_format = select_backend(backend, device), weights
         self.perceiver: Perceiver | None = None
 
     def set_state_dict(self, state_dict: Mapping[str, ArrayLike]) -> None:
@@ -123,10 +126,14 @@ class PerceiverResampler(paddle.nn.Layer):
         """[tokens, width] to [latents, width], or a batch of them."""
         if self.perceiver is None:
             raise RequestError("The resampler has no weights yet. Call set_state_dict first.")
-        context = context.astype("float32") if isinstance(context, Tensor) else paddle.to_tensor(context, "float32")
+        place = self._backend.place
+        if not isinstance(context, Tensor):
+            context = paddle.to_tensor(context, "float32", place)
         width = self._spec.width
         if context.ndim not in (2, 3) or context.shape[-1] != width or 0 in context.shape:
             raise RequestError(f"context must be [tokens, {width}] or [batch, tokens, {width}], not {context.shape}.")
-        if context.ndim == 2:
-            return self.perceiver(context)
-        return paddle.stack([self.perceiver(each) for each in context.unbind()])
+        with on_device(place):
+            context = moved_to(context, place).astype("float32")
+            if context.ndim == 2:
+                return self.perceiver(context)
+            return paddle.stack([self.perceiver(each) for each in context.unbind()])
