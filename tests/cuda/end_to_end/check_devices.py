@@ -1,0 +1,92 @@
+"""Choosing the device, its memory, and what the ops refuse there."""
+
+import numpy as np
+import pytest
+
+from paddle_infer import BackendError, Engine, RequestError
+from paddle_infer.batch import Run
+from paddle_infer.config import CacheSpec, LinearSpec, TransformerSpec
+from paddle_infer.layers.cache import KVCache
+from paddle_infer.ops import gpu
+from paddle_infer.ops.backend import UnfitWeightsError
+from paddle_infer.ops.host import as_tensor
+from paddle_infer.ops.selection import select_backend
+from tests.cuda.emulated_gpu import FREE_BYTES
+from tests.support.command import run_command
+from tests.support.stacks import as_step, random_stack
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "expected"),
+    [
+        ("auto", "auto", "cuda gpu:0"),
+        ("auto", "gpu:0", "cuda gpu:0"),
+        ("auto", "cpu", "cpu cpu"),
+        ("cpu", "auto", "cpu cpu"),
+        ("portable", "auto", "portable gpu:0"),
+        ("portable", "cpu", "portable cpu"),
+    ],
+)
+def test_info_shows_what_is_chosen(backend, device, expected):
+    lines = run_command("info", "--backend", backend, "--device", device).out.splitlines()
+    facts = {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    assert f"{facts['backend']} {facts['device']}" == expected
+
+
+def test_what_cannot_be_had_is_refused():
+    for backend, device in (("cpu", "gpu"), ("cuda", "cpu")):
+        with pytest.raises(RequestError, match=f"'{backend}' cannot run on the device '{device}'"):
+            select_backend(backend, device)
+    with pytest.raises(BackendError, match=r"'gpu:1'.*sees 1"):
+        select_backend("auto", "gpu:1")
+
+
+def test_the_cache_is_sized_by_the_cards_free_memory(tiny_folder, monkeypatch):
+    assert Engine.from_pretrained(tiny_folder).info.cache_bytes == FREE_BYTES // 2
+    with pytest.raises(RequestError, match=f"gpu:0 has {FREE_BYTES} bytes free"):
+        Engine.from_pretrained(tiny_folder, cache_bytes=FREE_BYTES + 1)
+    monkeypatch.setattr(gpu, "free_bytes", lambda place: 100)
+    with pytest.raises(BackendError, match="too few for a cache"):
+        Engine.from_pretrained(tiny_folder)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_a_block_is_copied_bit_for_bit_and_alone(gpu_place, layers):
+    cache = KVCache(CacheSpec(layers, (2, 2, 16), "float16"), 4, gpu_place)
+    expected = np.random.default_rng(0).integers(1 << 16, size=cache.tensor.shape, dtype=np.uint16)
+    cache.tensor.set_value(expected.view(np.float16))
+    cache.copy_block(3, 1)
+    expected[:, 1] = expected[:, 3]
+    np.testing.assert_array_equal(cache.tensor.numpy().view(np.uint16), expected)
+
+
+@pytest.mark.parametrize(("weights", "value"), [("float16", -7e4), ("bfloat16", np.inf), ("float32", np.nan)])
+def test_plain_weights_that_do_not_fit_are_refused(weights, value):
+    with pytest.raises(UnfitWeightsError):
+        select_backend("cuda").new_weights(weights).store_matrix("matrix.weight", 0, np.array([[1, value]], np.float32))
+
+
+@pytest.mark.parametrize(("weights", "message"), [("float16", "must have shape"), ("int8", "only for float formats")])
+def test_a_plain_matrix_is_checked(weights, message):
+    backend = select_backend("cuda")
+    stored = backend.new_weights(weights)
+    stored.store_matrix("matrix.weight", 0, np.ones((3, 4), np.float32))
+    stored.storage_options["plain"] = True
+    with pytest.raises(OSError, match=message):
+        backend.linear(LinearSpec(5, 3), stored)(as_tensor(np.ones((1, 5), np.float32)))
+
+
+@pytest.mark.parametrize(
+    ("field", "values", "message"),
+    [
+        ("positions", [0], "positions must have shape"),
+        ("offsets", [0, 1, 2], "offsets must have shape"),
+        ("wanted_rows", [0, 1, 1], "wanted_rows must increase"),
+        ("block_tables", [[]], "does not fit its block table"),
+    ],
+)
+def test_a_steps_shapes_are_checked_on_the_host(gpu_place, field, values, message):
+    stack = random_stack(TransformerSpec(1, 8, 2, 1, 4, 8, "relu"), select_backend("cuda"), "float32", [])
+    step = as_step([Run([0, 0], 0, [0], 1)])._replace(**{field: as_tensor(np.array(values, np.int32))})
+    with pytest.raises(OSError, match=message):
+        stack(as_tensor(np.ones((2, 8), np.float32)), step, KVCache(stack.cache_spec(), 1, gpu_place).tensor)
