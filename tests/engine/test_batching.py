@@ -1,12 +1,13 @@
 """How work is divided never changes an answer. On the native ops it does not change a bit."""
 
+import functools
 import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from paddle_infer import NumericalError, Prompt, RequestError, Result, SamplingParams
+from paddle_infer import Engine, NumericalError, Prompt, RequestError, Result, SamplingParams
 from paddle_infer.config import WEIGHT_FORMATS
 from tests.support.oracle import TINY_LLAMA, random_model, random_prompts, reference_greedy
 
@@ -25,8 +26,16 @@ MODES = [
 each_format = pytest.mark.parametrize("weights", WEIGHT_FORMATS)
 
 
-def alone(engine):
-    return [engine.generate([prompt], params)[0] for prompt, params in zip(PROMPTS, MODES, strict=True)]
+@pytest.fixture(scope="module")
+def alone(tiny_folder):
+    """The results in a weight format when each request runs by itself, whole, on one thread and a cold cache."""
+
+    @functools.cache
+    def alone(weights):
+        engine = Engine.from_pretrained(tiny_folder, weights, "cpu", threads=1, prefix_caching=False)
+        return [engine.generate([prompt], params)[0] for prompt, params in zip(PROMPTS, MODES, strict=True)]
+
+    return alone
 
 
 def token_ids(results):
@@ -38,19 +47,18 @@ def embeddings(seed, rows=70):
 
 
 @each_format
-def test_batched_equals_alone_in_any_order(load, weights):
-    engine = load(weights, prefix_caching=False)
-    expected = alone(engine)
+def test_batched_equals_alone_in_any_order(load, alone, weights):
+    engine, expected = load(weights, prefix_caching=False), alone(weights)
     assert engine.generate(PROMPTS, MODES) == expected
     assert engine.generate(PROMPTS[::-1], MODES[::-1]) == expected[::-1]
 
 
 @each_format
 @pytest.mark.parametrize("options", [{"step_tokens": 1}, {"step_tokens": 37}, {"threads": 2}, {"threads": 3}], ids=str)
-def test_chunks_and_threads_change_nothing(load, watch, weights, options):
+def test_chunks_and_threads_change_nothing(load, watch, alone, weights, options):
     whole, other = load(weights, threads=1), load(weights, **{"threads": 1} | options)
     steps = watch(other)
-    assert other.generate(PROMPTS, MODES) == whole.generate(PROMPTS, MODES)
+    assert other.generate(PROMPTS, MODES) == alone(weights)
     for actual, expected in zip(other.logits(PROMPTS), whole.logits(PROMPTS), strict=True):
         np.testing.assert_array_equal(actual, expected)
     assert max(sum(len(run.token_ids) for run in runs) for runs in steps) <= options.get("step_tokens", 512)
@@ -58,36 +66,36 @@ def test_chunks_and_threads_change_nothing(load, watch, weights, options):
 
 @each_format
 @pytest.mark.parametrize(("prefix_caching", "blocks"), [(False, 6), (True, 6), (True, 9)])
-def test_preempted_equals_uninterrupted(load, weights, prefix_caching, blocks):
+def test_preempted_equals_uninterrupted(load, alone, weights, prefix_caching, blocks):
     tight = load(weights, blocks=blocks, prefix_caching=prefix_caching, step_tokens=50)
-    assert tight.generate(PROMPTS, MODES) == load(weights).generate(PROMPTS, MODES)
+    assert tight.generate(PROMPTS, MODES) == alone(weights)
     assert tight.info.preemptions > 0
     assert tight.info.cache_bytes_used <= tight.info.cache_bytes
 
 
 @each_format
-def test_a_cached_prefix_equals_a_cold_one(load, weights):
+def test_a_cached_prefix_equals_a_cold_one(load, alone, weights):
     engine, cold = load(weights), load(weights, prefix_caching=False)
     (first,) = engine.generate(PROMPTS[3], GREEDY)
     follow_up = PROMPTS[3] + first.token_ids + [7, 8, 9]
     before = engine.info.tokens_computed
     assert engine.generate(follow_up, GREEDY) == cold.generate(follow_up, GREEDY)
     assert cold.info.tokens_computed - (engine.info.tokens_computed - before) == 160
-    assert engine.generate(PROMPTS, MODES) == engine.generate(PROMPTS, MODES) == cold.generate(PROMPTS, MODES)
+    assert engine.generate(PROMPTS, MODES) == engine.generate(PROMPTS, MODES) == alone(weights)
     np.testing.assert_array_equal(engine.logits(follow_up)[0], cold.logits(follow_up)[0])
     assert engine.score(PROMPTS[3], first.token_ids) == [first.logprobs]
 
 
-def test_all_modes_mix_on_an_export(engine, load, tmp_path):
+def test_all_modes_mix_on_an_export(engine, load, alone, tmp_path):
     engine.export(tmp_path / "export")
     exported = load(source=tmp_path / "export", blocks=7)
-    assert exported.generate(PROMPTS, MODES) == alone(engine)
+    assert exported.generate(PROMPTS, MODES) == alone("float32")
     assert exported.info.exported and exported.info.preemptions > 0
 
 
-def test_all_modes_mix_on_the_portable_ops(engine, load):
+def test_all_modes_mix_on_the_portable_ops(load, alone):
     portable = load(backend="portable", blocks=7, step_tokens=50)
-    assert token_ids(portable.generate(PROMPTS, MODES)) == token_ids(alone(engine))
+    assert token_ids(portable.generate(PROMPTS, MODES)) == token_ids(alone("float32"))
     assert portable.info.preemptions > 0
 
 
