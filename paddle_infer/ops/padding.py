@@ -1,6 +1,6 @@
-"""PaddleNLP's two padding ops, from stock Paddle ops, so that they run on any device and under `to_static`.
+"""PaddleNLP's two padding ops: a CUDA kernel each on a GPU, and stock Paddle ops elsewhere and under `to_static`.
 
-Values are checked in eager mode only: while a program is traced there are none yet.
+Values are checked in eager mode only: while a program is traced there are none yet. The kernels have not run on a GPU.
 """
 
 import numpy as np
@@ -9,8 +9,13 @@ from paddle.base.data_feeder import convert_dtype
 
 from paddle_infer.batch import Array
 from paddle_infer.errors import RequestError
+from paddle_infer.ops import gpu
+from paddle_infer.ops.library import MissingCudaError, MissingLibraryError, require_cuda_ops
+from paddle_infer.ops.transfers import download
 
 _INTEGERS = (paddle.int32, paddle.int64)
+_FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
+_NO_GPU = -1
 
 
 def get_padding_offset(
@@ -28,6 +33,9 @@ def get_padding_offset(
             "cum_offsets", cum_offsets, np.cumsum(input_ids.shape[1] - lengths), "cumsum(input_ids.shape[1] - seq_len)"
         )
         _check_equal("token_num", token_num, lengths.sum(keepdims=True), "sum(seq_len)")
+        if input_ids.dtype in _INTEGERS and _kernels_take(input_ids, cum_offsets, seq_len):
+            ids, of_rows, of_tokens = _run("remove_padding", input_ids, cum_offsets, seq_len, int(lengths.sum()))
+            return ids, of_rows, of_tokens
     width = paddle.shape(input_ids)[1].astype("int64")
     row_lengths = seq_len.astype("int64").reshape([-1])
     before_row = (cum_offsets.astype("int64").reshape([-1]) - (width - row_lengths)).astype(seq_len.dtype)
@@ -55,6 +63,9 @@ def rebuild_padding(
                 f"tmp_out must have the shape [{lengths.sum()}, hidden], a row for each token that seq_lens counts, "
                 f"not {list(tmp_out.shape)}."
             )
+        # The kernel has no gradient.
+        if tmp_out.dtype in _FLOATS and tmp_out.stop_gradient and _kernels_take(tmp_out, padding_offset, seq_lens):
+            return _run("last_tokens", tmp_out, padding_offset, seq_lens, input_ids.shape[1])[0]
     batch, width = (paddle.shape(input_ids)[axis].astype("int64") for axis in (0, 1))
     row_lengths = seq_lens.astype("int64").reshape([-1])
     ends = paddle.arange(batch, dtype="int64") * width - padding_offset.astype("int64").reshape([-1]) + row_lengths
@@ -62,6 +73,31 @@ def rebuild_padding(
     dtype = "float32" if convert_dtype(tmp_out.dtype) == "float16" else tmp_out.dtype  # No float16 gather on the CPU.
     rows = paddle.concat([paddle.zeros([1, paddle.shape(tmp_out)[1]], dtype), tmp_out.astype(dtype)])
     return paddle.gather(rows, ends * (row_lengths > 0).astype("int64")).astype(tmp_out.dtype)
+
+
+def _gpu_of(tensor: paddle.Tensor) -> int:
+    return int(tensor.place.gpu_device_id()) if tensor.place.is_gpu_place() else _NO_GPU
+
+
+def _kernels_take(*tensors: paddle.Tensor) -> bool:
+    """Whether the tensors are all on one GPU, and the kernels are built for it. Stock ops give the same results."""
+    index, *others = {_gpu_of(tensor) for tensor in tensors}
+    if others or index == _NO_GPU:
+        return False
+    try:
+        require_cuda_ops(index)
+    except (MissingCudaError, MissingLibraryError):
+        return False
+    return True
+
+
+def _run(
+    op: str, rows: paddle.Tensor, offsets: paddle.Tensor, lengths: paddle.Tensor, size: int
+) -> list[paddle.Tensor]:
+    with gpu.on_device(gpu.gpu_place(_gpu_of(rows))):
+        tensors = [tensor.contiguous() for tensor in (rows, offsets.reshape([-1]), lengths.reshape([-1]))]
+        outputs: list[paddle.Tensor] = paddle._C_ops._run_custom_op(f"paddle_infer_{op}", *tensors, size)
+    return outputs
 
 
 def _check_tensor(name: str, value: object) -> None:
@@ -73,7 +109,7 @@ def _integers(name: str, tensor: paddle.Tensor) -> Array:
     _check_tensor(name, tensor)
     if tensor.dtype not in _INTEGERS:
         raise RequestError(f"{name} must be int32 or int64, not {tensor.dtype}.")
-    return tensor.numpy().astype(np.int64).reshape(-1)
+    return download(tensor).astype(np.int64).reshape(-1)
 
 
 def _checked_lengths(name: str, tensor: paddle.Tensor, input_ids: paddle.Tensor) -> Array:
