@@ -8,7 +8,6 @@ import importlib.util
 import platform
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 from custom_ops import build
@@ -54,8 +53,10 @@ def build_check_program(only=()):
 
 def build_emulated_library():
     """The op library, with CPU tensors for device memory. It cannot share a process with the real one."""
+    from paddle import __version__  # The check program builds without Paddle.
+
     paddle = paddle_folder()
-    library = sources.BUILD / "emulated" / f"libpaddle_infer_ops-{metadata.version('paddlepaddle')}.so"
+    library = sources.BUILD / "emulated" / f"libpaddle_infer_ops-{__version__}.so"
     units = build.glue_units(paddle) + build.gpu_glue_units(paddle)
     units += [Unit(HERE / "emulated_device.cc", build.glue_flags(paddle))]
     units += [Unit(build.GPU_GLUE / "no_probe.cc", ("-DCUDA_PROBLEM=nullptr",))]

@@ -24,7 +24,7 @@ SwitchFiber:
   ret
 .popsection)");
 #elif defined(__aarch64__)
-constexpr int kFrameWords = 40, kReturnWord = 0;
+constexpr int kFrameWords = 42, kReturnWord = 0;
 asm(R"(.pushsection .text
 .balign 4
 SwitchFiber:
