@@ -11,6 +11,8 @@ constexpr int kDecodeThreads = kDecodeWarps * kWarp;
 constexpr int kDecodeColumns = kWarp * kPackSize;  // Of the values. A wider head takes several blocks.
 // More would spill registers. The blocks of a larger group run side by side, and share their reads through L2.
 constexpr int kMostDecodeHeads = 4;
+constexpr int kMostSplits = 64;
+static_assert(kMostSplits <= kDecodeThreads, "a thread stands for a split when they are combined");
 static_assert(kBlockTokens == kWarp, "a lane stands for a token of a cache block");
 
 // What the splits leave for each [lone token][head][split]. With a single split there is nothing.
@@ -24,7 +26,7 @@ inline int DecodeHeads(int group) { return group == 1 ? 1 : kMostDecodeHeads; }
 
 // Enough splits to fill a large card, and to keep one long sequence from holding up a batch of short ones.
 inline int SplitCount(const AttentionShape& shape, int lone_tokens, int table_width) {
-  constexpr int kWantedBlocks = 1024, kLongestSplit = 32, kMostSplits = 64;
+  constexpr int kWantedBlocks = 1024, kLongestSplit = 32;
   const int group = shape.heads / shape.kv_heads;
   const int blocks = Max(1, lone_tokens * shape.kv_heads * CeilDiv(group, DecodeHeads(group)));
   const int wanted = Max(CeilDiv(kWantedBlocks, blocks), CeilDiv(table_width, kLongestSplit));
@@ -224,21 +226,23 @@ __global__ void __launch_bounds__(kDecodeThreads, kHeads == 1 ? 5 : 3)
 
 // The grid is [lone tokens, heads].
 __global__ void __launch_bounds__(kDecodeThreads) CombineSplits(const Pass pass, const Splits splits) {
+  __shared__ float shares[kDecodeThreads];
   const LoneToken lone = pass.LoneTokenAt(blockIdx.x);
   if (!lone.blocks) return;
   const int used = SplitPlan(lone.visible, splits.count).Used();
   const size_t first = (static_cast<size_t>(blockIdx.x) * pass.shape.heads + blockIdx.y) * splits.count;
   const size_t output = pass.OutputIndex(blockIdx.y / pass.group, lone.token, blockIdx.y % pass.group);
+  const int own = threadIdx.x;
+  const float2 softmax = own < used ? splits.softmaxes[first + own] : make_float2(kNoScore, 0);
+  const float decay = exp2f(softmax.x - ReduceBlock(softmax.x, Largest{}));
+  shares[own] = decay / ReduceBlock(softmax.y * decay, Sum{});
+  __syncthreads();
   for (int i = threadIdx.x; i < pass.shape.head_size; i += kDecodeThreads) {
-    float largest = kNoScore, total = 0, sum = 0;
-    for (int split = 0; split < used; ++split) largest = fmaxf(largest, splits.softmaxes[first + split].x);
-    for (int split = 0; split < used; ++split) {
-      const float2 softmax = splits.softmaxes[first + split];
-      const float decay = exp2f(softmax.x - largest);
-      total += softmax.y * decay;
-      sum += splits.sums[(first + split) * pass.padded_size + i] * decay;
-    }
-    Write(pass.output, output + i, sum / total);
+    float sum = 0;
+#pragma unroll 8
+    for (int split = 0; split < used; ++split)
+      sum += splits.sums[(first + split) * pass.padded_size + i] * shares[split];
+    Write(pass.output, output + i, sum);
   }
 }
 

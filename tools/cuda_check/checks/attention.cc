@@ -1,5 +1,5 @@
 // Checks and times attention over the paged cache.
-#include "tools/cuda_check/checks/attention_case.h"
+#include "tools/cuda_check/checks/attention_trial.h"
 
 namespace paddle_infer::check {
 namespace {
@@ -44,7 +44,7 @@ KERNEL_CHECK(AttentionMasks) {
   const std::vector<SequenceLengths> tiled = {{70, 0, 37}, {1, 63}, {20, 45, 65}, {1, 64, 65}, {30, 98, 10}, {1, 0}};
   const std::vector<SequenceLengths> lone = {{4, 62, 64}, {1, 31}, {3, 95, 5}};
   for (Element element : {Element::kFloat32, Element::kBFloat16}) {
-    for (int window : {0, 1, 32, 33, 50, INT32_MAX}) {
+    for (int window : {0, 1, 2, 32, 33, 34, 50, INT32_MAX}) {
       for (const auto& sequences : {tiled, lone}) {
         PagedCase c = {{1, 1, 4}, sequences, element, window, Scores::kEqual};
         c.float_rows = true;
@@ -120,9 +120,14 @@ KERNEL_CHECK(AttentionBadIndices) {
     check({1, 2}, [](StepIndices& s) { s.prefixes[1] = -1, s.offsets[3] = INT32_MIN; });
   }
   // An empty sequence hides from the shapes that another has two tokens.
-  PagedTrial trial({{1, 1, 4}, {{0}, {2}}});
-  trial.Run();
-  trial.Compare({1});
+  PagedTrial hidden({{1, 1, 4}, {{0}, {2}}});
+  hidden.Run();
+  hidden.Compare({1});
+  // And offsets that end early hide that a sequence has one.
+  PagedTrial cut({{1, 1, 4}, {{kTiled}}});
+  cut.indices.offsets[1] = 1;
+  cut.Run();
+  cut.Compare({0});
 }
 
 // Whatever the answers, the kernels must stay within their memory, and out of blocks that no table names.
