@@ -83,4 +83,4 @@ def smollm2():
     from paddle_infer import Engine
     from tests.support.oracle import SMOLLM2
 
-    return Engine.from_pretrained(SMOLLM2, weights="float32", backend="cpu")
+    return Engine.from_pretrained(SMOLLM2, weights="float32", backend="cpu", threads=2)
