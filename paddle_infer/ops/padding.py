@@ -27,6 +27,8 @@ def get_padding_offset(
     Returns the real ids end to end [tokens], the padding before each row [batch], and the padding before each
     token [tokens]: packed token i was at `i + padding_offset[i]` in the flattened batch.
     """
+    # No early return here or in rebuild_padding: `to_static` would evaluate its condition first of all.
+    results = None
     if paddle.in_dynamic_mode():
         lengths = _checked_lengths("seq_len", seq_len, input_ids)
         _check_equal(
@@ -34,13 +36,9 @@ def get_padding_offset(
         )
         _check_equal("token_num", token_num, lengths.sum(keepdims=True), "sum(seq_len)")
         if input_ids.dtype in _INTEGERS and _kernels_take(input_ids, cum_offsets, seq_len):
-            ids, of_rows, of_tokens = _run("remove_padding", input_ids, cum_offsets, seq_len, int(lengths.sum()))
-            return ids, of_rows, of_tokens
-    width = paddle.shape(input_ids)[1].astype("int64")
-    row_lengths = seq_len.astype("int64").reshape([-1])
-    before_row = (cum_offsets.astype("int64").reshape([-1]) - (width - row_lengths)).astype(seq_len.dtype)
-    real = paddle.nonzero(paddle.arange(width, dtype="int64").unsqueeze(0) < row_lengths.unsqueeze(1))
-    return paddle.gather_nd(input_ids, real), before_row, paddle.gather(before_row, real[:, 0])
+            results = _run("remove_padding", input_ids, cum_offsets, seq_len, int(lengths.sum()))
+    ids, before_row, before_token = results or _stock_removal(input_ids, cum_offsets, seq_len)
+    return ids, before_row, before_token
 
 
 def rebuild_padding(
@@ -51,6 +49,7 @@ def rebuild_padding(
     Despite its name, which is PaddleNLP's, `padding_offset` is the padding before each row: the second result of
     `get_padding_offset`. Of `input_ids`, only the shape counts.
     """
+    last = None
     if paddle.in_dynamic_mode():
         lengths = _checked_lengths("seq_lens", seq_lens, input_ids)
         padding = input_ids.shape[1] - lengths
@@ -65,7 +64,23 @@ def rebuild_padding(
             )
         # The kernel has no gradient.
         if tmp_out.dtype in _FLOATS and tmp_out.stop_gradient and _kernels_take(tmp_out, padding_offset, seq_lens):
-            return _run("last_tokens", tmp_out, padding_offset, seq_lens, input_ids.shape[1])[0]
+            last = _run("last_tokens", tmp_out, padding_offset, seq_lens, input_ids.shape[1])[0]
+    return _stock_last_tokens(tmp_out, padding_offset, seq_lens, input_ids) if last is None else last
+
+
+def _stock_removal(
+    input_ids: paddle.Tensor, cum_offsets: paddle.Tensor, seq_len: paddle.Tensor
+) -> tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor]:
+    width = paddle.shape(input_ids)[1].astype("int64")
+    row_lengths = seq_len.astype("int64").reshape([-1])
+    before_row = (cum_offsets.astype("int64").reshape([-1]) - (width - row_lengths)).astype(seq_len.dtype)
+    real = paddle.nonzero(paddle.arange(width, dtype="int64").unsqueeze(0) < row_lengths.unsqueeze(1))
+    return paddle.gather_nd(input_ids, real), before_row, paddle.gather(before_row, real[:, 0])
+
+
+def _stock_last_tokens(
+    tmp_out: paddle.Tensor, padding_offset: paddle.Tensor, seq_lens: paddle.Tensor, input_ids: paddle.Tensor
+) -> paddle.Tensor:
     batch, width = (paddle.shape(input_ids)[axis].astype("int64") for axis in (0, 1))
     row_lengths = seq_lens.astype("int64").reshape([-1])
     ends = paddle.arange(batch, dtype="int64") * width - padding_offset.astype("int64").reshape([-1]) + row_lengths
