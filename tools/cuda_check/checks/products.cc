@@ -68,6 +68,7 @@ KERNEL_CHECK(ProductLongRows) {
   }
   // Enough panels that they stay whole.
   ExpectRandomProduct(ShapeOf(Format::kInt8, 4065, 520, true), 1, Element::kBFloat16);
+  ExpectRandomProduct(ShapeOf(Format::kInt4, 8161, 1060), 5, Element::kBFloat16);
 }
 
 KERNEL_CHECK(ProductOfModelSizes) {
