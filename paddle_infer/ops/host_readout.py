@@ -1,6 +1,7 @@
 """Answers a step's query from logits that are on the host."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from math import isfinite
 
 import numpy as np
 
@@ -13,7 +14,7 @@ def answer_on_host(query: Query, logits: Array, sample: Callable[[Array, Sequenc
     """Edits `logits` in place, and returns views of them."""
     if not (query.edits or query.scorings or query.whole_rows):
         return Answers(sample(logits, query.draws) if query.draws else [], {}, {})
-    drawn_rows = {draw.row for draw in query.draws}
+    drawn_rows = {draw.row for draw in query.draws} if query.scorings else ()
     logprobs: dict[int, Logprobs] = {}
     awaiting_draws: dict[int, Array] = {}
     for row, scoring in query.scorings.items():
@@ -25,9 +26,10 @@ def answer_on_host(query: Query, logits: Array, sample: Callable[[Array, Sequenc
     for row, edits in query.edits.items():
         apply_edits(logits[row], edits)
     drawn = sample(logits, query.draws) if query.draws else []
-    for draw, token in zip(query.draws, drawn, strict=True):
-        if draw.row in awaiting_draws:
-            logprobs[draw.row].of[token] = float(awaiting_draws[draw.row][token])
+    if awaiting_draws:
+        for draw, token in zip(query.draws, drawn, strict=True):
+            if draw.row in awaiting_draws:
+                logprobs[draw.row].of[token] = awaiting_draws[draw.row].item(token)
     return Answers(drawn, logprobs, {row: logits[row] for row in query.whole_rows})
 
 
@@ -43,8 +45,8 @@ def read_logprobs(distribution: Array, scoring: Scoring) -> Logprobs:
     return Logprobs(_look_up(distribution, (*scoring.tokens, *top, *candidates)), top, candidates)
 
 
-def _look_up(scores: Array, tokens: Iterable[int]) -> dict[int, float]:
-    return {token: scores.item(token) for token in tokens}
+def _look_up(scores: Array, tokens: Sequence[int]) -> dict[int, float]:
+    return dict(zip(tokens, map(scores.item, tokens), strict=True))
 
 
 def apply_edits(scores: Array, edits: Edits) -> None:
@@ -61,7 +63,7 @@ def apply_edits(scores: Array, edits: Edits) -> None:
 
 
 def is_finite(logits: Array) -> bool:
-    return bool(np.isfinite(logits.min()) and np.isfinite(logits.max()))
+    return isfinite(logits.min()) and isfinite(logits.max())
 
 
 def log_softmax(logits: Array) -> Array:
@@ -74,7 +76,7 @@ def best_ids(scores: Array, count: int) -> list[int]:
     """The ids of the highest scores, best first; of equal ones, the lowest id first."""
     # The best `count` are all at or above the count-th best of the segments' maxima, which few others are.
     maxima = np.maximum.reduceat(scores, np.arange(0, len(scores), _SEGMENT))
-    floor = np.sort(maxima)[-count] if count <= len(maxima) else -np.inf
-    ids = np.flatnonzero(scores >= floor)
-    best: list[int] = ids[np.argsort(-scores[ids], kind="stable")[:count]].tolist()
+    maxima.sort()
+    (ids,) = (scores >= (maxima[-count] if count <= len(maxima) else -np.inf)).nonzero()
+    best: list[int] = ids[(-scores[ids]).argsort(kind="stable")[:count]].tolist()
     return best

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import numpy as np
@@ -14,8 +15,11 @@ from tests.generation.goals import goal_of
 VOCAB_SIZE, LONGEST = 4, 4
 
 
+@functools.cache
 def next_logprobs(seed, tokens):
-    return log_softmax(2 * np.random.default_rng([seed, len(tokens), *tokens]).normal(size=VOCAB_SIZE))
+    logprobs = log_softmax(2 * np.random.default_rng([seed, len(tokens), *tokens]).normal(size=VOCAB_SIZE))
+    logprobs.flags.writeable = False
+    return logprobs
 
 
 def advance(beams, distributions):
@@ -28,7 +32,7 @@ def search(seed, eos, **params):
     goal = goal_of(VOCAB_SIZE, eos, max_new_tokens=LONGEST, **params)
     beams = BeamSearch(goal, Continuation(goal, None))
     while beams.live:
-        advance(beams, [next_logprobs(seed, beam.continuation.token_ids) for beam in beams.live])
+        advance(beams, [next_logprobs(seed, tuple(beam.continuation.token_ids)) for beam in beams.live])
     return [tuple(continuation.token_ids) for continuation in beams.best()]
 
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
+from paddle_infer.batch import BARRED
 from paddle_infer.runtime.loop.inputs import LoopInputs
-
-_BARRED = -1e38  # Finite, so that the check for non-finite logits still means what it says.
 
 
 def edit_logits(
@@ -48,7 +47,7 @@ def edit_logits(
     scores = edit(scores, new_ids, own(_counts(inputs)), frequency)
     stop_ids = paddle.zeros_like(rows).unsqueeze(1) + inputs.stop_token_ids
     too_short = step < own(inputs.min_new_tokens)
-    scores = edit(scores, stop_ids, too_short, lambda values, *_: paddle.full_like(values, _BARRED))
+    scores = edit(scores, stop_ids, too_short, lambda values, *_: paddle.full_like(values, BARRED))
     return scores.reshape([-1, vocab_size])
 
 
