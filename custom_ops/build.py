@@ -74,7 +74,7 @@ class Toolkit:
         plan = _output_of([*self._nvcc, "--dryrun", "any.cu"])
         includes, libraries = (
             shlex.split(" ".join(re.findall(rf"^#\$ {name}=(.*)", plan, re.MULTILINE)))
-            for name in ("INCLUDES", "LIBRARIES")
+            for name in ("(?:SYSTEM_)?INCLUDES", "LIBRARIES")
         )
         self.include_flags = tuple(includes)
         # A private copy of the runtime, so that it need not be Paddle's release. They share the driver's streams.
