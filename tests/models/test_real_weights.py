@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 from paddle_infer import Engine, SamplingParams
+from tests.support.devices import native
 from tests.support.oracle import GPT2, SMOLLM2, load_reference, reference_logits, relative_error
 
 TEXTS = [
@@ -35,14 +36,16 @@ def gpt2():
     return load_reference(GPT2)
 
 
-def test_smollm2(smollm2):
+def test_smollm2(smollm2, device):
     reference = load_reference(SMOLLM2)
-    assert_matches(smollm2, reference, SMOLLM2)
+    assert_matches(
+        smollm2 if device == "cpu" else Engine.from_pretrained(SMOLLM2, "float32", "cuda"), reference, SMOLLM2
+    )
     assert_matches(Engine.from_pretrained(SMOLLM2, "float32", "portable"), reference, SMOLLM2)
 
 
 def test_gpt2(gpt2):
-    assert_matches(Engine.from_pretrained(GPT2, "float32", "cpu"), gpt2, GPT2)
+    assert_matches(Engine.from_pretrained(GPT2, "float32", native()), gpt2, GPT2)
 
 
 def test_gpt2_rekeyed_as_opt(gpt2, tmp_path):
@@ -65,6 +68,6 @@ def test_gpt2_rekeyed_as_opt(gpt2, tmp_path):
     save_file({f"model.decoder.{key}": value.contiguous() for key, value in state.items()}, weights)
     config = {"vocab_size": 50257, "max_position_embeddings": 1024, "activation_function": "gelu_new"}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "opt", **config}))
-    engine = Engine.from_pretrained(tmp_path, "float32", "cpu")
+    engine = Engine.from_pretrained(tmp_path, "float32", native())
     weights.unlink()  # pytest keeps the folders of past runs.
     assert_matches(engine, gpt2, GPT2, as_text=False)

@@ -21,7 +21,6 @@ def reference_and_state(qk_norm=False):
     return reference, {key: value.numpy() for key, value in reference.state_dict().items()}
 
 
-@pytest.mark.parametrize("backend", ["cpu", "portable"])
 @pytest.mark.parametrize(
     ("qk_norm", "weights", "tolerance"), [(False, "float32", 2e-5), (True, "float32", 2e-5), (True, "int8", 8e-2)]
 )

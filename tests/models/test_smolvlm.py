@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 
 from paddle_infer import Engine, Prompt, SamplingParams
+from tests.support.devices import native
 from tests.support.vision import SMOLVLM, assert_matches_transformers
 
 QUESTION = "<|im_start|>User:<image>What animal is this?<end_of_utterance>\nAssistant:"
@@ -27,7 +28,7 @@ def test_float32_matches_transformers_loaded_and_exported(cat, tmp_path):
     )
     pixels = transformers.Idefics3ImageProcessorPil.from_pretrained(SMOLVLM, do_image_splitting=False)
     processor = transformers.Idefics3Processor(pixels, transformers.AutoTokenizer.from_pretrained(SMOLVLM), 64)
-    engine = Engine.from_pretrained(SMOLVLM, "float32", "cpu", max_tiles=1)
+    engine = Engine.from_pretrained(SMOLVLM, "float32", native(), max_tiles=1)
     engine.export(tmp_path / "export")
     exported = Engine.from_pretrained(tmp_path / "export", max_tiles=1)
     shutil.rmtree(tmp_path / "export")  # pytest keeps the folders of past runs.
@@ -36,6 +37,6 @@ def test_float32_matches_transformers_loaded_and_exported(cat, tmp_path):
 
 
 def test_int8_sees_the_cat(cat):
-    engine = Engine.from_pretrained(SMOLVLM, "int8", "cpu", max_tiles=1)
+    engine = Engine.from_pretrained(SMOLVLM, "int8", native(), max_tiles=1)
     (result,) = engine.generate(Prompt(QUESTION, images=[cat]), SamplingParams(max_new_tokens=16))
     assert "cat" in result.text.lower()

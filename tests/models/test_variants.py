@@ -10,6 +10,7 @@ import torch
 from paddle_infer import Engine, Prompt, RequestError, SamplingParams
 from paddle_infer.models.family import ACTIVATIONS
 from tests.support.checkpoints import ABSENT, OPT_350M, edit_json, edit_tensors, save_tiny
+from tests.support.devices import native
 from tests.support.oracle import (
     TINY_LLAMA,
     load_reference,
@@ -28,7 +29,7 @@ def assert_matches(folder, reference):
     prompts = random_prompts([45, 1, 6])
     logits = [reference_logits(reference, prompt) for prompt in prompts]
     tokens = reference_greedy(reference, prompts[0], 4)
-    for backend in ("cpu", "portable"):
+    for backend in (native(), "portable"):
         engine = Engine.from_pretrained(folder, "float32", backend, threads=1)
         for actual, expected in zip(engine.logits(prompts), logits, strict=True):
             assert relative_error(actual, expected) < TOLERANCE, backend
@@ -184,14 +185,13 @@ def test_sharded_files_of_each_type(tmp_path, family, dtype, tolerance):
     reference = load_reference(tmp_path)
     assert_matches(tmp_path, reference)
     [prompt] = random_prompts([40])
-    for backend in ("cpu", "portable"):
+    for backend in (native(), "portable"):
         engine = Engine.from_pretrained(tmp_path, backend=backend)
         assert engine.info.weights == dtype.replace("64", "32")
         # The cache has 16 bits too, and some processors round activations to bfloat16's 8.
         assert relative_error(engine.logits([prompt])[0], reference_logits(reference, prompt)) < tolerance
 
 
-@pytest.mark.parametrize("backend", ["cpu", "portable"])
 @pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gpt2", {}), ("phi", {}), ("opt", OPT_350M)])
 @torch.no_grad()
 def test_prompts_given_as_embeddings(tmp_path, family, options, backend):

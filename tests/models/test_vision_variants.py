@@ -9,6 +9,7 @@ import torch
 
 from paddle_infer import CheckpointError, Engine, Prompt
 from tests.support.checkpoints import ABSENT, edit_json, edit_tensors
+from tests.support.devices import native
 from tests.support.oracle import relative_error
 from tests.support.vision import (
     FAMILIES,
@@ -21,15 +22,14 @@ from tests.support.vision import (
 )
 
 TOLERANCE = 2e-5
-each_backend = pytest.mark.parametrize("backend", ["cpu", "portable"])
 
 
-def load(folder, backend="cpu"):
-    return Engine.from_pretrained(folder, "float32", backend, threads=1)
+def load(folder, backend=None):
+    return Engine.from_pretrained(folder, "float32", backend or native(), threads=1)
 
 
-def assert_matches(family, folder, model, processor, backends=("cpu", "portable")):
-    engines = [load(folder, backend) for backend in backends]
+def assert_matches(family, folder, model, processor, backends=None):
+    engines = [load(folder, backend) for backend in backends or (native(), "portable")]
     assert_matches_transformers(engines, model, processor, mixed_prompts(family, folder), new_tokens=4)
 
 
@@ -110,13 +110,13 @@ def test_the_spellings_of_transformers_4(tmp_path, family, options, names, buffe
     model, processor = build(family, tmp_path, **options)
     edit_tensors(tmp_path, lambda _: rename(model.state_dict(), names) | dict.fromkeys(buffers, torch.ones(3)))
     respell_as_in_4x(tmp_path)
-    assert_matches(family, tmp_path, model, processor, ["cpu"])
+    assert_matches(family, tmp_path, model, processor, [native()])
 
 
 def test_paligemma_under_the_keys_that_transformers_5_holds_in_memory(tmp_path):
     model, processor = build("paligemma", tmp_path)
     edit_tensors(tmp_path, lambda _: model.state_dict())
-    assert_matches("paligemma", tmp_path, model, processor, ["cpu"])
+    assert_matches("paligemma", tmp_path, model, processor, [native()])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -133,13 +133,13 @@ def test_a_config_without_the_values_that_are_defaults(tmp_path, family):
     path = tmp_path / "config.json"
     path.write_text(json.dumps(without_defaults(json.loads(path.read_text()), model.config)))
     assert "layer_norm_eps" not in path.read_text()
-    assert_matches(family, tmp_path, model, processor, ["cpu"])
+    assert_matches(family, tmp_path, model, processor, [native()])
 
 
 def test_smolvlm_is_idefics3_by_another_name(tmp_path):
     model, processor = build("idefics3", tmp_path)
     edit_json(tmp_path / "config.json", model_type="smolvlm")
-    assert_matches("idefics3", tmp_path, model, processor, ["cpu"])
+    assert_matches("idefics3", tmp_path, model, processor, [native()])
 
 
 def test_an_old_blip2_without_an_image_token(tmp_path):
@@ -183,7 +183,6 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(tmp_path, family, 
         load(tmp_path)
 
 
-@each_backend
 @torch.no_grad()
 def test_blip2_takes_ready_made_features(tmp_path, backend):
     model, processor = build("blip-2", tmp_path)
@@ -205,7 +204,6 @@ def test_a_missing_or_unknown_tensor_of_the_tower_is_refused_by_name(tmp_path, f
         load(tmp_path)
 
 
-@each_backend
 @pytest.mark.parametrize("family", ["paligemma", "paligemma2"])
 def test_paligemmas_last_prompt_token_affects_the_first_image_position(tmp_path, family, backend):
     model, processor = build(family, tmp_path)
@@ -219,7 +217,6 @@ def test_paligemmas_last_prompt_token_affects_the_first_image_position(tmp_path,
         assert relative_error(actual, expected) < TOLERANCE
 
 
-@each_backend
 def test_an_idefics_image_cannot_affect_the_text_before_it(tmp_path, backend):
     _, processor = build("idefics", tmp_path)
     engine, text = load(tmp_path, backend), "Before any<image>between the two<image>and after"
@@ -238,7 +235,6 @@ def test_in_idefics_the_end_of_a_document_hides_its_image(tmp_path):
     assert_matches_transformers([load(tmp_path)], model, processor, prompts)
 
 
-@each_backend
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_an_images_embedding_is_the_mean_of_the_towers_tokens(tmp_path, family, backend):
@@ -252,7 +248,6 @@ def test_an_images_embedding_is_the_mean_of_the_towers_tokens(tmp_path, family, 
     assert relative_error(actual, expected) < TOLERANCE
 
 
-@each_backend
 @pytest.mark.parametrize("family", FAMILIES)
 def test_smaller_weight_formats_stay_near_float32(tmp_path, family, backend):
     model, processor = build(family, tmp_path)
