@@ -10,6 +10,9 @@ import typer
 from paddle_infer.cli.options import ModelFlags, with_flag_groups
 from paddle_infer.cli.startup import import_paddle_quietly
 
+# It goes unused. The default would take the room on a GPU that checking the export needs.
+_CACHE_BYTES = 256 << 20
+
 
 @with_flag_groups
 def export(
@@ -24,7 +27,7 @@ def export(
     from paddle_infer.runtime.export import check_destination
 
     check_destination(output)  # Before the model is downloaded and loaded.
-    engine = flags.load()
+    engine = flags.load(cache_bytes=_CACHE_BYTES)
     # As an exception, SIGTERM lets a half-written export be removed.
     previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

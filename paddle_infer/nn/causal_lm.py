@@ -98,7 +98,7 @@ class FusedCausalLM(paddle.nn.Layer):
         if not isinstance(state_dict, Mapping) or not all(isinstance(key, str) for key in state_dict):
             raise CheckpointError("state_dict must be a dict from names to arrays or tensors.")
         if is_fused(state_dict):
-            copy_state(state_dict, self.state_dict())
+            copy_state(state_dict, self.state_dict(), self._backend.place)
         else:
             self._load(Checkpoint(self._config, ArrayTensors(state_dict), self._generation))
         return [], []
@@ -164,7 +164,7 @@ class FusedCausalLM(paddle.nn.Layer):
         old = self._runner
         if old is not None and same_layout(old, new):
             # In place, as Paddle's layers do it, so that traced programs and engines see the new weights.
-            copy_state(new.model.state_dict(), old.model.state_dict())
+            copy_state(new.model.state_dict(), old.model.state_dict(), self._backend.place)
             return
         if self._is_traced:
             raise CheckpointError(

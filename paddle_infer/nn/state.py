@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from paddle_infer.config import ModelCard
 from paddle_infer.errors import CheckpointError
+from paddle_infer.ops.gpu import Place, moved_to, on_device
 from paddle_infer.runtime.dynamic import DynamicRunner
 
 FUSED_PREFIX = "fused_"
@@ -30,7 +31,7 @@ def same_layout(first: DynamicRunner, second: DynamicRunner) -> bool:
     return layout(first) == layout(second)
 
 
-def copy_state(source: Mapping[str, Any], target: Mapping[str, Tensor]) -> None:
+def copy_state(source: Mapping[str, Any], target: Mapping[str, Tensor], place: Place) -> None:
     """Checks every tensor before it overwrites any."""
     remedy = (
         "Fused weights fit only a layer that already has weights of the same model, format and backend. "
@@ -45,8 +46,10 @@ def copy_state(source: Mapping[str, Any], target: Mapping[str, Tensor]) -> None:
             raise CheckpointError(f"{key} must be an array or a tensor, not {type(given).__name__}.")
         if _describe(given) != _describe(tensor):
             raise CheckpointError(f"The tensor {key} is {_describe(given)}, not {_describe(tensor)}. {remedy}")
-    for key, tensor in target.items():
-        tensor.set_value(source[key])
+    with on_device(place):  # `set_value` moves its tensor to the default device.
+        for key, tensor in target.items():
+            given = source[key]
+            tensor.set_value(moved_to(given, place) if isinstance(given, paddle.Tensor) else given)
 
 
 def _describe(values: Any) -> str:

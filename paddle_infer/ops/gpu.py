@@ -6,6 +6,7 @@ import operator
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import paddle
 from paddle import Tensor
@@ -13,7 +14,7 @@ from paddle import Tensor
 from paddle_infer.errors import BackendError, RequestError
 from paddle_infer.ops.host import CPU
 
-Place = paddle.base.core.Place
+Place: TypeAlias = paddle.base.core.Place
 
 # Each lets Paddle's matmul keep fewer bits than its inputs' type, or sum in fewer than float32's.
 _INEXACT_PRODUCTS = (

@@ -126,6 +126,11 @@ def _verify(runner: DynamicRunner, folder: Path) -> None:
         actual = _probe(PredictorRunner(folder, runner.threads, backend=runner.backend))
     except CheckpointError as error:
         raise ExportError("The export does not load, so it was not kept. Check the free disk space.") from error
+    except MemoryError:
+        raise ExportError(
+            "The export was not kept: checking it takes a second copy of the weights, and the memory ran out. "
+            "Export smaller weights or, on a GPU, lower cache_bytes or export with the backend 'cpu'."
+        ) from None
     expected = _probe(runner)
     if not np.isfinite(expected).all():
         raise ExportError(

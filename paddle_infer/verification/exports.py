@@ -49,7 +49,7 @@ def compare_export(
     folder: Path, name: str, original: Original, probe: Probe, backend: Backend, threads: int
 ) -> Finding:
     try:
-        runner = PredictorRunner(folder, threads, backend=backend)
+        runner = PredictorRunner(folder, threads, "auto", backend)
         unlike = _unlike_settings(runner.card, original.card)
         if unlike:
             return Finding(CHECK, "FAILED", f"{name} is not of this checkpoint", unlike)

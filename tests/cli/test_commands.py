@@ -121,7 +121,8 @@ def test_non_finite_logits(model, tmp_path, backend):
     [
         ("", "no prompt"),
         ("Hi --weights fp8", "int4"),
-        ("Hi --backend cuda", "portable"),
+        ("Hi --backend cuda --device gpu:99", "GPU"),
+        ("Hi --device tpu", "gpu:N"),
         ("Hi --threads 0", "threads"),
         ("Hi --temperature nan", "temperature"),
         ("Hi --sampler warm", "nucleus"),
@@ -146,6 +147,13 @@ def test_bad_flags_change_no_file(run, tmp_path, monkeypatch, flags, word):
         (tmp_path / name).write_text(text)
     assert_refused(run("generate", *flags.split()), word)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
+
+
+@pytest.mark.parametrize("command", ["generate Hi", "chat", "export --output out", "verify", "info"])
+def test_a_gpu_that_is_not_there_is_refused(model, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    outcome = run_command(*command.split(), "--model", model, "--device", "gpu:99")
+    assert_refused(outcome, "'gpu:99' needs a GPU", "use the device 'cpu'")
 
 
 def test_chat_remembers_until_it_is_reset(run, engine):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_infer.batch import Draw, Run, Step, pack_step
-from paddle_infer.config import RotarySpec, TransformerSpec
+from paddle_infer.config import LinearSpec, RotarySpec, TransformerSpec
 from paddle_infer.ops import cpu
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.selection import select_backend
@@ -57,6 +57,14 @@ def run_stack(**changes):
 def test_a_bad_step_is_named(name, value, message):
     with pytest.raises(Exception, match=message):
         run_stack(**{name: value})
+
+
+def test_weights_stored_for_a_gpu_are_refused_on_the_cpu():
+    weights = BACKEND.new_weights("float32")
+    weights.store_vector("matrix.weight", 0, np.ones((3, 4), np.float32).view(np.uint8))
+    weights.storage_options["plain"] = True
+    with pytest.raises(OSError, match="stored for a GPU"):
+        BACKEND.linear(LinearSpec(4, 3), weights)(as_tensor(np.ones((1, 4), np.float32)))
 
 
 def test_a_strided_view_is_read_as_its_values():

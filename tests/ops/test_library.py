@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from paddle_infer import BackendError
+from paddle_infer.ops.gpu import gpu_count
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.selection import select_backend
 from tests.ops.test_native_equals_portable import linear_layer
@@ -40,7 +41,8 @@ def test_an_unknown_instruction_set_is_refused_with_the_choices():
     assert "BackendError: PADDLE_INFER_ISA is 'mmx'" in message and "generic" in message
 
 
-def test_cuda_is_refused():
+@pytest.mark.skipif(gpu_count() > 0, reason="There is a GPU.")
+def test_cuda_is_refused_without_a_gpu():
     with pytest.raises(BackendError, match="portable"):
         select_backend("cuda")
 

@@ -11,6 +11,7 @@ from tests.support.command import run_command
 from tests.support.oracle import random_prompts, reference_greedy, reference_logits, relative_error
 
 PROMPTS = random_prompts([5, 1])
+UNDEFINED_PLACE = 0
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,30 @@ def test_an_export_runs_on_the_device(exports, tiny_reference, exported_with):
     for prompt, logits, result in zip(PROMPTS, engine.logits(PROMPTS), results, strict=True):
         assert relative_error(logits, reference_logits(tiny_reference, prompt)) < 2e-5
         assert result.token_ids == reference_greedy(tiny_reference, prompt, 3)
+
+
+def ops_of(block):
+    for op in block["ops"]:
+        yield op
+        for region in op.get("regions", []):
+            for inner in region["blocks"]:
+                yield from ops_of(inner)
+
+
+@pytest.mark.parametrize("program", ["cpu/model.json", "cuda/loop.json"])
+def test_a_program_pins_only_scalars_and_shapes_to_the_device_that_traced_it(exports, program):
+    """Paddle would not move a pinned tensor to the GPU for a native op."""
+    ops = list(ops_of(json.loads((exports / program).read_text())["program"]["regions"][0]["blocks"][0]))
+    places = [
+        (op, each["AT"]["D"][0])
+        for op in ops
+        for each in op.get("A", [])
+        if type(each) is dict and each["N"] == "place"
+    ]
+    pinned = [op for op, place in places if place != UNDEFINED_PLACE]
+    assert len(pinned) < len(places) and {op["#"] for op in pinned} <= {"1.full", "1.full_int_array"}
+    native_inputs = {each["%"] for op in ops if "paddle_infer" in op["#"] for each in op["I"]}
+    assert native_inputs and not native_inputs & {op["O"][0]["%"] for op in pinned}
 
 
 def test_a_cuda_export_says_how_to_run_without_a_gpu(exports, monkeypatch):
