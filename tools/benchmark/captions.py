@@ -60,7 +60,7 @@ class Reference:
 def _load(weights: str, grid: int, threads: int) -> Engine:
     tiles = 1 if grid == 1 else grid * grid + 1
     # With the prefix cache on, each run would save the next one its prompt.
-    return Engine.from_pretrained(MODEL, weights, threads=threads, prefix_caching=False, max_tiles=tiles)
+    return Engine.from_pretrained(MODEL, weights, threads=threads, device="cpu", prefix_caching=False, max_tiles=tiles)
 
 
 def _seconds(run: Callable[[], object]) -> float:

@@ -30,7 +30,8 @@ FIRST_TOKEN = """
 import sys, time, paddle
 start = time.perf_counter()
 from paddle_infer import Engine, SamplingParams
-Engine.from_pretrained(sys.argv[1], threads=int(sys.argv[2])).generate("Once upon", SamplingParams(max_new_tokens=1))
+engine = Engine.from_pretrained(sys.argv[1], threads=int(sys.argv[2]), device="cpu")
+engine.generate("Once upon", SamplingParams(max_new_tokens=1))
 print(time.perf_counter() - start)
 """
 IDLE_SECONDS = 2

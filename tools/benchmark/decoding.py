@@ -76,13 +76,13 @@ def _speculation(name: str, engine: Engine, task: str, target: float) -> Pair:
 def _pairs(weights: str, threads: int) -> Iterator[Pair]:
     folder = MODELS["smollm2"].checkpoint()
     # With the prefix cache on, each run would save the next one its prompts.
-    engine = Engine.from_pretrained(folder, weights, threads=threads, prefix_caching=False)
+    engine = Engine.from_pretrained(folder, weights, threads=threads, device="cpu", prefix_caching=False)
     sampling = {"temperature": 0.8, "top_p": 0.9, "seed": 0}
     yield _against_greedy("Top-p sampling, batch workload", engine, WORKLOADS["batch"], 1.1, **sampling)
     yield _against_greedy("4 beams, decode workload", engine, WORKLOADS["decode"], 1.6, num_beams=4)
     yield _speculation("Speculation, copying a passage", engine, COPYING_TASK, 1 / 1.5)
     yield _speculation("Speculation, open question", engine, OPEN_TASK, 1.05)
-    yield _repeated_prefix(Engine.from_pretrained(folder, weights, threads=threads))
+    yield _repeated_prefix(Engine.from_pretrained(folder, weights, threads=threads, device="cpu"))
 
 
 def _row(pair: Pair, weights: str, repeats: int) -> str:

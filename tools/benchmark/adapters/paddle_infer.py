@@ -12,7 +12,7 @@ from . import BaseAdapter, Tokens
 
 class Adapter(BaseAdapter):
     def __init__(self, path: str, threads: int, **options: Any) -> None:
-        self._engine = paddle_infer.Engine.from_pretrained(path, threads=threads, **options)
+        self._engine = paddle_infer.Engine.from_pretrained(path, threads=threads, device="cpu", **options)
 
     def generate(self, prompts: list[Tokens], new_tokens: int) -> list[Tokens]:
         params = paddle_infer.SamplingParams(max_new_tokens=new_tokens, ignore_eos=True)
