@@ -5,11 +5,11 @@ from pathlib import Path
 
 from paddle import Tensor, inference
 
-from paddle_infer.batch import Array, Step
+from paddle_infer.batch import Step
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops.backend import Backend
-from paddle_infer.ops.host import CPU, as_tensor
+from paddle_infer.ops.host import CPU
 from paddle_infer.ops.selection import select_for_export
 from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM, check_files, read_manifest
 from paddle_infer.runtime.runner import Runner
@@ -42,6 +42,8 @@ class PredictorRunner(Runner):
     thread while it holds the GIL. So inputs are copied, and caches outlive the predictors.
     """
 
+    _shares_inputs = False
+
     def __init__(
         self, folder: Path, threads: int, weights: str = "auto", backend: Backend | str = "auto", device: str = "auto"
     ) -> None:
@@ -69,9 +71,6 @@ class PredictorRunner(Runner):
     def new_cache(self, blocks: int) -> KVCache:
         self._caches.append(super().new_cache(blocks))
         return self._caches[-1]
-
-    def _as_input(self, array: Array) -> Tensor:
-        return as_tensor(array, self.backend.place, share=False)
 
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
         return self._predictor.run([*step, cache, *memory])[0]

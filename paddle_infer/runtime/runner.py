@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import repeat
 
 from paddle import Tensor
 
@@ -18,6 +19,8 @@ _STEP_ARRAYS = len(Step._fields)
 
 
 class Runner(ABC):
+    _shares_inputs = True  # On the CPU, the tensors use the arrays' memory.
+
     def __init__(self, card: ModelCard, backend: Backend, threads: int) -> None:
         self.card = card
         self.backend = backend
@@ -55,7 +58,7 @@ class Runner(ABC):
         if self.backend.reads_on_device:
             inputs = self._upload(packed, extras)
         else:
-            inputs = [*map(self._as_input, (*packed, *extras))]
+            inputs = self._as_inputs(*packed, *extras)
         self.backend.use_threads(self.threads)
         logits = self._forward(Step(*inputs[:_STEP_ARRAYS]), cache.tensor, *inputs[_STEP_ARRAYS : len(packed)])
         return logits, *inputs[len(packed) :]
@@ -63,7 +66,7 @@ class Runner(ABC):
     def encode_tile(self, pixels: Array) -> tuple[Array, Array]:
         """Takes float32 [3, size, size]. Returns its features, and the mean of the tower's tokens."""
         self.backend.use_threads(self.threads)
-        features, mean = self._encode(self._as_input(pixels))
+        features, mean = self._encode(*self._as_inputs(pixels))
         return features.numpy(), mean.numpy()
 
     def _pack_images(self, images: list[Array], width: int) -> Array:
@@ -85,8 +88,8 @@ class Runner(ABC):
             self._uploaded_images = images, tensors[_STEP_ARRAYS]
         return tensors
 
-    def _as_input(self, array: Array) -> Tensor:
-        return as_tensor(array, self.backend.place)
+    def _as_inputs(self, *arrays: Array) -> list[Tensor]:
+        return [*map(as_tensor, arrays, repeat(self.backend.place), repeat(self._shares_inputs))]
 
     @abstractmethod
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor: ...

@@ -194,7 +194,7 @@ def test_a_predictor_is_never_the_last_to_hold_numpys_memory(original):
     """If it were, dropping an exported model just after a step could deadlock."""
     runner = PredictorRunner(original, threads=1)
     ids = np.arange(4, dtype=np.int32)
-    assert not np.shares_memory(as_array(runner._as_input(ids)), ids)
+    assert not np.shares_memory(as_array(*runner._as_inputs(ids)), ids)
     cache, order = runner.new_cache(1), []
     weakref.finalize(cache, order.append, "cache")
     runner._predictor = Holder(runner._predictor)
