@@ -55,10 +55,7 @@ class Runner(ABC):
 
     def run_packed(self, packed: Sequence[Array], cache: KVCache, *extras: Array) -> tuple[Tensor, ...]:
         """Returns the logits, on the backend's device, and then the `extras`, which go there with the step."""
-        if self.backend.reads_on_device:
-            inputs = self._upload(packed, extras)
-        else:
-            inputs = self._as_inputs(*packed, *extras)
+        inputs = self._upload(packed, extras) if self.backend.reads_on_device else self._as_inputs(*packed, *extras)
         self.backend.use_threads(self.threads)
         logits = self._forward(Step(*inputs[:_STEP_ARRAYS]), cache.tensor, *inputs[_STEP_ARRAYS : len(packed)])
         return logits, *inputs[len(packed) :]
