@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from paddle_infer import Engine, FusedCausalLM, Prompt, SamplingParams
+from paddle_infer.ops.host import CPU
 from tests.support.checkpoints import OPT_350M, save_tiny
 from tests.support.oracle import TINY_LLAMA, random_model, random_prompts, reference_logits, relative_error
 from tests.support.vision import assert_matches_transformers, build, random_image, randomise
@@ -14,6 +15,22 @@ TOLERANCE = 2e-5
 # Together they take the prefill kernels and the dense product; the short ones alone, those for decoding.
 PROMPTS = random_prompts([34, 1, 4])
 GEMMA2 = {"sliding_window": 7, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}
+
+
+@pytest.fixture(autouse=True)
+def tensors_are_made_on_a_chosen_device(monkeypatch, gpu_place):
+    """Here all memory is the host's, so a tensor that is left to Paddle's default device would go unnoticed."""
+
+    def checked(create):
+        def create_on_a_chosen_device(*arguments, **options):
+            place = paddle.base.framework._current_expected_place_()
+            assert place is gpu_place or place is CPU, f"paddle.{create.__name__} is called outside on_device"
+            return create(*arguments, **options)
+
+        return create_on_a_chosen_device
+
+    for name in ("zeros", "ones", "full", "arange"):
+        monkeypatch.setattr(paddle, name, checked(getattr(paddle, name)))
 
 
 def load(folder, weights="float32", **options):
