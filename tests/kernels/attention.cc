@@ -118,7 +118,7 @@ class Sequence {
 
 }  // namespace
 
-void CheckAttention(Context& context) {
+void CheckAttention(Context& context, bool brief) {
   constexpr double kTolerances[] = {5e-6, 4 * 0x1p-11, 4 * 0x1p-8};  // For 16 bits, four roundings.
   const Case cases[] = {
       {{1, 1, 1, 0, 0}, 1},
@@ -140,6 +140,7 @@ void CheckAttention(Context& context) {
       const std::vector<float> whole = sequence.Fast(context, test.length, format);
       // A score's rounding error, and so a weight's, grows with the scale.
       ExpectClose(whole, expected, kTolerances[static_cast<int>(format)] * Max(1.f, test.scale), name);
+      if (brief && test.length > 100) continue;
       for (int chunk : {1, 5, 37}) Expect(sequence.Fast(context, chunk, format) == whole, name + ", chunked");
     }
   }

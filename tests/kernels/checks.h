@@ -73,7 +73,7 @@ inline double SlowActivation(double x, Activation activation) {
 }
 
 void CheckProducts(Context& context);
-void CheckAttention(Context& context);
+void CheckAttention(Context& context, bool brief);
 void CheckSampling(Context& context);
 
 }  // namespace paddle_infer

@@ -68,4 +68,6 @@ def test_kernels_match_slow_ones(name):
     [("x86_64", "Nehalem", "generic"), ("x86_64", "Haswell", "avx2"), ("aarch64", "cortex-a53", "generic")],
 )
 def test_an_older_processor_gets_only_instructions_that_it_has(machine, processor, expected):
-    assert_checks_hold([tool(f"qemu-{machine}"), "-cpu", processor, program_for(machine)], expected)
+    # The test above runs the x86 kernels in full, but not the generic ones on Arm.
+    options = ["--brief"] if machine == "x86_64" else []
+    assert_checks_hold([tool(f"qemu-{machine}"), "-cpu", processor, program_for(machine), *options], expected)
