@@ -37,28 +37,17 @@ def load_native_ops(threads: int | None = None) -> None:
 
 def require_cuda_ops(gpu: int) -> None:
     """Asks before any op runs: inside a program, a kernel that cannot be launched would end the process."""
-    find_problem = getattr(load_library(), "paddle_infer_cuda_problem", None)
-    if find_problem is None:
-        log = _library_path().with_suffix(".log")
-        reason = f"; {log} says why" if log.exists() else ""
-        raise MissingCudaError(
-            f"The CUDA kernels were not built when paddle-infer was installed{reason}. To build them, put the CUDA "
-            "toolkit's nvcc on the PATH and reinstall paddle-infer as docs/gpu.md describes."
-        )
+    find_problem = load_library().paddle_infer_cuda_problem
     find_problem.restype = ctypes.c_char_p
     if problem := find_problem(gpu):
         raise MissingCudaError(problem.decode(errors="replace"))
 
 
-def _library_path() -> Path:
-    # Paddle has no stable C++ interface, so the file's name says which release it was built against.
-    return _FOLDER / f"{_STEM}{paddle.__version__}.so"
-
-
 @functools.cache
 def load_library() -> ctypes.CDLL:
     """Registers the ops with Paddle, and returns the library's C functions."""
-    path = _library_path()
+    # Paddle has no stable C++ interface, so the file's name says which release it was built against.
+    path = _FOLDER / f"{_STEM}{paddle.__version__}.so"
     if not path.exists():
         others = [other.stem.removeprefix(_STEM) for other in _FOLDER.glob(f"{_STEM}*.so")]
         raise MissingLibraryError(
