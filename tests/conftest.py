@@ -55,6 +55,14 @@ def one_thread_by_default(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def on_the_cpu():
+    """Many tests hold the CPU backend to the bit. Those that are also meant for a GPU choose their own device."""
+    import paddle
+
+    paddle.set_device("cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
 def quick_tracing():
     """Paddle records the Python stack for each op that it traces, which under pytest takes most of an export's time."""
     from paddle_infer.runtime import program

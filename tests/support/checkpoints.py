@@ -1,6 +1,7 @@
 """Small checkpoints of every family, and ways to edit them."""
 
 import json
+from unittest.mock import sentinel
 
 from safetensors.torch import load_file, save_file
 
@@ -15,7 +16,7 @@ TINY = {
     "phi": _SHARED | {"hidden_size": 60, "num_attention_heads": 3, "intermediate_size": 67},
 }
 OPT_350M = {"do_layer_norm_before": False, "word_embed_proj_dim": 23}
-ABSENT = object()
+ABSENT = sentinel.ABSENT  # It prints alike in every process, as the ids of tests must.
 
 
 def save_tiny(folder, family, **options):
