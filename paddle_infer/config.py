@@ -1,13 +1,27 @@
 """Frozen descriptions of a model. A family turns its config.json into these; nothing else knows families."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 WeightFormat = Literal["float32", "float16", "bfloat16", "int8", "int4"]
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
 
 WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
 BACKENDS = ("auto", "cpu", "cuda", "portable")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One of `size` ranks that share a model. They must all make the same calls, in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    # Takes a float32 tensor that is never empty, which it may overwrite, and returns its sum over the ranks.
+    all_reduce: Callable[[Any], Any] = field(default=lambda tensor: tensor, compare=False, repr=False)
+
+
+WHOLE = Shard()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.remap import Rule
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import ModelCard, WeightFormat
+from paddle_infer.config import WHOLE, ModelCard, Shard, WeightFormat
+from paddle_infer.errors import RequestError
 from paddle_infer.layers.fused import fused_layers, size_in_bytes
 from paddle_infer.layers.loading import load_layers
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
@@ -51,18 +52,19 @@ class LoadedModel(NamedTuple):
     image_encoder: paddle.nn.Layer | None
 
 
-def load_model(checkpoint: Checkpoint, backend: Backend, weight_format: WeightFormat | None) -> LoadedModel:
-    """With no format given, the weights stay as they are stored."""
+def check_divides(checkpoint: Checkpoint, ranks: int) -> None:
+    """Refuses a number of ranks that cannot share the model's heads evenly. It reads no weights."""
+    _check_heads(_read_blueprint(in_transformers_spelling(checkpoint)), ranks)
+
+
+def load_model(
+    checkpoint: Checkpoint, backend: Backend, weight_format: WeightFormat | None, shard: Shard = WHOLE
+) -> LoadedModel:
+    """With no format given, the weights stay as they are stored. The card's cache and bytes are the shard's own."""
     checkpoint = in_transformers_spelling(checkpoint)
     config, tensors = checkpoint.config, checkpoint.tensors
-    family = config.choice("model_type", None, FAMILIES)
-    config.forbid("quantization_config")
-    blueprint = family(config, tensors)
-    # After the family, which can name what it refuses more exactly.
-    for section in (config, blueprint.text_config or config):
-        section.forbid("pruned_heads", "is_encoder_decoder", "per_layer_config")
-        if not section.flag("is_causal", True):
-            section.refuse("is_causal", "absent or true")
+    blueprint = _read_blueprint(checkpoint)
+    _check_heads(blueprint, shard.size)
     weight_format = weight_format or tensors.stored_format()
 
     embedding_key, head_key = _vocabulary_keys(blueprint, tensors)
@@ -90,6 +92,30 @@ def load_model(checkpoint: Checkpoint, backend: Backend, weight_format: WeightFo
         vision=vision.card if vision else None,
     )
     return LoadedModel(card, model, encoder)
+
+
+def _read_blueprint(checkpoint: Checkpoint) -> Blueprint:
+    config = checkpoint.config
+    family = config.choice("model_type", None, FAMILIES)
+    config.forbid("quantization_config")
+    blueprint = family(config, checkpoint.tensors)
+    # After the family, which can name what it refuses more exactly.
+    for section in (config, blueprint.text_config or config):
+        section.forbid("pruned_heads", "is_encoder_decoder", "per_layer_config")
+        if not section.flag("is_causal", True):
+            section.refuse("is_causal", "absent or true")
+    return blueprint
+
+
+def _check_heads(blueprint: Blueprint, ranks: int) -> None:
+    stack = blueprint.spec.transformer
+    # The KV heads divide the query heads, so they alone decide.
+    fitting = [count for count in range(1, stack.kv_heads + 1) if stack.kv_heads % count == 0]
+    if ranks not in fitting:
+        raise RequestError(
+            f"The model's attention heads ({stack.heads}) and key-value heads ({stack.kv_heads}) do not divide "
+            f"among {ranks} ranks. Values of tensor_parallel that work: {', '.join(map(str, fitting))}."
+        )
 
 
 def _decoder_rules(blueprint: Blueprint, model: CausalLM, embedding_key: str, head_key: str) -> list[Rule]:
