@@ -12,6 +12,7 @@ from .comparison import Settings, compare
 from .contenders import CONTENDERS, ENGINES, REFERENCE, Contender
 from .environments import EngineError
 from .machine import measure_machine
+from .measuring import Repeats, Threads, publish
 from .models import MODELS, PRECISIONS, Model
 from .quality import QualityJudge
 from .results import Comparison, Results
@@ -33,8 +34,8 @@ def main(
     precisions: Annotated[str, typer.Option(help=f"Any of {', '.join(PRECISIONS)}.")] = "all",
     engines: Annotated[str, typer.Option(help=f"Any of {', '.join(ENGINES)}.")] = "all",
     workloads: Annotated[str, typer.Option(help=f"Any of {', '.join(MEASUREMENTS)}.")] = "all",
-    repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each engine, after a warm-up.")] = 3,
-    threads: Annotated[int, typer.Option(min=1, help="Threads for each engine.")] = 2,
+    repeats: Repeats = 3,
+    threads: Threads = 2,
     output: Annotated[Path, typer.Option(help="Folder for the report.")] = Path("build/benchmark"),
     repeat_slow_peers: Annotated[
         bool, typer.Option("--repeat-slow-peers", help="Give every repeat even to peers far behind the best.")
@@ -120,10 +121,8 @@ def _run(plan: Plan, settings: Settings, with_quality: bool) -> Iterator[Compari
 
 
 def _report(results: Results, output: Path) -> None:
-    table = render_table(results)
-    (output / "results.md").write_text(table, encoding="utf-8")
+    publish(output / "results.md", render_table(results))
     draw_chart(results, output / "results.svg")
-    print(table)
 
 
 if __name__ == "__main__":

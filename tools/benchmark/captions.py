@@ -1,6 +1,6 @@
 """Times a SmolVLM caption against Transformers: `python -m tools.benchmark.captions`."""
 
-import statistics
+import itertools
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,11 +18,22 @@ from PIL import Image
 from paddle_infer import Engine, Prompt, SamplingParams
 from paddle_infer.checkpoint.source import find_folder
 
+from .measuring import Repeats, TableFile, Threads, markdown_table, medians_of_turns, publish, yes_or_no
+
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe this image."
 # scikit-image's. The first is timed. It is square, so that --grid N makes N x N tiles of it.
 PHOTOS = [Path(str(files("skimage") / "data" / name)) for name in ("astronaut.png", "chelsea.png", "coffee.png")]
 TARGETS = {"bfloat16": 1.4, "int8": 2.2}  # the least speed, over that of the faster Transformers
+HEADINGS = (
+    "Engine",
+    "Weights",
+    "Caption (s)",
+    "Speed over the faster Transformers",
+    "Target, at least",
+    "Met",
+    "Mean KL",
+)
 
 
 class Reference:
@@ -103,13 +114,12 @@ def _divergences(engine: Engine, photo: Path, caption: list[int], reference_logi
 def main(
     grid: Annotated[int, typer.Option(min=1, max=4, help="Above 1: GRID x GRID tiles and the global one.")] = 1,
     new_tokens: Annotated[int, typer.Option(min=1, help="The length of the caption.")] = 32,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each side, after a warm-up.")] = 3,
+    repeats: Repeats = 3,
     photos: Annotated[int, typer.Option(min=1, max=len(PHOTOS), help="Photos to measure quality on.")] = len(PHOTOS),
-    threads: Annotated[int, typer.Option(min=1, help="Threads for each side.")] = 2,
-    output: Annotated[Path, typer.Option(help="File for the table.")] = Path("build/benchmark/captions.md"),
+    threads: Threads = 2,
+    output: TableFile = Path("build/benchmark/captions.md"),
 ) -> None:
     """Time one SmolVLM-256M caption, from the file to the last token, and measure the distance from float32."""
-    output.parent.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(threads)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -117,33 +127,33 @@ def main(
     engines = {weights: _load(weights, grid, threads) for weights in TARGETS}
     expected = references["float32"].inputs(PHOTOS[0])
 
-    # The sides take turns, so that a change in the machine's speed falls on all. The first turn warms up.
-    turns = []
     with tempfile.TemporaryDirectory() as folder:
-        for turn in range(repeats + 1):
-            photo = _marked_copy(PHOTOS[0], turn, Path(folder))
+        fresh_photos = (_marked_copy(PHOTOS[0], number, Path(folder)) for number in itertools.count())
+
+        def turn() -> list[float]:
+            photo = next(fresh_photos)
             theirs = [_seconds(partial(reference.caption, photo, new_tokens)) for reference in references.values()]
-            turns.append(theirs + [_time_ours(engine, photo, new_tokens, expected) for engine in engines.values()])
-    medians = [statistics.median(side) for side in zip(*turns[1:], strict=True)]
+            return theirs + [_time_ours(engine, photo, new_tokens, expected) for engine in engines.values()]
+
+        medians = medians_of_turns(turn, repeats)
     theirs, ours = medians[: len(references)], medians[len(references) :]
 
     captions = {photo: references["float32"].caption_with_logits(photo, new_tokens) for photo in PHOTOS[:photos]}
-    lines = [
-        f"Tiles: {expected['pixel_values'].shape[1]}. Prompt tokens: {expected['input_ids'].shape[1]}. "
-        f"New tokens: {new_tokens}. Threads: {threads}.",
-        "",
-        "| Engine | Weights | Caption (s) | Speed over the faster Transformers | Target, at least | Met | Mean KL |",
-        "|---|---|--:|--:|--:|---|--:|",
+    rows = [
+        ["Transformers", dtype, f"{seconds:.2f}", f"{min(theirs) / seconds:.2f}", "", "", ""]
+        for dtype, seconds in zip(references, theirs, strict=True)
     ]
-    for dtype, seconds in zip(references, theirs, strict=True):
-        lines.append(f"| Transformers | {dtype} | {seconds:.2f} | {min(theirs) / seconds:.2f} | | | |")
     for (weights, engine), seconds in zip(engines.items(), ours, strict=True):
         speed, target = min(theirs) / seconds, TARGETS[weights]
         divergence = np.concatenate([_divergences(engine, photo, *each) for photo, each in captions.items()]).mean()
-        cells = (f"{seconds:.2f}", f"{speed:.2f}", f"{target}", "yes" if speed >= target else "no", f"{divergence:.2g}")
-        lines.append(f"| paddle-infer | {weights} | {' | '.join(cells)} |")
-    print(*lines, sep="\n")
-    output.write_text("\n".join(lines) + "\n")
+        cells = (f"{seconds:.2f}", f"{speed:.2f}", f"{target}", yes_or_no(speed >= target), f"{divergence:.2g}")
+        rows.append(["paddle-infer", weights, *cells])
+    publish(
+        output,
+        f"Tiles: {expected['pixel_values'].shape[1]}. Prompt tokens: {expected['input_ids'].shape[1]}. "
+        f"New tokens: {new_tokens}. Threads: {threads}.",
+        markdown_table(HEADINGS, rows, text_columns=(0, 1, -2)),
+    )
 
 
 if __name__ == "__main__":

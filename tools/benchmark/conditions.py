@@ -12,9 +12,10 @@ from typing import Annotated
 
 import typer
 
-from .contenders import CONTENDERS, Contender
+from .contenders import EXPORTED, Contender, contender_of
 from .limits import limit_tokens_per_second
 from .machine import measure_machine
+from .measuring import TableFile, Threads, markdown_table, publish
 from .models import MODELS
 from .results import Machine
 from .storage import scratch_folder
@@ -97,8 +98,8 @@ def _measure(contender: Contender, precision: str, machine: Machine, repeats: in
 
 def main(
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each short measurement.")] = 3,
-    threads: Annotated[int, typer.Option(min=1, help="Threads for the engine.")] = 2,
-    output: Annotated[Path, typer.Option(help="File for the table.")] = Path("build/benchmark/conditions.md"),
+    threads: Threads = 2,
+    output: TableFile = Path("build/benchmark/conditions.md"),
 ) -> None:
     """Measure an exported SmolLM2 at start-up, on large jobs, beside a busy process and while idle."""
     machine = measure_machine(threads)
@@ -106,15 +107,11 @@ def main(
     precisions = ("16-bit", "int8")
     for precision in precisions:
         start = time.monotonic()
-        exported = next(each for each in CONTENDERS[precision] if each.engine.name == "exported")
+        exported = contender_of(EXPORTED, precision)
         for name, value in _measure(exported, precision, machine, repeats):
             rows.setdefault(name, []).append(value)
         print(f"{precision}: measured in {time.monotonic() - start:.0f} s", file=sys.stderr)
-    lines = [f"| | {' | '.join(precisions)} |", "|---|--:|--:|"]
-    lines += [f"| {name} | {' | '.join(values)} |" for name, values in rows.items()]
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text("\n".join(lines) + "\n")
-    print(*lines, sep="\n")
+    publish(output, markdown_table(["", *precisions], ([name, *values] for name, values in rows.items())))
 
 
 if __name__ == "__main__":

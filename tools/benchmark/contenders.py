@@ -94,3 +94,8 @@ CONTENDERS = {
     ],
     "int4": [*_ours("int4"), *_quantized_openvino("int4"), Contender("llama.cpp Q4_0", LLAMACPP, "Q4_0")],
 }
+
+
+def contender_of(engine: Engine, precision: str) -> Contender:
+    """The engine's first contender in a precision class."""
+    return next(each for each in CONTENDERS[precision] if each.engine is engine)

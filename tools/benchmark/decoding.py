@@ -1,18 +1,18 @@
 """Times each decoding feature against plain decoding: `python -m tools.benchmark.decoding`."""
 
 import random
-import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from paddle_infer import Engine, Prompt, Result, SamplingParams
 from paddle_infer.verification.passage import built_in_prose
 
+from .measuring import Repeats, TableFile, Threads, markdown_table, medians_of_turns, publish, yes_or_no
 from .models import MODELS
 from .workloads import WORKLOADS, Workload
 
@@ -85,32 +85,19 @@ def _pairs(weights: str, threads: int) -> Iterator[Pair]:
     yield _repeated_prefix(Engine.from_pretrained(folder, weights, threads=threads, device="cpu"))
 
 
-def _row(pair: Pair, weights: str, repeats: int) -> str:
-    """The sides take turns, so that a change in the machine's speed falls on both. The first turn warms up."""
-    turns = [(pair.plain(), pair.feature()) for _ in range(repeats + 1)][1:]
-    plain, feature = (statistics.median(side) for side in zip(*turns, strict=True))
+def _row(pair: Pair, weights: str, repeats: int) -> list[str]:
+    print(f"{weights}: {pair.name}", file=sys.stderr)
+    plain, feature = medians_of_turns(lambda: (pair.plain(), pair.feature()), repeats)
     ratio = feature / plain
     cells = (f"{plain * 1e3:.1f}", f"{feature * 1e3:.1f}", f"{ratio:.2f}", f"{pair.target:.2f}")
-    return f"| {pair.name} | {weights} | {' | '.join(cells)} | {'yes' if ratio <= pair.target else 'no'} |"
+    return [pair.name, weights, *cells, yes_or_no(ratio <= pair.target)]
 
 
-def main(
-    repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each side, after a warm-up.")] = 5,
-    threads: Annotated[int, typer.Option(min=1, help="Threads for the engine.")] = 2,
-    output: Annotated[Path, typer.Option(help="File for the table.")] = Path("build/benchmark/decoding.md"),
-) -> None:
+def main(repeats: Repeats = 5, threads: Threads = 2, output: TableFile = Path("build/benchmark/decoding.md")) -> None:
     """Time sampling, beam search, speculation and prefix reuse against plain greedy decoding, on SmolLM2."""
-    output.parent.mkdir(parents=True, exist_ok=True)
-    lines = [
-        "| Feature | Weights | Without (ms) | With (ms) | Time ratio | Target, at most | Met |",
-        "|---|---|--:|--:|--:|--:|---|",
-    ]
-    print(*lines, sep="\n")
-    for weights in WEIGHTS:
-        for pair in _pairs(weights, threads):
-            lines.append(_row(pair, weights, repeats))
-            print(lines[-1], flush=True)
-    output.write_text("\n".join(lines) + "\n")
+    headings = ["Feature", "Weights", "Without (ms)", "With (ms)", "Time ratio", "Target, at most", "Met"]
+    rows = [_row(pair, weights, repeats) for weights in WEIGHTS for pair in _pairs(weights, threads)]
+    publish(output, markdown_table(headings, rows, text_columns=(0, 1, -1)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Results as Markdown."""
 
+from .measuring import markdown_table
 from .results import Comparison, Machine, Results, Row
 from .workloads import WORKLOADS
 
@@ -20,7 +21,7 @@ def render_table(results: Results) -> str:
     }
     if versions:
         sections.append(f"Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}.")
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join(sections)
 
 
 def _describe_machine(machine: Machine) -> str:
@@ -40,11 +41,11 @@ def _comparison_section(comparison: Comparison, repeats: int) -> str:
     columns["Perplexity"] = ["" if row.perplexity is None else f"{row.perplexity:.2f}" for row in rows]
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
 
-    lines = [list(columns), ["---"] + ["--:"] * (len(columns) - 1), *zip(*columns.values(), strict=True)]
+    lines = [list(cells) for cells in zip(*columns.values(), strict=True)]
     if comparison.limits:
         limits = {workload: _tokens_per_second(limit) for workload, limit in comparison.limits.items()}
         lines.append(["Limit, computed", *(limits.get(heading, "") for heading in list(columns)[1:])])
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    table = markdown_table(list(columns), lines)
 
     notes = [f"- {row.label} was not run: {row.unsupported}." for row in rows if row.unsupported]
     notes += [f"- {row.label} failed with `{row.error}`" for row in rows if row.error]

@@ -3,15 +3,14 @@
 import importlib
 import json
 import os
-import re
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .adapters import BaseAdapter, Tokens
+from .processes import memory_bytes
 
 
 class Handlers:
@@ -43,8 +42,7 @@ class Handlers:
 
     def peak_memory(self) -> int:
         # Not getrusage, whose figure starts from the parent's.
-        (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
-        return int(kibibytes) * 1024
+        return memory_bytes("self", "VmHWM")
 
     def describe(self) -> dict[str, Any]:
         return self._adapter.describe()

@@ -1,0 +1,40 @@
+"""What the benchmark's commands share: their flags, timing in turns, and the writing of tables."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Repeats = Annotated[int, typer.Option(min=1, help="Timed runs of each side, after a warm-up.")]
+Threads = Annotated[int, typer.Option(min=1, help="Threads for each engine.")]
+TableFile = Annotated[Path, typer.Option(help="File for the table.")]
+
+LEFT, RIGHT = "---", "--:"
+
+
+def medians_of_turns(turn: Callable[[], Sequence[float]], repeats: int) -> list[float]:
+    """A turn runs each side once, so that a change in the machine's speed falls on all. The first warms up."""
+    turns = [turn() for _ in range(repeats + 1)][1:]
+    return [statistics.median(side) for side in zip(*turns, strict=True)]
+
+
+def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: Sequence[int] = (0,)) -> str:
+    """Columns are aligned to the right, but for `text_columns`, where -1 is the last."""
+    alignments = [RIGHT] * len(headings)
+    for column in text_columns:
+        alignments[column] = LEFT
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, alignments, *rows))
+
+
+def yes_or_no(is_met: bool) -> str:
+    return "yes" if is_met else "no"
+
+
+def publish(output: Path, *sections: str) -> None:
+    """Prints first, so that a file that cannot be written does not lose the run."""
+    report = "\n\n".join(sections)
+    print(report)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(report + "\n", encoding="utf-8")
