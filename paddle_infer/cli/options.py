@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -119,7 +119,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups = {
         name: parameter.annotation
         for name, parameter in signature.parameters.items()
-        if parameter.annotation in (ModelFlags, EngineFlags, CaptionFlags, SamplingFlags)
+        if is_dataclass(parameter.annotation)
     }
     flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
 

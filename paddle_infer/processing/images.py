@@ -65,8 +65,17 @@ def as_array(source: object) -> Array:
         raise RequestError(f"The image cannot be read as an array ({error}). Give a NumPy array.") from None
 
 
+def load_file_content(path: str, content: bytes) -> Image.Image:
+    """Of a file that was read elsewhere. Errors name its path."""
+    return _from_file(io.BytesIO(content), _file_name(path))
+
+
+def _file_name(path: str) -> str:
+    return f"The image {path[:300]!r}"
+
+
 def _from_path(path: str) -> Image.Image:
-    name = f"The image {path[:300]!r}"
+    name = _file_name(path)
     if path.startswith(("http://", "https://", "data:")):
         raise RequestError(f"{name} is a URL, and none is fetched. Give the file's path or its bytes.")
     try:
