@@ -1,8 +1,9 @@
 """`paddle-infer caption`."""
 
+import functools
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +12,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from paddle_infer.cli.gallery import check_gallery_path, write_gallery
-from paddle_infer.cli.image_files import FoundImages, find_images, identity, read_ahead
+from paddle_infer.cli.image_files import FoundImages, SentImage, find_images, for_sending, identity, read_ahead
 from paddle_infer.cli.options import CaptionFlags, SamplingFlags, with_flag_groups
 from paddle_infer.cli.outcomes import exit_if_any_failed, needs_json, outcomes, under_label
 from paddle_infer.cli.result_files import json_line, partial_path, result_row
 from paddle_infer.cli.resumable import ResumableOutput, open_resumable
 from paddle_infer.cli.run_settings import run_settings
+from paddle_infer.cli.workers import WorkerFlags
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Result
@@ -28,11 +30,14 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 
+_BATCH_ROWS = 16
+
 
 @with_flag_groups
 def caption(
     engine_flags: CaptionFlags,
     sampling_flags: SamplingFlags,
+    worker_flags: WorkerFlags,
     sources: Annotated[
         list[str], typer.Argument(metavar="IMAGE_OR_FOLDER...", help="Folders are searched with their subfolders.")
     ],
@@ -52,7 +57,7 @@ def caption(
         rows = _earlier_rows(file, found) if file else {}
         remaining = [path for key, path in found.paths.items() if key not in rows]
         is_one_file = len(sources) == 1 and not os.path.isdir(sources[0])
-        with closing(_new_rows(engine_flags, remaining, prompt, params)) as new_rows:
+        with closing(_new_rows(engine_flags, worker_flags, remaining, prompt, params)) as new_rows:
             for row in new_rows:
                 if file:
                     file.append(row)
@@ -101,22 +106,41 @@ def _earlier_rows(file: ResumableOutput, found: FoundImages) -> dict[str, Row]:
 
 
 def _new_rows(
-    flags: CaptionFlags, paths: list[str], question: str | None, params: SamplingParams
+    flags: CaptionFlags, workers: WorkerFlags, paths: list[str], question: str | None, params: SamplingParams
 ) -> Generator[Row, None, None]:
     if not paths:
         return
     with progress_bar("Captioning", len(paths)) as advance:
-        engine = flags.load()
-        _check_can_caption(engine, flags.model, question)
+        check = functools.partial(_check_can_caption, flags.model, question)
+        if workers.workers:
+            work = functools.partial(_do_batch, question, params)
+            results = workers.map(flags, check, work, ((path, for_sending(path)) for path in paths), _BATCH_ROWS)
+        else:
+            engine = flags.load()
+            check(engine)
+            results = _outcomes(engine, paths, question, params)
         advance(0)  # Shows the bar now, as the first caption may take a while.
-        with closing(_prompts(engine, paths, question)) as prompts:
-            for path, outcome in outcomes(engine, prompts, params):
+        with closing(results):
+            for path, outcome in results:
                 trimmed = outcome if isinstance(outcome, str) else _trimmed(outcome)
                 yield result_row({"image": path}, trimmed) | {"file_bytes": _size(path)}
                 advance(1)
 
 
-def _check_can_caption(engine: "Engine", model: str, question: str | None) -> None:
+def _do_batch(
+    question: str | None, params: SamplingParams, engine: "Engine", images: list[SentImage]
+) -> list[Result | str]:
+    return [outcome for _, outcome in _outcomes(engine, images, question, params)]
+
+
+def _outcomes(
+    engine: "Engine", files: Iterable[str | SentImage], question: str | None, params: SamplingParams
+) -> Generator[tuple[str, Result | str], None, None]:
+    with closing(_prompts(engine, files, question)) as prompts:
+        yield from outcomes(engine, prompts, params)
+
+
+def _check_can_caption(model: str, question: str | None, engine: "Engine") -> None:
     """What is wrong with the model or the question fails once, rather than in every row."""
     from PIL import Image
 
@@ -126,9 +150,9 @@ def _check_can_caption(engine: "Engine", model: str, question: str | None) -> No
 
 
 def _prompts(
-    engine: "Engine", paths: list[str], question: str | None
+    engine: "Engine", files: Iterable[str | SentImage], question: str | None
 ) -> Generator[tuple[str, "Prompt | RequestError"], None, None]:
-    for path, image in read_ahead(paths):
+    for path, image in read_ahead(files):
         yield path, image if isinstance(image, RequestError) else engine.caption_prompt(image, question)
 
 

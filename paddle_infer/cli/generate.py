@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,18 +14,23 @@ from paddle_infer.cli.prompt_jobs import RunRows, Written, plan_job, prompt_file
 from paddle_infer.cli.prompts.row import Row
 from paddle_infer.cli.result_files import json_line, result_row
 from paddle_infer.cli.run_settings import run_settings
+from paddle_infer.cli.workers import WorkerFlags
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
+from paddle_infer.generation.results import Result
 
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine
     from paddle_infer.processing.prompt import PromptLike
+
+_BATCH_ROWS = 128
 
 
 @with_flag_groups
 def generate(
     engine_flags: EngineFlags,
     sampling_flags: SamplingFlags,
+    worker_flags: WorkerFlags,
     prompts: Annotated[list[str] | None, typer.Argument(help="The texts to continue.", show_default=False)] = None,
     input_file: Annotated[
         str | None, typer.Option("--input", metavar="FILE", help="Text, JSON Lines, JSON, CSV or TSV. - is stdin.")
@@ -45,9 +51,10 @@ def generate(
     job = plan_job([Row({"prompt": prompt}, prompt) for prompt in prompts or []], file, output)
 
     def start() -> RunRows:
+        if worker_flags.workers:
+            return functools.partial(_rows_from_workers, worker_flags, engine_flags, params, chat)
         engine = engine_flags.load()
-        if chat:
-            engine.chat_prompt([{"role": "user", "content": "?"}])  # A model without a template fails once.
+        _check_engine(chat, engine)
         return functools.partial(generate_rows, engine, params, chat)
 
     def show(row: Row, written: Written) -> None:
@@ -63,8 +70,42 @@ def generate_rows(
     engine: "Engine", params: SamplingParams, chat: bool, rows: Iterable[Row]
 ) -> Iterator[tuple[Row, Written]]:
     """The step between reading and writing. What goes in and what comes out is plain data."""
-    for row, outcome in outcomes(engine, ((row, _prompt(engine, row, chat)) for row in rows), params):
+    for row, outcome in _outcomes(engine, params, chat, rows):
         yield row, result_row(row.fields, outcome)
+
+
+def _rows_from_workers(
+    workers: WorkerFlags, flags: EngineFlags, params: SamplingParams, chat: bool, rows: Iterable[Row]
+) -> Iterator[tuple[Row, Written]]:
+    check, work = functools.partial(_check_engine, chat), functools.partial(_do_batch, params, chat)
+    items = ((row, Row({}, _sendable(row.prompt), row.error)) for row in rows)
+    with closing(workers.map(flags, check, work, items, _BATCH_ROWS)) as results:
+        for row, outcome in results:
+            yield row, result_row(row.fields, outcome)
+
+
+def _sendable(prompt: object, depth: int = 20) -> object:
+    """JSON can nest deeper than pickle can. Such a prompt is refused whatever its depths hold."""
+    if isinstance(prompt, list):
+        return [_sendable(each, depth - 1) for each in prompt] if depth else []
+    if isinstance(prompt, dict):
+        return {name: _sendable(each, depth - 1) for name, each in prompt.items()} if depth else {}
+    return prompt
+
+
+def _check_engine(chat: bool, engine: "Engine") -> None:
+    if chat:
+        engine.chat_prompt([{"role": "user", "content": "?"}])  # A model without a template fails once.
+
+
+def _do_batch(params: SamplingParams, chat: bool, engine: "Engine", rows: list[Row]) -> list[Result | str]:
+    return [outcome for _, outcome in _outcomes(engine, params, chat, rows)]
+
+
+def _outcomes(
+    engine: "Engine", params: SamplingParams, chat: bool, rows: Iterable[Row]
+) -> Iterator[tuple[Row, Result | str]]:
+    return outcomes(engine, ((row, _prompt(engine, row, chat)) for row in rows), params)
 
 
 def _prompt(engine: "Engine", row: Row, chat: bool) -> "PromptLike | RequestError":

@@ -4,7 +4,9 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paddle_infer.errors import RequestError
@@ -16,6 +18,15 @@ if TYPE_CHECKING:
 _READ_AHEAD = 2
 # Pictures that cannot be read. In a folder they get an error, so that nobody takes them for done.
 _UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".svg", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf")
+_MOST_SENT_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class SentImage:
+    """An image file for a machine that may not have it."""
+
+    path: str
+    content: "bytes | Image | RequestError"
 
 
 @dataclass
@@ -65,7 +76,15 @@ def find_images(sources: Iterable[str]) -> FoundImages:
     return found
 
 
-def read_ahead(paths: Iterable[str]) -> Generator[tuple[str, "Image | RequestError"], None, None]:
+def for_sending(path: str) -> SentImage:
+    """What is not a plain file of a sane size is decoded, or refused, here."""
+    with suppress(OSError):
+        if os.path.isfile(path) and os.path.getsize(path) <= _MOST_SENT_BYTES:
+            return SentImage(path, Path(path).read_bytes())
+    return SentImage(*_read(path))
+
+
+def read_ahead(paths: Iterable[str | SentImage]) -> Generator[tuple[str, "Image | RequestError"], None, None]:
     """Each path with its image or its error, in order. A thread decodes the next few meanwhile."""
     pending: deque[Future[tuple[str, Image | RequestError]]] = deque()
     reader = ThreadPoolExecutor(1, "image-reader")
@@ -80,12 +99,15 @@ def read_ahead(paths: Iterable[str]) -> Generator[tuple[str, "Image | RequestErr
         reader.shutdown(wait=False, cancel_futures=True)
 
 
-def _read(path: str) -> tuple[str, "Image | RequestError"]:
-    from paddle_infer.processing.images import load_image
+def _read(file: str | SentImage) -> tuple[str, "Image | RequestError"]:
+    from paddle_infer.processing.images import load_file_content, load_image
 
-    if os.path.isdir(path):
+    path, content = (file, None) if isinstance(file, str) else (file.path, file.content)
+    if content is not None and not isinstance(content, bytes):
+        return path, content
+    if content is None and os.path.isdir(path):
         return path, RequestError(f"Cannot list the folder {path!r}. Check its permissions.")
     try:
-        return path, load_image(path)
+        return path, load_image(path) if content is None else load_file_content(path, content)
     except RequestError as error:
         return path, RequestError(str(error))  # Without the traceback, whose frames hold the pixels.

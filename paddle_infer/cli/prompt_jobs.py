@@ -2,8 +2,8 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,10 @@ def run_job(
         if (first := next(job.rows, None)) is not None:
             run = start()
             advance = stack.enter_context(progress_bar("Generating", job.total and job.total - done))
-            for row, written in run(itertools.chain([first], job.rows)):
+            results = run(itertools.chain([first], job.rows))
+            if isinstance(results, Generator):
+                stack.enter_context(closing(results))  # It may have a cluster to stop.
+            for row, written in results:
                 done, failed = done + 1, failed + ("error" in written)
                 if ordered:
                     ordered.append(row, written)

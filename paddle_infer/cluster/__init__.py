@@ -1,0 +1,1 @@
+"""Runs engines on Ray, which the extra `ray` installs."""
