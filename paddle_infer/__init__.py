@@ -10,6 +10,7 @@ from paddle_infer.errors import (
     ExportError,
     NumericalError,
     PaddleInferError,
+    RankError,
     RequestError,
 )
 from paddle_infer.version import __version__ as __version__
@@ -36,6 +37,7 @@ __all__ = [
     "PaddleInferError",
     "PerceiverResampler",
     "Prompt",
+    "RankError",
     "RequestError",
     "Result",
     "SamplingParams",

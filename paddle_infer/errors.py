@@ -17,6 +17,10 @@ class BackendError(PaddleInferError, RuntimeError):
     """The backend that was asked for cannot run here."""
 
 
+class RankError(BackendError):
+    """A tensor-parallel rank has died or failed. Its engine is of no more use: every later call raises this too."""
+
+
 class ExportError(PaddleInferError, RuntimeError):
     """An export could not be written. Whatever was at its destination is unchanged."""
 

@@ -38,6 +38,11 @@ def default_threads() -> int:
     return cores
 
 
+def threads_of_a_rank(threads: int, ranks: int) -> int:
+    """An equal share, as the ranks wait for the slowest."""
+    return max(1, threads // ranks)
+
+
 def memory_bytes() -> int:
     files = [group / name for group in _control_groups("memory") for name in ("memory.max", "memory.limit_in_bytes")]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

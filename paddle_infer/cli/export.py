@@ -24,9 +24,11 @@ def export(
 ) -> None:
     """Write a folder that runs on Paddle Inference."""
     import_paddle_quietly()
-    from paddle_infer.runtime.export import check_destination
+    from paddle_infer.runtime.export import check_destination, check_loop_ranks
 
     check_destination(output)  # Before the model is downloaded and loaded.
+    if loop:
+        check_loop_ranks(flags.tensor_parallel or 1)
     engine = flags.load(cache_bytes=_CACHE_BYTES)
     # As an exception, SIGTERM lets a half-written export be removed.
     previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -37,4 +39,5 @@ def export(
     info = engine.info
     details = f"{info.weights} weights, {info.weight_bytes / 1e6:.0f} MB, backend {info.backend}"
     details += ", with the loop program" if loop else ""
+    details += f", {info.tensor_parallel} ranks" if info.tensor_parallel > 1 else ""
     print(f"Exported {flags.model} to {output} ({details}).", file=sys.stderr)

@@ -7,7 +7,7 @@ import typer
 from paddle_infer.cli.options import ModelFlags
 from paddle_infer.cli.startup import import_paddle_quietly
 from paddle_infer.config import WEIGHT_FORMATS
-from paddle_infer.machine import default_threads
+from paddle_infer.machine import default_threads, threads_of_a_rank
 from paddle_infer.validation import check_choice
 from paddle_infer.version import __version__
 
@@ -18,6 +18,7 @@ def info(
     backend: Annotated[str, typer.Option(help="As for `generate`.")] = "auto",
     threads: Annotated[int | None, typer.Option(min=1, help="As for `generate`.")] = None,
     device: Annotated[str, typer.Option(help="As for `generate`.")] = "auto",
+    tensor_parallel: Annotated[int | None, typer.Option(min=1, help="As for `generate`.")] = None,
 ) -> None:
     """Show the backend, the device, the instruction set and the threads that would be used."""
     check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
@@ -28,7 +29,7 @@ def info(
     from paddle_infer.ops.library import load_library
     from paddle_infer.ops.selection import select_backend
 
-    loaded = ModelFlags(model, weights, backend, threads, device).load().info if model else None
+    loaded = ModelFlags(model, weights, backend, threads, device, tensor_parallel).load().info if model else None
     selected = select_backend(loaded.backend if loaded else backend, device)
     facts: dict[str, object] = {
         "paddle-infer": __version__,
@@ -40,7 +41,10 @@ def info(
         facts["instruction set"] = selected.instruction_set or "chosen by Paddle"
     if selected.instruction_set:
         facts["supported sets"] = load_library().paddle_infer_supported_instruction_sets().decode()
-    facts["threads"] = threads or default_threads()
+    facts["threads"] = threads = threads or default_threads()
+    if (ranks := loaded.tensor_parallel if loaded else tensor_parallel or 1) > 1:
+        facts["threads"] = f"{threads_of_a_rank(threads, ranks)} in each rank"
+        facts["ranks"] = ranks
     if loaded:
         facts["model"] = f"{loaded.family}, {'exported' if loaded.exported else 'checkpoint'}"
         facts["weights"] = f"{loaded.weights}, {loaded.weight_bytes / 1e6:.0f} MB"

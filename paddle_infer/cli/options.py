@@ -30,6 +30,10 @@ class ModelFlags:
     backend: Annotated[str, Option(help="auto, cpu or cuda (native ops), or portable (stock Paddle ops).")] = "auto"
     threads: Annotated[int | None, Option(help="By default, one for each physical core.")] = None
     device: Annotated[str, Option(help="auto (a GPU if Paddle has one), cpu, gpu or gpu:N.")] = "auto"
+    tensor_parallel: Annotated[
+        int | None,
+        Option(help="Split the model over this many processes, or GPUs. By default 1, or as it was exported."),
+    ] = None
 
     def folder(self) -> Path:
         """The model's files, downloaded if need be."""
@@ -43,7 +47,13 @@ class ModelFlags:
         from paddle_infer.engine.engine import Engine
 
         return Engine.from_pretrained(
-            self.model, self.weights, self.backend, self.threads, device=self.device, **others
+            self.model,
+            self.weights,
+            self.backend,
+            self.threads,
+            device=self.device,
+            tensor_parallel=self.tensor_parallel,
+            **others,
         )
 
 

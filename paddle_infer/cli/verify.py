@@ -30,6 +30,10 @@ def verify(
     check_choice("weights", flags.weights, ("auto", *WEIGHT_FORMATS))
     check_choice("backend", flags.backend, BACKENDS)
     threads = check_integer("threads", default_threads() if flags.threads is None else flags.threads, 1, _MOST_THREADS)
+    if flags.tensor_parallel not in (None, 1):
+        raise RequestError(
+            "verify looks inside a model in one process, so it cannot take --tensor-parallel. Leave it out."
+        )
     check_integer("--tokens", tokens, 2)
     for check in skip or ():
         check_choice("--skip", check, _SKIPPABLE)

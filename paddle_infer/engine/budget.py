@@ -7,7 +7,7 @@ from paddle_infer.errors import BackendError, RequestError
 from paddle_infer.machine import memory_bytes
 from paddle_infer.ops import gpu
 from paddle_infer.ops.host import CPU
-from paddle_infer.runtime.runner import Runner
+from paddle_infer.runtime.interface import RunnerLike
 
 _STEP_LOGITS_BYTES = 16 << 20
 _OTHER_DEVICE_CACHE_BYTES = 2 << 30  # For a device that cannot be asked how much it has free.
@@ -15,7 +15,7 @@ _MOST_FULL_CONTEXTS = 1024
 _MOST_BLOCKS = 1 << 24
 
 
-def new_scheduler(runner: Runner, cache_bytes: int | None, step_tokens: int, prefix_caching: bool) -> Scheduler:
+def new_scheduler(runner: RunnerLike, cache_bytes: int | None, step_tokens: int, prefix_caching: bool) -> Scheduler:
     card = runner.card
     blocks = _budget(runner, cache_bytes) // runner.block_bytes
     if cache_bytes is None:
@@ -26,7 +26,7 @@ def new_scheduler(runner: Runner, cache_bytes: int | None, step_tokens: int, pre
     return Scheduler(BlockManager(min(blocks, _MOST_BLOCKS), prefix_caching), step_tokens, step_rows)
 
 
-def _budget(runner: Runner, asked: int | None) -> int:
+def _budget(runner: RunnerLike, asked: int | None) -> int:
     place = runner.backend.place
     if place is CPU:
         memory = memory_bytes()
@@ -36,7 +36,7 @@ def _budget(runner: Runner, asked: int | None) -> int:
     if not gpu.is_gpu(place):
         return _OTHER_DEVICE_CACHE_BYTES if asked is None else asked
     # It is all allocated at once, so by default half stays free for the activations and for other models.
-    free, device = gpu.free_bytes(place), gpu.device_name(place)
+    free, device = runner.free_gpu_bytes(), gpu.device_name(place) if runner.ranks == 1 else "the set of GPUs"
     if asked is not None and asked > free:
         raise RequestError(f"cache_bytes is {asked}, but {device} has {free} bytes free beside the weights. Lower it.")
     if asked is None and free // 2 < runner.block_bytes:
@@ -47,7 +47,7 @@ def _budget(runner: Runner, asked: int | None) -> int:
     return free // 2 if asked is None else asked
 
 
-def check_fits(tokens: int, runner: Runner, scheduler: Scheduler) -> None:
+def check_fits(tokens: int, runner: RunnerLike, scheduler: Scheduler) -> None:
     if blocks_for(tokens) > scheduler.blocks.capacity:
         raise RequestError(
             f"The request can need {tokens} tokens of cache, but the cache holds "

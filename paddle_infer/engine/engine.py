@@ -19,7 +19,7 @@ from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.scoring import LogitsRequest, ScoreRequest
 from paddle_infer.engine.stepper import Stepper
-from paddle_infer.errors import ExportError, NumericalError, RequestError
+from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.generation.continuation import Continuation, Goal
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Chunk, Result
@@ -29,10 +29,8 @@ from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.image_prompts import ImageProcessor
 from paddle_infer.processing.prompt import EncodedPrompt, Prompt, PromptEncoder, PromptLike
 from paddle_infer.processing.tokenizer import Tokenizer
-from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export import export_model
-from paddle_infer.runtime.predictor import PredictorRunner
-from paddle_infer.runtime.runner import Runner
+from paddle_infer.runtime.interface import RunnerLike
 from paddle_infer.validation import check_flag
 
 T = TypeVar("T")
@@ -47,7 +45,11 @@ class Engine:
     """A model with its cache. Calls may come from several threads, and are batched together."""
 
     def __init__(
-        self, runner: Runner, tokenizer: Tokenizer | None, image_processor: ImageProcessor | None, scheduler: Scheduler
+        self,
+        runner: RunnerLike,
+        tokenizer: Tokenizer | None,
+        image_processor: ImageProcessor | None,
+        scheduler: Scheduler,
     ) -> None:
         """Not for direct use: see `from_pretrained`."""
         self._runner = runner
@@ -73,9 +75,12 @@ class Engine:
         step_tokens: int = 512,
         prefix_caching: bool = True,
         max_tiles: int | None = None,
+        tensor_parallel: int | None = None,
     ) -> "Engine":
         """Loads a Hugging Face name, a checkpoint folder or an exported folder. See docs/python.md."""
-        loader = Loader(weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles, device)
+        loader = Loader(
+            weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles, device, tensor_parallel
+        )
         return cls(*loader.from_source(source))
 
     @classmethod
@@ -92,9 +97,12 @@ class Engine:
         step_tokens: int = 512,
         prefix_caching: bool = True,
         max_tiles: int | None = None,
+        tensor_parallel: int | None = None,
     ) -> "Engine":
         """Copies a live PaddleNLP model, with its tokenizer or processor, and leaves them unchanged."""
-        loader = Loader(weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles, device)
+        loader = Loader(
+            weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles, device, tensor_parallel
+        )
         return cls(*loader.from_model(model, tokenizer))
 
     def generate(
@@ -151,16 +159,18 @@ class Engine:
     def export(self, folder: str | os.PathLike[str], *, loop: bool = False) -> None:
         """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
         check_flag("loop", loop)
-        if not isinstance(self._runner, DynamicRunner):
-            raise ExportError("This model is an export already. Copy its folder, or export the checkpoint again.")
         export_model(self._runner, self._side_files, folder, loop=loop)
+
+    def check_alive(self) -> None:
+        """Raises RankError if a tensor-parallel rank has died. It does not wait for a step."""
+        self._runner.check_alive()
 
     @property
     def info(self) -> EngineInfo:
         runner, card, scheduler = self._runner, self._runner.card, self._stepper.scheduler
         return EngineInfo(
             family=card.family,
-            exported=isinstance(runner, PredictorRunner),
+            exported=runner.exported,
             backend=runner.backend.name,
             instruction_set=runner.backend.instruction_set,
             threads=runner.threads,
@@ -178,6 +188,7 @@ class Engine:
             takes_images=card.vision is not None,
             tiles_encoded=self._images.tiles_encoded,
             device=device_name(runner.backend.place),
+            tensor_parallel=runner.ranks,
         )
 
     def _encode(self, prompt: PromptLike) -> EncodedPrompt:

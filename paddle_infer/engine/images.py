@@ -9,14 +9,14 @@ import numpy as np
 from paddle_infer.batch import Array
 from paddle_infer.errors import RequestError
 from paddle_infer.processing.prompt import EncodedPrompt
-from paddle_infer.runtime.runner import Runner
+from paddle_infer.runtime.interface import RunnerLike
 
 # Enough for the images of a conversation, which come again at each turn.
 _REMEMBERED_IMAGES = 8
 
 
 class ImageFeatures:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: RunnerLike) -> None:
         self.tiles_seen = 0  # Remembered ones too.
         self.tiles_encoded = 0
         self._runner = runner

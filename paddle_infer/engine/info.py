@@ -23,4 +23,5 @@ class EngineInfo:
     preemptions: int
     takes_images: bool
     tiles_encoded: int
-    device: str = "cpu"  # Or "gpu:N".
+    device: str = "cpu"  # Or "gpu:N". With several ranks, the first one's.
+    tensor_parallel: int = 1  # Threads and bytes are totals over these ranks.

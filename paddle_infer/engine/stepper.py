@@ -7,11 +7,11 @@ from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduled, Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.errors import NumericalError, PaddleInferError
-from paddle_infer.runtime.runner import Runner
+from paddle_infer.runtime.interface import RunnerLike
 
 
 class Stepper:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(self, runner: RunnerLike, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.steps = 0
         self.tokens_computed = 0

@@ -6,7 +6,7 @@ from paddle import Tensor
 
 from paddle_infer.batch import Step
 from paddle_infer.checkpoint.contents import Checkpoint
-from paddle_infer.config import WeightFormat
+from paddle_infer.config import WHOLE, Shard, WeightFormat
 from paddle_infer.models.loader import load_model
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.gpu import on_device
@@ -15,10 +15,16 @@ from paddle_infer.runtime.runner import Runner
 
 class DynamicRunner(Runner):
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, weight_format: WeightFormat | None, threads: int
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        weight_format: WeightFormat | None,
+        threads: int,
+        shard: Shard = WHOLE,
     ) -> None:
         backend.use_threads(threads)
-        card, self.model, self.image_encoder = load_model(checkpoint, backend, weight_format)
+        self.shard = shard
+        card, self.model, self.image_encoder = load_model(checkpoint, backend, weight_format, shard)
         super().__init__(card, backend, threads)
 
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:

@@ -4,16 +4,17 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, Run
-from paddle_infer.config import ModelCard
 from paddle_infer.errors import CheckpointError, ExportError
 from paddle_infer.progress import progress_bar
 from paddle_infer.runtime.dynamic import DynamicRunner
+from paddle_infer.runtime.interface import RunnerLike
 from paddle_infer.runtime.loop.verification import loop_follows_model
 from paddle_infer.runtime.manifest import (
     LOOP_STEM,
@@ -21,15 +22,22 @@ from paddle_infer.runtime.manifest import (
     PROGRAM_STEM,
     VISION_STEM,
     is_export,
+    rank_stem,
     read_manifest,
     write_manifest,
 )
 from paddle_infer.runtime.predictor import PredictorRunner
 from paddle_infer.runtime.program import save_image_encoder, save_loop, save_program
-from paddle_infer.runtime.runner import Runner
 
 # Relative to the largest logit. Both sides run the same kernels, so only a fault comes near it.
 _TOLERANCE = 1e-4
+
+
+@runtime_checkable
+class ShardedRunner(RunnerLike, Protocol):
+    def save_programs(self, folder: Path) -> None: ...
+
+    def beside(self, export: Path) -> AbstractContextManager[RunnerLike]: ...
 
 
 def check_destination(folder: str | os.PathLike[str]) -> Path:
@@ -70,11 +78,13 @@ def _check_replaceable(path: Path) -> None:
 
 
 def export_model(
-    runner: DynamicRunner, side_files: Mapping[str, bytes], folder: str | os.PathLike[str], loop: bool = False
+    runner: RunnerLike, side_files: Mapping[str, bytes], folder: str | os.PathLike[str], loop: bool = False
 ) -> None:
     """With `loop`, the folder also gets the whole generation loop as a program."""
-    if loop:
-        _check_loopable(runner.card)
+    if runner.exported:
+        raise ExportError("This model is an export already. Copy its folder, or export the checkpoint again.")
+    assert isinstance(runner, DynamicRunner | ShardedRunner)
+    looped = _loopable(runner) if loop else None
     destination = check_destination(folder)
     with _file_errors(folder):
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -82,10 +92,10 @@ def export_model(
         fresh, previous = workspace / "new", workspace / "previous"
         try:
             with progress_bar("Exporting", None):
-                _write(runner, side_files, fresh, loop)
+                _write(runner, side_files, fresh, looped)
                 _verify(runner, fresh)
-                if loop:
-                    _verify_loop(runner, fresh)
+                if looped:
+                    _verify_loop(looped, fresh)
             if check_destination(destination).exists():
                 destination.rename(previous)
             fresh.rename(destination)
@@ -95,35 +105,63 @@ def export_model(
             shutil.rmtree(workspace, ignore_errors=True)
 
 
-def _check_loopable(card: ModelCard) -> None:
+def check_loop_ranks(ranks: int) -> None:
+    if ranks > 1:
+        raise ExportError(
+            "The loop program runs in one process, so loop and tensor_parallel exclude each other. Drop one."
+        )
+
+
+def _loopable(runner: DynamicRunner | ShardedRunner) -> DynamicRunner:
+    check_loop_ranks(runner.ranks)
+    assert isinstance(runner, DynamicRunner)
+    card = runner.card
     if card.vision and card.vision.cross_attention:
         raise ExportError(
             f"The loop program takes images as embeddings, but {card.family} cross-attends to them. "
             "Export it without the loop."
         )
+    return runner
 
 
-def _write(runner: DynamicRunner, side_files: Mapping[str, bytes], folder: Path, loop: bool) -> None:
+def save_programs(runner: DynamicRunner, folder: Path) -> None:
+    """The step and the image encoder of a whole model, or of one rank's shard."""
+    save_program(runner.model, runner.card, folder / rank_stem(PROGRAM_STEM, runner.shard))
+    if runner.card.vision:
+        save_image_encoder(runner.image_encoder, runner.card.vision, folder / rank_stem(VISION_STEM, runner.shard))
+
+
+def _write(
+    runner: DynamicRunner | ShardedRunner, side_files: Mapping[str, bytes], folder: Path, looped: DynamicRunner | None
+) -> None:
     folder.mkdir()
     free = shutil.disk_usage(folder).free
     if free < runner.card.weight_bytes:
         raise ExportError(f"The export needs {runner.card.weight_bytes} bytes, but {free} are free. Make room.")
-    if loop:  # First, so that the weights which it writes and drops need no room of their own.
-        save_loop(runner.model, runner.card, runner.backend, folder / LOOP_STEM)
-    save_program(runner.model, runner.card, folder / PROGRAM_STEM)
-    if runner.card.vision:
-        save_image_encoder(runner.image_encoder, runner.card.vision, folder / VISION_STEM)
+    if looped:  # First, so that the weights which it writes and drops need no room of their own.
+        save_loop(looped.model, looped.card, looped.backend, folder / LOOP_STEM)
+    if isinstance(runner, DynamicRunner):
+        save_programs(runner, folder)
+    else:
+        runner.save_programs(folder)
     for name, content in side_files.items():
         (folder / name).write_bytes(content)
-    write_manifest(folder, runner.card)
+    write_manifest(folder, runner.card, runner.ranks)
     for file in folder.iterdir():
         with file.open("rb") as written:
             os.fsync(written.fileno())
 
 
-def _verify(runner: DynamicRunner, folder: Path) -> None:
+def _probe_export(runner: DynamicRunner | ShardedRunner, folder: Path) -> dict[str, Array]:
+    if isinstance(runner, DynamicRunner):
+        return _probe(PredictorRunner(folder, runner.threads, backend=runner.backend))
+    with runner.beside(folder) as exported:
+        return _probe(exported)
+
+
+def _verify(runner: DynamicRunner | ShardedRunner, folder: Path) -> None:
     try:
-        actual = _probe(PredictorRunner(folder, runner.threads, backend=runner.backend))
+        actual = _probe_export(runner, folder)
     except CheckpointError as error:
         raise ExportError("The export does not load, so it was not kept. Check the free disk space.") from error
     except MemoryError:
@@ -132,17 +170,18 @@ def _verify(runner: DynamicRunner, folder: Path) -> None:
             "Export smaller weights or, on a GPU, lower cache_bytes or export with the backend 'cpu'."
         ) from None
     expected = _probe(runner)
-    if not np.isfinite(expected).all():
+    if not np.isfinite(expected["logits"]).all():
         raise ExportError(
             "The model's logits are not finite, so the export was not kept. Try float32 weights, "
             "or check the checkpoint."
         )
-    difference = np.abs(actual - expected).max()
-    if not difference <= _TOLERANCE * np.abs(expected).max():
-        raise ExportError(
-            f"The export's logits differ from the model's by {difference:.3g}, so it was not kept. "
-            "Try other weights or another backend, and please report this."
-        )
+    for name, wanted in expected.items():
+        difference = np.abs(actual[name] - wanted).max()
+        if not difference <= _TOLERANCE * np.abs(wanted).max():
+            raise ExportError(
+                f"The export's {name} differ from the model's by {difference:.3g}, so it was not kept. "
+                "Try other weights or another backend, and please report this."
+            )
 
 
 def _verify_loop(runner: DynamicRunner, folder: Path) -> None:
@@ -155,9 +194,9 @@ def _verify_loop(runner: DynamicRunner, folder: Path) -> None:
         raise ExportError(f"The loop program's tokens differ from the model's, {advice}")
 
 
-def _probe(runner: Runner) -> Array:
+def _probe(runner: RunnerLike) -> dict[str, Array]:
     """A ragged prefill that crosses a block and takes embeddings or an image, and a step that needs its cache."""
-    card = runner.card
+    card, found = runner.card, {}
     random = np.random.default_rng(0)
     long = random.integers(card.vocab_size, size=min(BLOCK_TOKENS + 3, card.context_length - 1)).tolist()
     embeds = random.normal(0, 0.05, (1, card.embedding_width)).astype(np.float32)
@@ -165,6 +204,7 @@ def _probe(runner: Runner) -> Array:
     if card.vision:
         size = card.vision.image_size
         features, _ = runner.encode_tile(random.normal(size=(3, size, size)).astype(np.float32))
+        found["image features"] = features  # A gate that is nearly shut would hide their faults from the logits.
         short = (
             short._replace(memory=[features], image_starts=[0])
             if card.vision.cross_attention
@@ -172,4 +212,5 @@ def _probe(runner: Runner) -> Array:
         )
     cache = runner.new_cache(3)
     first = runner.run([Run(long, 0, [2, 0], 1), short], cache).copy()
-    return np.concatenate([first, runner.run([Run(long[:1], 1, [1], 1), Run(long[:1], len(long), [2, 0], 1)], cache)])
+    second = runner.run([Run(long[:1], 1, [1], 1), Run(long[:1], len(long), [2, 0], 1)], cache)
+    return found | {"logits": np.concatenate([first, second])}

@@ -7,8 +7,8 @@ from pathlib import Path
 import paddle
 
 from paddle_infer.batch import BLOCK_TOKENS
-from paddle_infer.config import BACKENDS, WEIGHT_FORMATS, CacheSpec, ModelCard, VisionCard
-from paddle_infer.errors import CheckpointError
+from paddle_infer.config import BACKENDS, WEIGHT_FORMATS, CacheSpec, ModelCard, Shard, VisionCard
+from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.files import read_json
 from paddle_infer.version import __version__
 
@@ -17,22 +17,38 @@ PROGRAM_STEM = "model"
 VISION_STEM = "vision"
 LOOP_STEM = "loop"
 FORMAT_VERSION = 1
+# Only for exports with several ranks: releases that know nothing of ranks must refuse those, and can read the others.
+RANKS_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Manifest:
     card: ModelCard
     file_sizes: dict[str, int]
+    ranks: int = 1
+
+
+def rank_stem(stem: str, shard: Shard) -> str:
+    return stem if shard.size == 1 else f"{stem}-rank{shard.rank}"
+
+
+def check_ranks(folder: Path, manifest: Manifest, asked: int) -> None:
+    if asked != manifest.ranks:
+        raise RequestError(
+            f"{folder} was exported with tensor_parallel={manifest.ranks}, so it cannot run with {asked}. "
+            "Leave tensor_parallel out, or export the checkpoint again with it."
+        )
 
 
 def is_export(folder: Path) -> bool:
     return (folder / MANIFEST_FILE).exists()
 
 
-def write_manifest(folder: Path, card: ModelCard) -> None:
+def write_manifest(folder: Path, card: ModelCard, ranks: int = 1) -> None:
     """Lists every file that is in the folder by now."""
     content = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if ranks == 1 else RANKS_FORMAT_VERSION,
+        **({} if ranks == 1 else {"tensor_parallel": ranks}),
         "written_by": {"paddle-infer": __version__, "paddle": paddle.__version__},
         "block_tokens": BLOCK_TOKENS,
         "model": {name: value for name, value in asdict(card).items() if value is not None},
@@ -45,14 +61,17 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     content = read_json(path)
     version = content.get("format_version")
-    if type(version) is int and version > FORMAT_VERSION:
+    if type(version) is int and version > RANKS_FORMAT_VERSION:
         raise CheckpointError(
-            f"{folder} is an export of format version {version}, newer than the version {FORMAT_VERSION} that this "
-            "release reads. Upgrade paddle-infer, or export the model again with this release."
+            f"{folder} is an export of format version {version}, newer than the version {RANKS_FORMAT_VERSION} that "
+            "this release reads. Upgrade paddle-infer, or export the model again with this release."
         )
     try:
-        if version != FORMAT_VERSION:
+        if version not in (FORMAT_VERSION, RANKS_FORMAT_VERSION):
             raise ValueError(f"format_version is {version!r}")
+        ranks = 1 if version == FORMAT_VERSION else content["tensor_parallel"]
+        if version == RANKS_FORMAT_VERSION and not (type(ranks) is int and 1 < ranks <= len(content["files"])):
+            raise ValueError(f"tensor_parallel is {ranks!r}")
         model, cache = content["model"], content["model"]["cache"]
         cache_spec = CacheSpec(cache["layers"], tuple(cache["block_shape"]), cache["dtype"])
         vision = VisionCard(**model["vision"]) if "vision" in model else None
@@ -62,7 +81,7 @@ def read_manifest(folder: Path) -> Manifest:
         if content["block_tokens"] != BLOCK_TOKENS:
             raise ValueError(f"block_tokens is {content['block_tokens']!r}")
         _check_card(card)
-        return Manifest(card, dict(content["files"]))
+        return Manifest(card, dict(content["files"]), ranks)
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is damaged ({error!r}). Export the model again.") from None
 
@@ -85,7 +104,8 @@ def check_files(folder: Path, manifest: Manifest) -> None:
         if not file.is_file():
             raise CheckpointError(f"{file} is missing. Copy the whole exported folder, or export the model again.")
         # The tokenizer's files are text, which their readers check and which users may edit.
-        if file.stem in (PROGRAM_STEM, VISION_STEM, LOOP_STEM) and file.stat().st_size != size:
+        is_program = file.stem.partition("-rank")[0] in (PROGRAM_STEM, VISION_STEM, LOOP_STEM)
+        if is_program and file.stat().st_size != size:
             raise CheckpointError(
                 f"{file} is cut off or changed: it has {file.stat().st_size} bytes, not {size}. "
                 "Copy the exported folder again, or export the model again."

@@ -6,12 +6,21 @@ from pathlib import Path
 from paddle import Tensor, inference
 
 from paddle_infer.batch import Step
+from paddle_infer.config import WHOLE, Shard
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.selection import select_for_export
-from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM, check_files, read_manifest
+from paddle_infer.runtime.manifest import (
+    PROGRAM_STEM,
+    VISION_STEM,
+    Manifest,
+    check_files,
+    check_ranks,
+    rank_stem,
+    read_manifest,
+)
 from paddle_infer.runtime.runner import Runner
 
 _FIRST_POOL_MEGABYTES = 100  # Paddle's allocator grows from there.
@@ -35,6 +44,24 @@ def load_predictor(folder: Path, program: str, weights: str, backend: Backend, t
         raise CheckpointError(f"Paddle Inference cannot load {folder}. Export the model again.") from error
 
 
+def open_export(
+    folder: Path, ranks: int, weights: str, backend: Backend | str, device: str
+) -> tuple[Manifest, Backend]:
+    """Refuses what it can without loading a program. `backend` is a name, or the very backend that wrote the export."""
+    manifest = read_manifest(folder)
+    card = manifest.card
+    check_ranks(folder, manifest, ranks)
+    if weights not in ("auto", card.weights):
+        raise RequestError(
+            f"{folder} was exported with weights '{card.weights}', so it cannot run with '{weights}'. "
+            "Leave weights at 'auto', or export the checkpoint again."
+        )
+    if isinstance(backend, str):
+        backend = select_for_export(folder, card.backend, backend, device)
+    check_files(folder, manifest)
+    return manifest, backend
+
+
 class PredictorRunner(Runner):
     """A predictor must never be the last to hold NumPy's memory.
 
@@ -44,25 +71,24 @@ class PredictorRunner(Runner):
 
     _shares_inputs = False
 
+    exported = True
+
     def __init__(
-        self, folder: Path, threads: int, weights: str = "auto", backend: Backend | str = "auto", device: str = "auto"
+        self,
+        folder: Path,
+        threads: int,
+        weights: str = "auto",
+        backend: Backend | str = "auto",
+        device: str = "auto",
+        shard: Shard = WHOLE,
     ) -> None:
-        """`backend` is a name, or the very backend that wrote the export."""
         self._caches: list[KVCache] = []
-        manifest = read_manifest(folder)
-        card = manifest.card
-        if weights not in ("auto", card.weights):
-            raise RequestError(
-                f"{folder} was exported with weights '{card.weights}', so it cannot run with '{weights}'. "
-                "Leave weights at 'auto', or export the checkpoint again."
-            )
-        if isinstance(backend, str):
-            backend = select_for_export(folder, card.backend, backend, device)
-        check_files(folder, manifest)
-        super().__init__(card, backend, threads)
-        self._predictor = load_predictor(folder, PROGRAM_STEM, PROGRAM_STEM, self.backend, threads)
-        if card.vision:
-            self._image_predictor = load_predictor(folder, VISION_STEM, VISION_STEM, self.backend, threads)
+        manifest, backend = open_export(folder, shard.size, weights, backend, device)
+        super().__init__(manifest.card, backend, threads)
+        program, vision = rank_stem(PROGRAM_STEM, shard), rank_stem(VISION_STEM, shard)
+        self._predictor = load_predictor(folder, program, program, backend, threads)
+        if self.card.vision:
+            self._image_predictor = load_predictor(folder, vision, vision, backend, threads)
 
     def __del__(self) -> None:
         for name in ("_predictor", "_image_predictor"):

@@ -1,4 +1,4 @@
-"""What the engine sees of a model. Loaded and exported models differ only in `_forward` and `_encode`."""
+"""Runs a model in this process. Loaded and exported models differ only in `_forward` and `_encode`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle_infer.batch import Answers, Array, Query, Run, Step, pack_images, pack_spans, pack_step
 from paddle_infer.config import ModelCard
 from paddle_infer.layers.cache import KVCache, block_bytes
-from paddle_infer.ops import transfers
+from paddle_infer.ops import gpu, transfers
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.device_readout import DeviceReadout
 from paddle_infer.ops.host import as_array, as_tensor
@@ -19,6 +19,8 @@ _STEP_ARRAYS = len(Step._fields)
 
 
 class Runner(ABC):
+    ranks = 1
+    exported = False
     _shares_inputs = True  # On the CPU, the tensors use the arrays' memory.
 
     def __init__(self, card: ModelCard, backend: Backend, threads: int) -> None:
@@ -65,6 +67,12 @@ class Runner(ABC):
         self.backend.use_threads(self.threads)
         features, mean = self._encode(*self._as_inputs(pixels))
         return features.numpy(), mean.numpy()
+
+    def free_gpu_bytes(self) -> int:
+        return gpu.free_bytes(self.backend.place)
+
+    def check_alive(self) -> None:  # noqa: B027
+        """Raises RankError if the model has lost a process. This one has none to lose."""
 
     def _pack_images(self, images: list[Array], width: int) -> Array:
         if not self._packed_images or list(map(id, images)) != list(map(id, self._packed_images[0])):

@@ -10,9 +10,9 @@ from paddle_infer.errors import CheckpointError, ExportError
 from paddle_infer.ops.backend import Backend
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.runtime.manifest import LOOP_STEM, PROGRAM_STEM, VISION_STEM, write_manifest
+from paddle_infer.runtime.export import save_programs
+from paddle_infer.runtime.manifest import LOOP_STEM, write_manifest
 from paddle_infer.runtime.predictor import PredictorRunner
-from paddle_infer.runtime.program import save_image_encoder, save_program
 from paddle_infer.verification.findings import Finding, some_of
 from paddle_infer.verification.fingerprints import Fingerprint, changed_parts
 from paddle_infer.verification.passage import built_in_prose
@@ -35,9 +35,7 @@ class Original:
 def write_trial_export(runner: DynamicRunner, folder: Path) -> None:
     """Not `export_model`, whose own check holds two models in memory and does not say where they differ."""
     try:
-        save_program(runner.model, runner.card, folder / PROGRAM_STEM)
-        if runner.card.vision:
-            save_image_encoder(runner.image_encoder, runner.card.vision, folder / VISION_STEM)
+        save_programs(runner, folder)
         write_manifest(folder, runner.card)
     except OSError as error:
         raise ExportError(

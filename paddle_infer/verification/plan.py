@@ -51,6 +51,12 @@ class Verification:
         self._folder = find_folder(options.model)
         if options.export and is_export(self._folder):
             raise RequestError("With --export, --model must be the checkpoint that it was made from, not an export.")
+        export = options.export or self._folder
+        if is_export(export) and read_manifest(export).ranks > 1:
+            raise RequestError(
+                f"{export} was exported with --tensor-parallel, which verify cannot look inside. It was compared with "
+                "its model when it was written. Verify the checkpoint instead."
+            )
         self._tokenizer = load_tokenizer(self._folder)
         if options.text and self._tokenizer is None:
             raise RequestError(f"{self._folder} has no tokenizer, so it cannot read --text. Add the tokenizer's files.")

@@ -105,6 +105,7 @@ _UNSUPPORTED: dict[str, tuple[Parse, object, str]] = {
     "--avx_cachekv_type": (_text_or_none, None, "The cache's type follows the weights'. Give --dtype instead"),
     "--avx_type": (_text_or_none, None, "Give --dtype or --quant_type instead"),
     "--use_fake_parameter": (_boolean, False, "Quantising needs no stored scales. Leave it out"),
+    "--tensor_parallel_degree": (_integer(1), 1, "Give --tensor-parallel instead"),
     "--speculate_method": (_text_or_none, None, "Give --speculate, which drafts from the prompt"),
 }
 _PARSERS: dict[str, Parse] = (

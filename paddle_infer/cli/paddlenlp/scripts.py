@@ -46,7 +46,10 @@ def _start(name: str, arguments: Sequence[str], their_flags: Sequence[str]) -> N
 @app.command("paddlenlp", hidden=True)
 def _as_paddlenlp(name: str, arguments: list[str]) -> None:
     if os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":  # Each process would do all the work, into the same file.
-        raise RequestError("The scripts do not split a model over devices. Run them without paddle.distributed.launch.")
+        raise RequestError(
+            "The scripts start their own ranks. Run them without paddle.distributed.launch, "
+            f"and give --tensor-parallel {os.environ['PADDLE_TRAINERS_NUM']}."
+        )
     our_flags = _our_flags(name)
     line = split(arguments, our_flags)
     (_export if name == "export" else _predict)(parse(line, our_flags), line)

@@ -1,0 +1,118 @@
+"""What a rank can be told to do. All ranks compute whole logits and features, and rank 0 reports them."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from paddle_infer.batch import Answers, Array, Query, Run
+from paddle_infer.checkpoint.contents import read_checkpoint
+from paddle_infer.config import ModelCard, Shard, WeightFormat
+from paddle_infer.errors import BackendError
+from paddle_infer.layers.cache import KVCache
+from paddle_infer.ops.selection import select_backend
+from paddle_infer.runtime.dynamic import DynamicRunner
+from paddle_infer.runtime.export import save_programs
+from paddle_infer.runtime.parallel.process import Rank
+from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.runtime.runner import Runner
+
+_DEFAULT_RING, _SUM = 0, 0
+
+
+class Source(NamedTuple):
+    folder: Path
+    exported: bool
+    weight_format: WeightFormat | None
+    backend: str
+    first_gpu: int | None
+    threads: int  # Of one rank.
+
+
+class SentRun(NamedTuple):
+    """A run with keys in place of its arrays, which would be too large to send with every step."""
+
+    run: Run
+    embeds: int | None
+    memory: list[int]
+
+
+class SentStep(NamedTuple):
+    runs: list[SentRun]
+    arrays: dict[int, Array | None]  # None for one that the last step on this cache had too.
+    copies: list[tuple[int, int]]  # Of blocks, before the step.
+
+
+class _HeldCache(NamedTuple):
+    runner: Runner
+    cache: KVCache
+    arrays: dict[int, Array]
+
+
+def all_reduce(partial: Tensor) -> Tensor:
+    """Takes float32: over gloo, float16 sums to infinity. Not `dist.all_reduce`, which a saved program loses."""
+    return paddle._C_ops.all_reduce(partial, _DEFAULT_RING, _SUM)
+
+
+def join(rank: Rank) -> None:
+    paddle.disable_signal_handler()
+    # Paddle makes its store once, and as rank 0 it would serve it rather than use the engine's.
+    os.environ["PADDLE_TRAINER_ID"] = "1"
+    paddle.base.core.create_or_get_global_tcp_store()
+    os.environ["PADDLE_TRAINER_ID"] = str(rank.index)
+    paddle.distributed.init_parallel_env()
+    if (total := all_reduce(paddle.ones([1], "float32")).item()) != rank.size:
+        raise BackendError(f"a sum of {rank.size} ones over the ranks gave {total}")
+
+
+def load(rank: Rank, key: int, source: Source) -> ModelCard:
+    device = "cpu" if source.first_gpu is None else f"gpu:{source.first_gpu + rank.index}"
+    backend, shard = select_backend(source.backend, device), Shard(rank.index, rank.size, all_reduce)
+    rank.held[key] = runner = (
+        PredictorRunner(source.folder, source.threads, backend=backend, shard=shard)
+        if source.exported
+        else DynamicRunner(read_checkpoint(source.folder), backend, source.weight_format, source.threads, shard)
+    )
+    return runner.card
+
+
+def save(rank: Rank, model: int, folder: Path) -> None:
+    save_programs(rank.held[model], folder)
+
+
+def free_gpu_bytes(rank: Rank, model: int) -> int:
+    return int(rank.held[model].free_gpu_bytes())
+
+
+def new_cache(rank: Rank, key: int, model: int, blocks: int) -> None:
+    runner = rank.held[model]
+    rank.held[key] = _HeldCache(runner, runner.new_cache(blocks), {})
+
+
+def step(rank: Rank, cache_key: int, sent: SentStep, query: Query | None) -> Answers | Array | None:
+    """With no query, the logits."""
+    runner, cache, known = rank.held[cache_key]
+    arrays = {key: known[key] if array is None else array for key, array in sent.arrays.items()}
+    rank.held[cache_key] = _HeldCache(runner, cache, arrays)
+    for source, target in sent.copies:
+        cache.copy_block(source, target)
+    runs: Sequence[Run] = [
+        run._replace(embeds=None if embeds is None else arrays[embeds], memory=[arrays[key] for key in memory])
+        for run, embeds, memory in sent.runs
+    ]
+    if rank.index == 0:
+        return runner.run(runs, cache) if query is None else runner.answer(runs, cache, query)
+    runner.run_packed(runner.pack(runs), cache)
+    return None
+
+
+def encode_tile(rank: Rank, model: int, pixels: Array) -> tuple[Array, Array] | None:
+    encoded = rank.held[model].encode_tile(pixels)
+    return encoded if rank.index == 0 else None
+
+
+def catch_up(rank: Rank) -> None:
+    """Once it is answered, all earlier calls are done, and what was dropped is freed."""
