@@ -6,6 +6,8 @@ from typing import Any, Literal, get_args
 
 WeightFormat = Literal["float32", "float16", "bfloat16", "int8", "int4"]
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
+# Takes a float32 tensor that is never empty, which it may overwrite, and returns its sum over the ranks.
+AllReduce = Callable[[Any], Any]
 
 WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
 BACKENDS = ("auto", "cpu", "cuda", "portable")
@@ -17,8 +19,7 @@ class Shard:
 
     rank: int = 0
     size: int = 1
-    # Takes a float32 tensor that is never empty, which it may overwrite, and returns its sum over the ranks.
-    all_reduce: Callable[[Any], Any] = field(default=lambda tensor: tensor, compare=False, repr=False)
+    all_reduce: AllReduce = field(default=lambda tensor: tensor, compare=False, repr=False)
 
 
 WHOLE = Shard()

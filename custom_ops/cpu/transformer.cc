@@ -8,6 +8,14 @@
 namespace paddle_infer {
 namespace {
 
+// The feed-forward's first product, staged for its second.
+Staged Expand(Context& context, const Transformer& transformer, const Layer& layer, const Staged& input) {
+  const Branch& branch = layer.feed_forward;
+  const Staged next = ReserveStaged(context, context.workspace.staged_intermediate, branch.output, input.rows);
+  Multiply(context, {input, branch.input, transformer.activation, nullptr, false, next});
+  return next;
+}
+
 class Pass {
  public:
   Pass(Context& context, const Transformer& transformer, const Step& step, const float* input)
@@ -27,20 +35,21 @@ class Pass {
 
   // With `drop_unwanted`, only the wanted rows go on after attention.
   void RunLayer(const Layer& layer, const AttentionPlan& plan, bool drop_unwanted) {
-    Staged input = StageHidden(layer.attention);
-    Attend(layer, plan, input);
-    if (drop_unwanted) {
-      KeepWantedRows(hidden_, width_);
-      KeepWantedRows(attended_, attended_width_);
-      rows_ = step_.wanted_count;
+    Staged intermediate = RunInner(layer, plan, drop_unwanted, transformer_.parallel_residual);
+    AddBranch(layer.attention, StageAttended(layer));
+    if (!transformer_.parallel_residual) {
+      intermediate = Expand(context_, transformer_, layer, StageHidden(layer.feed_forward));
     }
-    Staged intermediate;
-    if (transformer_.parallel_residual) {
-      intermediate = Expand(layer.feed_forward, drop_unwanted ? StageHidden(layer.attention) : input);
-    }
-    AddBranch(layer.attention, Stage(context_, attended_, rows_, {}, layer.attention.output));
-    if (!transformer_.parallel_residual) intermediate = Expand(layer.feed_forward, StageHidden(layer.feed_forward));
     AddBranch(layer.feed_forward, intermediate);
+  }
+
+  void SumPart(const Part& part, const AttentionPlan& plan, bool drop_unwanted, float* output) {
+    const Layer& layer = transformer_.layers[part.layer];
+    const Staged intermediate = RunInner(layer, plan, drop_unwanted, part.feed_forward);
+    Multiply(context_, {StageAttended(layer), layer.attention.output, Activation::kNone, output, false, {}});
+    if (part.feed_forward) {
+      Multiply(context_, {intermediate, layer.feed_forward.output, Activation::kNone, output, true, {}});
+    }
   }
 
   void CopyHidden(float* output) const {
@@ -52,18 +61,26 @@ class Pass {
 
   Staged StageHidden(const Branch& branch) { return Stage(context_, hidden_, rows_, branch.norm, branch.input); }
 
+  Staged StageAttended(const Layer& layer) { return Stage(context_, attended_, rows_, {}, layer.attention.output); }
+
+  // Attends and, with `expand`, returns the feed-forward's first product of the same input.
+  Staged RunInner(const Layer& layer, const AttentionPlan& plan, bool drop_unwanted, bool expand) {
+    const Staged input = StageHidden(layer.attention);
+    Attend(layer, plan, input);
+    if (drop_unwanted) {
+      KeepWantedRows(hidden_, width_);
+      KeepWantedRows(attended_, attended_width_);
+      rows_ = step_.wanted_count;
+    }
+    if (!expand) return {};
+    return Expand(context_, transformer_, layer, drop_unwanted ? StageHidden(layer.attention) : input);
+  }
+
   void Attend(const Layer& layer, const AttentionPlan& plan, const Staged& input) {
     float* qkv = Reserve(context_.workspace.qkv, layer.attention.input.outputs);
     Multiply(context_, {input, layer.attention.input, Activation::kNone, qkv, false, {}});
     plan.Run(context_, {transformer_.attention, qkv, rotations_, layer.query_norm, layer.key_norm,
                         layer.attention_scale, layer.window, layer.cache, transformer_.cache_format, attended_});
-  }
-
-  // The feed-forward's first product, staged for its second.
-  Staged Expand(const Branch& branch, const Staged& input) {
-    const Staged next = ReserveStaged(context_, context_.workspace.staged_intermediate, branch.output, rows_);
-    Multiply(context_, {input, branch.input, transformer_.activation, nullptr, false, next});
-    return next;
   }
 
   void AddBranch(const Branch& branch, const Staged& inner) {
@@ -114,6 +131,36 @@ void RunTransformer(Context& context, const Transformer& transformer, const Step
     }
   }
   pass.CopyHidden(output);
+}
+
+void SumAttention(Context& context, const Transformer& transformer, const Part& part, const Step& step,
+                  const float* input, float* output) {
+  const bool drop_unwanted = part.layer + 1u == transformer.layers.size() && step.wanted_count < step.tokens;
+  const AttentionPlan plan(step, transformer.attention, context.pool.threads(), drop_unwanted);
+  Pass(context, transformer, step, input).SumPart(part, plan, drop_unwanted, output);
+}
+
+void SumFeedForward(Context& context, const Transformer& transformer, int index, const float* input, int rows,
+                    float* output) {
+  const Layer& layer = transformer.layers[index];
+  const Branch& reader = transformer.parallel_residual ? layer.attention : layer.feed_forward;
+  const Staged intermediate =
+      Expand(context, transformer, layer, Stage(context, input, rows, reader.norm, reader.input));
+  Multiply(context, {intermediate, layer.feed_forward.output, Activation::kNone, output, false, {}});
+}
+
+void AddSums(Context& context, const Branch& branch, int rows, int width, const float* hidden, const float* sums,
+             float* output) {
+  context.ForEachRow(rows, width, [&](size_t row, int) {
+    const float* addend = sums + row * width;
+    float* result = output + row * width;
+    if (branch.branch_norm.weight) {
+      context.kernels.normalize(addend, width, branch.branch_norm, result);
+      addend = result;
+    }
+    for (int i = 0; i < width; ++i) result[i] = hidden[row * width + i] + addend[i];
+    if (branch.post_norm.weight) context.kernels.normalize(result, width, branch.post_norm, result);
+  });
 }
 
 }  // namespace paddle_infer

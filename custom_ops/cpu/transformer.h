@@ -43,4 +43,23 @@ struct Transformer {
 void RunTransformer(Context& context, const Transformer& transformer, const Step& step, const float* input,
                     float* output);
 
+// A tensor-parallel rank holds some of the heads and of the feed-forward's width, so it runs a layer in parts. Each
+// gives its share of the branches' outputs, before their last norms and the residual, to be summed over the ranks.
+struct Part {
+  int layer = 0;
+  bool attention = false;
+  bool feed_forward = false;  // Together with attention only for a parallel residual.
+};
+
+// For a part with attention. Updates the cache, and writes all rows or, in the last layer, the wanted ones.
+void SumAttention(Context& context, const Transformer& transformer, const Part& part, const Step& step,
+                  const float* input, float* output);
+
+void SumFeedForward(Context& context, const Transformer& transformer, int layer, const float* input, int rows,
+                    float* output);
+
+// output = post_norm(hidden + branch_norm(sums))
+void AddSums(Context& context, const Branch& branch, int rows, int width, const float* hidden, const float* sums,
+             float* output);
+
 }  // namespace paddle_infer

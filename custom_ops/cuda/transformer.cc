@@ -12,7 +12,47 @@ Element CacheElementOf(CacheFormat format) {
   return format == CacheFormat::kFloat16 ? Element::kFloat16 : Element::kBFloat16;
 }
 
+Values Floats(const float* data) { return {const_cast<float*>(data), Element::kFloat32}; }
+
 // A branch goes in three parts: its inner values (Attend or Expand), their Project, and its Add to the residual stream.
+Rows Attend(const Resources& resources, const Stack& stack, const Step& step, size_t index, const Rows& normed,
+            bool wanted_only, const Memory& scratch) {
+  const Transformer& transformer = stack.transformer;
+  const Layer& layer = transformer.layers[index];
+  const Rows qkv = Multiply(resources, normed, step.tokens, layer.attention.input, stack.storage);
+  const Rows attended = NewRows(resources, step.tokens, layer.attention.output.inputs, normed.element);
+  PagedAttention job;
+  job.shape = transformer.attention;
+  job.step = step;
+  job.qkv = qkv;
+  job.bias = layer.attention.input.bias;
+  job.query_norm = layer.query_norm;
+  job.key_norm = layer.key_norm;
+  job.rotary_frequencies = transformer.rotary_frequencies;
+  job.rotary_scale = transformer.rotary_scale;
+  job.scale = stack.attention_scales + index;
+  job.window = stack.windows + index;
+  job.cache = {layer.cache, CacheElementOf(transformer.cache_format)};
+  job.cache_blocks = stack.cache_blocks;
+  job.output = attended;
+  job.wanted_only = wanted_only;
+  job.scratch = scratch.get();
+  cuda::Attend(resources.stream(), job);
+  return attended;
+}
+
+Rows Expand(const Resources& resources, const Stack& stack, const Branch& branch, const Rows& normed, int rows) {
+  const Rows inner = NewRows(resources, rows, branch.input.outputs, normed.element);
+  MultiplyAndActivate(resources, normed, rows, branch.input, stack.storage, stack.transformer.activation, inner);
+  return inner;
+}
+
+Rows WantedRows(const Resources& resources, const Step& step, const Rows& source, int width) {
+  const Rows target = NewRows(resources, step.wanted_count, width, source.element);
+  GatherRows(resources.stream(), source, step.tokens, width, step.wanted_rows, step.wanted_count, target);
+  return target;
+}
+
 class Pass {
  public:
   Pass(const Resources& resources, const Stack& stack, const Step& step, const float* input, float* output)
@@ -22,8 +62,6 @@ class Pass {
         transformer_(stack.transformer),
         step_(step),
         width_(transformer_.width),
-        attended_width_(transformer_.attention.heads * transformer_.attention.head_size),
-        element_(InputElementOf(transformer_.layers.front().attention.input.format)),
         output_(output),
         rows_(step.tokens),
         all_rows_(DropsRows() ? resources.Allocate(sizeof(float) * rows_ * width_) : nullptr),
@@ -38,51 +76,21 @@ class Pass {
   void RunLayer(size_t index) {
     const Layer& layer = transformer_.layers[index];
     const bool last = index + 1 == transformer_.layers.size();
-    Rows attended = Attend(index, last && DropsRows());
+    Rows attended = Attend(resources_, stack_, step_, index, normed_, last && DropsRows(), scratch_);
     if (last && DropsRows()) {
       if (step_.wanted_count == 0) return;
-      KeepWantedRows(attended);
+      attended = WantedRows(resources_, step_, attended, layer.attention.output.inputs);
+      KeepWantedRows();
     }
     const Norm* feed_forward_norm = transformer_.parallel_residual ? nullptr : &layer.feed_forward.norm;
     Add(layer.attention, Project(layer.attention, attended), feed_forward_norm);
     const Norm* next_norm = last ? nullptr : &transformer_.layers[index + 1].attention.norm;
-    Add(layer.feed_forward, Project(layer.feed_forward, Expand(layer.feed_forward)), next_norm);
+    const Branch& branch = layer.feed_forward;
+    Add(branch, Project(branch, Expand(resources_, stack_, branch, normed_, rows_)), next_norm);
   }
 
  private:
-  static Values Floats(const float* data) { return {const_cast<float*>(data), Element::kFloat32}; }
-
   bool DropsRows() const { return step_.wanted_count < step_.tokens; }
-
-  Rows Attend(size_t index, bool wanted_only) const {
-    const Layer& layer = transformer_.layers[index];
-    const Rows qkv = Multiply(resources_, normed_, rows_, layer.attention.input, stack_.storage);
-    const Rows attended = NewRows(resources_, rows_, attended_width_, element_);
-    PagedAttention job;
-    job.shape = transformer_.attention;
-    job.step = step_;
-    job.qkv = qkv;
-    job.bias = layer.attention.input.bias;
-    job.query_norm = layer.query_norm;
-    job.key_norm = layer.key_norm;
-    job.rotary_frequencies = transformer_.rotary_frequencies;
-    job.rotary_scale = transformer_.rotary_scale;
-    job.scale = stack_.attention_scales + index;
-    job.window = stack_.windows + index;
-    job.cache = {layer.cache, CacheElementOf(transformer_.cache_format)};
-    job.cache_blocks = stack_.cache_blocks;
-    job.output = attended;
-    job.wanted_only = wanted_only;
-    job.scratch = scratch_.get();
-    cuda::Attend(stream_, job);
-    return attended;
-  }
-
-  Rows Expand(const Branch& branch) const {
-    const Rows inner = NewRows(resources_, rows_, branch.input.outputs, element_);
-    MultiplyAndActivate(resources_, normed_, rows_, branch.input, stack_.storage, transformer_.activation, inner);
-    return inner;
-  }
 
   Rows Project(const Branch& branch, const Rows& inner) const {
     return Multiply(resources_, inner, rows_, branch.output, stack_.storage);
@@ -95,18 +103,9 @@ class Pass {
   }
 
   // From here on the residual stream is the output itself.
-  void KeepWantedRows(Rows& attended) {
-    const auto gather = [&](Values source, int width, Values target) {
-      GatherRows(stream_, source, rows_, width, step_.wanted_rows, step_.wanted_count, target);
-    };
-    const auto gathered = [&](const Rows& source, int width) {
-      const Rows target = NewRows(resources_, step_.wanted_count, width, source.element);
-      gather(source, width, target);
-      return target;
-    };
-    gather(Floats(hidden_), width_, Floats(output_));
-    attended = gathered(attended, attended_width_);
-    if (transformer_.parallel_residual) normed_ = gathered(normed_, width_);
+  void KeepWantedRows() {
+    GatherRows(stream_, Floats(hidden_), rows_, width_, step_.wanted_rows, step_.wanted_count, Floats(output_));
+    if (transformer_.parallel_residual) normed_ = WantedRows(resources_, step_, normed_, width_);
     hidden_ = output_;
     rows_ = step_.wanted_count;
   }
@@ -117,8 +116,6 @@ class Pass {
   const Transformer& transformer_;
   const Step& step_;
   const int width_;
-  const int attended_width_;
-  const Element element_;  // Of the products' inputs.
   float* const output_;
   int rows_;
   const Memory all_rows_;
@@ -133,6 +130,36 @@ void RunTransformer(const Resources& resources, const Stack& stack, const Step& 
                     float* output) {
   Pass pass(resources, stack, step, input, output);
   for (size_t layer = 0; layer < stack.transformer.layers.size(); ++layer) pass.RunLayer(layer);
+}
+
+void SumAttention(const Resources& resources, const Stack& stack, const Part& part, const Step& step,
+                  const float* input, float* output) {
+  const Transformer& transformer = stack.transformer;
+  const Layer& layer = transformer.layers[part.layer];
+  const bool drop_unwanted = part.layer + 1u == transformer.layers.size() && step.wanted_count < step.tokens;
+  const int rows = drop_unwanted ? step.wanted_count : step.tokens;
+  const Memory scratch = resources.Allocate(AttentionScratchBytes(transformer.attention, step));
+  Rows normed = Normalize(resources, input, step.tokens, layer.attention.norm, layer.attention.input);
+  Rows attended = Attend(resources, stack, step, part.layer, normed, drop_unwanted, scratch);
+  if (rows == 0) return;
+  if (drop_unwanted) attended = WantedRows(resources, step, attended, layer.attention.output.inputs);
+  MultiplyAndActivate(resources, attended, rows, layer.attention.output, stack.storage, Activation::kNone,
+                      Floats(output));
+  if (!part.feed_forward) return;
+  if (drop_unwanted) normed = WantedRows(resources, step, normed, transformer.width);
+  const Branch& branch = layer.feed_forward;
+  const Rows projected =
+      Multiply(resources, Expand(resources, stack, branch, normed, rows), rows, branch.output, stack.storage);
+  AddAndNormalize(resources.stream(), {rows, transformer.width, output, projected, branch.output.bias, {}, {}, {}, {}});
+}
+
+void SumFeedForward(const Resources& resources, const Stack& stack, int index, const float* input, int rows,
+                    float* output) {
+  const Layer& layer = stack.transformer.layers[index];
+  const Branch& reader = stack.transformer.parallel_residual ? layer.attention : layer.feed_forward;
+  const Rows normed = Normalize(resources, input, rows, reader.norm, reader.input);
+  MultiplyAndActivate(resources, Expand(resources, stack, layer.feed_forward, normed, rows), rows,
+                      layer.feed_forward.output, stack.storage, Activation::kNone, Floats(output));
 }
 
 }  // namespace paddle_infer::cuda

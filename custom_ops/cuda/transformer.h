@@ -19,4 +19,10 @@ struct Stack {
 void RunTransformer(const Resources& resources, const Stack& stack, const Step& step, const float* input,
                     float* output);
 
+// A tensor-parallel rank's partial sums, as cpu/transformer.h describes them.
+void SumAttention(const Resources& resources, const Stack& stack, const Part& part, const Step& step,
+                  const float* input, float* output);
+void SumFeedForward(const Resources& resources, const Stack& stack, int layer, const float* input, int rows,
+                    float* output);
+
 }  // namespace paddle_infer::cuda

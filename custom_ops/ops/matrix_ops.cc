@@ -120,14 +120,14 @@ Shapes PackShape(const Shape&, const paddle::optional<Shape>&, const Shape&, con
 DataTypes PackType(const DataType&, const paddle::optional<DataType>&, const DataType&) { return {DataType::BOOL}; }
 
 Shapes EmbedShape(const Shape& ids, const paddle::optional<Shape>&, const Shapes&, const std::string& text) {
-  return Guarded("paddle_infer_embed", [&] { return Shapes{{ids.at(0), SizeOption(text, "inputs")}}; });
+  return Guarded("paddle_infer_embed", [&] { return Shapes{{ids.at(0), Options(text).Size("inputs")}}; });
 }
 DataTypes EmbedType(const DataType&, const paddle::optional<DataType>&, const DataTypes&) {
   return {DataType::FLOAT32};
 }
 
 Shapes LinearShape(const Shape& input, const Shapes&, const std::string& text) {
-  return Guarded("paddle_infer_linear", [&] { return Shapes{{input.at(0), SizeOption(text, "outputs")}}; });
+  return Guarded("paddle_infer_linear", [&] { return Shapes{{input.at(0), Options(text).Size("outputs")}}; });
 }
 DataTypes LinearType(const DataType&, const DataTypes&) { return {DataType::FLOAT32}; }
 

@@ -34,12 +34,16 @@ const uint8_t* PlainBytes(const Tensor& tensor, const std::string& name, const M
 
 }  // namespace
 
-Options::Options(const std::string& text, const std::vector<Tensor>& tensors, bool on_device) : on_device_(on_device) {
+Options::Options(const std::string& text) {
   for (std::string_view rest = text; !rest.empty();) {
     std::string_view value = TakeWord(rest, ' ');
     const std::string_view key = TakeWord(value, '=');
     entries_.push_back({key, value, nullptr, false});
   }
+}
+
+Options::Options(const std::string& text, const std::vector<Tensor>& tensors, bool on_device) : Options(text) {
+  on_device_ = on_device;
   const Entry* entry = Find("tensors", false);
   std::string_view names = entry ? entry->value : "";
   for (const Tensor& tensor : tensors) {
@@ -75,6 +79,16 @@ int Options::Choice(std::string_view key, std::initializer_list<std::string_view
 int Options::Size(std::string_view key) {
   const Entry* entry = Find(key, false);
   return ParseSize(key, entry ? entry->value : "");
+}
+
+int Options::Index(std::string_view key, int count) {
+  const Entry* entry = Find(key, false);
+  const std::string_view value = entry ? entry->value : "";
+  int index = -1;
+  const char* end = value.data() + value.size();
+  Require(std::from_chars(value.data(), end, index).ptr == end && index >= 0 && index < count, "option ", key,
+          " must be from 0 to ", count - 1, ", not '", value, "'");
+  return index;
 }
 
 bool Options::Flag(std::string_view key) { return Choice(key, {"0", "1"}); }
@@ -142,14 +156,6 @@ void Options::RequireAllRead() const {
 
 size_t StoredBytes(const Matrix& matrix, cuda::Storage storage) {
   return storage == cuda::Storage::kPlain ? cuda::PlainRowCount(matrix) * PlainRowBytes(matrix) : MatrixBytes(matrix);
-}
-
-int SizeOption(const std::string& text, std::string_view key) {
-  for (std::string_view rest = text; !rest.empty();) {
-    std::string_view value = TakeWord(rest, ' ');
-    if (TakeWord(value, '=') == key) return ParseSize(key, value);
-  }
-  return ParseSize(key, "");
 }
 
 }  // namespace paddle_infer

@@ -15,11 +15,17 @@ class Options {
   // Both arguments must outlive this object.
   Options(const std::string& text, const std::vector<Tensor>& tensors, bool on_device = false);
 
+  // For shape inference, which has no tensors.
+  explicit Options(const std::string& text);
+
   // Of all matrices. The option `plain` is for float matrices on a GPU, which Paddle's matmul reads.
   cuda::Storage storage() const { return storage_; }
 
-  int Size(std::string_view key);  // Required and positive.
+  int Size(std::string_view key);              // Required and positive.
+  int Index(std::string_view key, int count);  // Required, and from 0 to count - 1.
   bool Flag(std::string_view key);
+  // The index of the key's value among `names`; 0 if the key is absent.
+  int Choice(std::string_view key, std::initializer_list<std::string_view> names);
   float Number(std::string_view key, float fallback);
   Format WeightFormat();
   Activation ActivationFunction();
@@ -43,12 +49,10 @@ class Options {
   };
 
   const Entry* Find(std::string_view key, bool tensor);
-  // The index of the key's value among `names`; 0 if the key is absent.
-  int Choice(std::string_view key, std::initializer_list<std::string_view> names);
 
   std::vector<Entry> entries_;
-  const bool on_device_;
-  cuda::Storage storage_;
+  bool on_device_ = false;
+  cuda::Storage storage_ = cuda::Storage::kPacked;
 };
 
 // CUDA kernels read packed matrices and the cache this many bytes at a time.
@@ -58,10 +62,13 @@ inline void RequireAligned(const void* data, const std::string& name, size_t byt
   Require(reinterpret_cast<uintptr_t>(data) % bytes == 0, name, " must start at a multiple of ", bytes, " bytes");
 }
 
+inline Norm AtLayer(Norm norm, size_t layer, int width) {
+  if (norm.weight) norm.weight += layer * width;
+  if (norm.bias) norm.bias += layer * width;
+  return norm;
+}
+
 // The distance between stacked matrices.
 size_t StoredBytes(const Matrix& matrix, cuda::Storage storage);
-
-// For shape inference, which has no tensors.
-int SizeOption(const std::string& text, std::string_view key);
 
 }  // namespace paddle_infer

@@ -1,4 +1,5 @@
 // The op that runs a whole stack of layers. Each weight is one tensor, stacked over the layers.
+// With the options `branches` and `layer`, it runs only that part, and returns a tensor-parallel rank's partial sums.
 #include "cpu/transformer.h"
 #include "cuda/transformer.h"
 #include "ops/gpu/device.h"
@@ -12,11 +13,7 @@ using Shapes = std::vector<Shape>;
 
 constexpr const char* kOpName = "paddle_infer_transformer";
 
-Norm AtLayer(Norm norm, size_t layer, int width) {
-  if (norm.weight) norm.weight += layer * width;
-  if (norm.bias) norm.bias += layer * width;
-  return norm;
-}
+using paddle_infer::AtLayer;
 
 Matrix AtLayer(Matrix matrix, size_t layer, cuda::Storage storage) {
   matrix.tiles += layer * StoredBytes(matrix, storage);
@@ -104,6 +101,17 @@ cuda::Stack ReadStack(Options& options, Tensor& cache) {
   return stack;
 }
 
+std::optional<Part> ReadPart(Options& options, int layers) {
+  const int branches = options.Choice("branches", {"all", "attention", "feed_forward", "both"});
+  if (branches == 0) return std::nullopt;
+  return Part{options.Index("layer", layers), branches != 2, branches != 1};
+}
+
+// Only the last layer's attention drops rows.
+bool GivesWantedRows(const std::optional<Part>& part, int layers) {
+  return !part || (part->attention && part->layer == layers - 1);
+}
+
 void ReadScalesAndWindows(cuda::Stack& stack) {
   for (size_t index = 0; index < stack.transformer.layers.size(); ++index) {
     Require(stack.windows[index] >= 0, "windows must not be negative");
@@ -143,6 +151,21 @@ void CheckIndices(const Step& step, int64_t cache_blocks) {
   }
 }
 
+// It needs nothing of the step, and in the last layer `hidden` has only the wanted rows.
+Tensor RunFeedForward(const std::optional<Device>& device, const cuda::Stack& stack, int layer, const float* input,
+                      int rows) {
+  const Shape shape = {rows, stack.transformer.width};
+  Tensor output = device ? device->NewTensor(shape) : NewTensor(shape);
+  if (rows == 0) return output;
+  if (device) {
+    cuda::SumFeedForward(*device, stack, layer, input, rows, output.data<float>());
+  } else {
+    Context context;
+    SumFeedForward(context, stack.transformer, layer, input, rows, output.data<float>());
+  }
+  return output;
+}
+
 Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets, const Tensor& past_lengths,
             const Tensor& prefix_lengths, const Tensor& block_tables, const Tensor& wanted_rows, Tensor& cache,
             const Tensors& tensors, const std::string& text) {
@@ -152,10 +175,15 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
     Options options(text, tensors, device.has_value());
     cuda::Stack stack = ReadStack(options, cache);
     const Transformer& transformer = stack.transformer;
+    const int layers = transformer.layers.size();
+    const std::optional<Part> part = ReadPart(options, layers);
+    Require(!part || !part->attention || !part->feed_forward || transformer.parallel_residual,
+            "only a parallel residual can run both branches at once");
     options.RequireAllRead();
 
     Step step;
     const float* input = Floats(hidden, "hidden", {kAnySize, transformer.width});
+    if (part && !part->attention) return Tensors{RunFeedForward(device, stack, part->layer, input, hidden.dims()[0])};
     Require(input, "the step has no tokens");
     step.tokens = hidden.dims()[0];
     step.positions = Integers(positions, "positions", {step.tokens});
@@ -167,26 +195,42 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
     step.table_width = block_tables.dims()[1];
     step.wanted_rows = Integers(wanted_rows, "wanted_rows", {kAnySize});
     step.wanted_count = wanted_rows.numel();
+    const int rows = GivesWantedRows(part, layers) ? step.wanted_count : step.tokens;
     if (device) {
       CheckCounts(step, stack.cache_blocks);
       RequireAligned(transformer.layers.front().cache, "cache", kDeviceAlignment);
-      Tensor output = device->NewTensor({step.wanted_count, transformer.width});
-      cuda::RunTransformer(*device, stack, step, input, step.wanted_count ? output.data<float>() : nullptr);
+      Tensor output = device->NewTensor({rows, transformer.width});
+      float* values = rows ? output.data<float>() : nullptr;
+      if (part) {
+        cuda::SumAttention(*device, stack, *part, step, input, values);
+      } else {
+        cuda::RunTransformer(*device, stack, step, input, values);
+      }
       return Tensors{output};
     }
 
     CheckIndices(step, stack.cache_blocks);
     ReadScalesAndWindows(stack);
-    Tensor output = NewTensor({step.wanted_count, transformer.width});
+    Tensor output = NewTensor({rows, transformer.width});
+    float* values = rows ? output.data<float>() : nullptr;
     Context context;
-    RunTransformer(context, transformer, step, input, step.wanted_count ? output.data<float>() : nullptr);
+    if (part) {
+      SumAttention(context, transformer, *part, step, input, values);
+    } else {
+      RunTransformer(context, transformer, step, input, values);
+    }
     return Tensors{output};
   });
 }
 
 Shapes OutputShape(const Shape& hidden, const Shape&, const Shape&, const Shape&, const Shape&, const Shape&,
-                   const Shape& wanted_rows, const Shape&, const Shapes&, const std::string&) {
-  return Guarded(kOpName, [&] { return Shapes{{wanted_rows.at(0), hidden.at(1)}}; });
+                   const Shape& wanted_rows, const Shape&, const Shapes&, const std::string& text) {
+  return Guarded(kOpName, [&] {
+    Options options(text);
+    const int layers = options.Size("layers");
+    return Shapes{
+        {GivesWantedRows(ReadPart(options, layers), layers) ? wanted_rows.at(0) : hidden.at(0), hidden.at(1)}};
+  });
 }
 
 std::vector<DataType> OutputType(const DataType&, const DataType&, const DataType&, const DataType&, const DataType&,

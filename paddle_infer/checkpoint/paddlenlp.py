@@ -9,6 +9,7 @@ from paddle_infer.batch import Array
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp_config import is_paddlenlp_config, translate_config
 from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.stored import Window
 from paddle_infer.checkpoint.tensors import ArrayTensors, Tensors
 from paddle_infer.errors import CheckpointError, RequestError
 
@@ -128,8 +129,8 @@ class _TranslatedTensors(Tensors):
             self._source.entries[key], stored_key=label, shape=shape[::-1] if transposed else shape
         )
 
-    def read(self, key: str) -> Array:
+    def read(self, key: str, window: Window | None = None) -> Array:
         origin, share, transposed = self._origins[self.entries[key].stored_key]
-        values = self._source.read(origin)
-        values = share.of(values) if share else values
+        window = window[::-1] if window and transposed else window
+        values = share.of(self._source.read(origin))[window or ...] if share else self._source.read(origin, window)
         return values.T if transposed else values

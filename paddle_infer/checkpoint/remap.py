@@ -1,4 +1,4 @@
-"""Remaps a state dict by a table: renames, transposes, reorders and fuses its tensors."""
+"""Remaps a state dict by a table: renames, transposes, reorders, fuses and shards its tensors."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,6 +38,15 @@ def module(target: str, *sources: str, bias: bool = True, **layout: Any) -> list
 
 
 @dataclass(frozen=True)
+class Share:
+    """What one tensor-parallel rank holds of a slot."""
+
+    outputs: tuple[range, ...]  # Runs of the whole tensor's outputs, which it lays end to end.
+    inputs: range | None = None  # By default, all.
+    zeros: bool = False  # For a bias that another rank adds.
+
+
+@dataclass(frozen=True)
 class Slot:
     """The shape of one of our tensors, and how many layers have one."""
 
@@ -45,6 +54,13 @@ class Slot:
     inputs: int | None = None  # None for a vector.
     layers: int = 1
     gated: bool = False
+    share: Share | None = None  # The fields above describe the whole tensor all the same.
+
+    @property
+    def held_values(self) -> int:
+        """In one layer."""
+        share = self.share or Share((range(sum(self.parts)),))
+        return sum(map(len, share.outputs)) * len(share.inputs or range(self.inputs or 1))
 
 
 @dataclass(frozen=True)
@@ -87,23 +103,59 @@ def remap(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, Slot]) ->
     for rule in rules:
         slot = slots[rule.target]
         for layer in range(slot.layers):
-            yield Remapped(rule.target, layer, rule.keys(layer), _assemble(tensors, rule, slot, layer))
+            assemble = _assemble_share if slot.share else _assemble
+            yield Remapped(rule.target, layer, rule.keys(layer), assemble(tensors, rule, slot, layer))
 
 
 def _assemble(tensors: Tensors, rule: Rule, slot: Slot, layer: int) -> Array:
     if not rule.sources:
         return np.ones(sum(slot.parts), np.float32)
     parts = [tensors.read(key).T if rule.transposed else tensors.read(key) for key in rule.keys(layer)]
-    if len({part.dtype for part in parts}) > 1:
-        parts = [part.astype(np.float32) for part in parts]
-    values = (np.concatenate(parts) if len(parts) > 1 else parts[0])[rule.skipped_rows :]
+    values = _joined(parts)[rule.skipped_rows :]
     if rule.transform:
         values = rule.transform(values.astype(np.float32))
     if rule.stored_shape:
         return np.resize(values, (sum(slot.parts), slot.inputs) if slot.inputs else sum(slot.parts))
+    return _by_kind(values, rule.interleaved_heads) if rule.interleaved_heads else values
+
+
+def _assemble_share(tensors: Tensors, rule: Rule, slot: Slot, layer: int) -> Array:
+    share = slot.share
+    assert share is not None
+    if share.zeros:
+        return np.zeros(slot.held_values, np.float32)
+    inputs = share.inputs or range(slot.inputs or 0)
+    columns = (slice(inputs.start, inputs.stop),) if inputs else ()
+    if rule.transform or rule.stored_shape or not rule.sources:  # These are defined on the whole tensor.
+        whole = _assemble(tensors, rule, slot, layer)
+        return _joined([whole[(slice(run.start, run.stop), *columns)] for run in share.outputs])
+
+    def read(start: int, stop: int) -> Iterator[Array]:
+        """These rows of the sources as they lie end to end."""
+        first = -rule.skipped_rows
+        for key in rule.keys(layer):
+            count = tensors.entries[key].shape[-1 if rule.transposed else 0]
+            window = (slice(max(start - first, 0), min(stop - first, count)), *columns)
+            if window[0].start < window[0].stop:
+                yield tensors.read(key, window[::-1]).T if rule.transposed else tensors.read(key, window)
+            first += count
+
     if rule.interleaved_heads:
-        return values.reshape(rule.interleaved_heads, 3, -1).swapaxes(0, 1).reshape(values.shape)
-    return values
+        queries = share.outputs[0]
+        heads = rule.interleaved_heads * len(queries) // slot.parts[0]
+        return _by_kind(_joined([*read(3 * queries.start, 3 * queries.stop)]), heads)
+    return _joined([part for run in share.outputs for part in read(run.start, run.stop)])
+
+
+def _joined(parts: list[Array]) -> Array:
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part.astype(np.float32) for part in parts]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+def _by_kind(interleaved: Array, heads: int) -> Array:
+    """All queries, then all keys, then all values."""
+    return interleaved.reshape(heads, 3, -1).swapaxes(0, 1).reshape(interleaved.shape)
 
 
 def _source_shapes(rule: Rule, slot: Slot) -> list[tuple[int, ...]]:

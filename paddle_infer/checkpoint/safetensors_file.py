@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from paddle_infer.batch import Array
-from paddle_infer.checkpoint.stored import MalformedError, StoredTensor
+from paddle_infer.checkpoint.stored import MalformedError, StoredTensor, Window
 
 _PADDLE_FORMATS = ("np", "pd", "paddle")  # PaddleNLP saves through NumPy.
 
@@ -24,14 +24,15 @@ def open_safetensors_file(file: Path) -> tuple[dict[str, StoredTensor], bool]:
             dtype = view.get_dtype()
             if dtype == "U16" and writer in (None, *_PADDLE_FORMATS):
                 dtype = "BF16"
-            tensors[key] = StoredTensor(dtype, tuple(view.get_shape()), partial(_read, file, key))
+            read = partial(_read, file, key)
+            tensors[key] = StoredTensor(dtype, tuple(view.get_shape()), read, read)
     return tensors, writer in _PADDLE_FORMATS
 
 
-def _read(file: Path, key: str) -> Array:
+def _read(file: Path, key: str, window: Window | None = None) -> Array:
     # A file that stayed mapped would count against this process's memory as it is read.
     with _opened(file) as reader:
-        values: Array = reader.get_tensor(key)
+        values: Array = reader.get_slice(key)[window] if window else reader.get_tensor(key)
     return values
 
 

@@ -13,6 +13,7 @@ from paddle_infer.batch import Array
 from paddle_infer.errors import CheckpointError
 
 T = TypeVar("T")
+Window = tuple[slice, ...]  # For each axis, a run that is not empty, with its start and stop given.
 
 # Types go by their names in safetensors, whatever the file.
 TYPE_NAMES = {
@@ -42,6 +43,7 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], Array]  # Gives the values' bits, as any type of their width.
+    read_window: Callable[[Window], Array] | None = None  # Where the file allows reading less than all.
 
 
 def item_size(dtype: str) -> int:

@@ -14,7 +14,7 @@ import paddle
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.paddle_file import open_paddle_file
 from paddle_infer.checkpoint.safetensors_file import open_safetensors_file
-from paddle_infer.checkpoint.stored import TYPE_NAMES, NotWeightsError, StoredTensor, reading
+from paddle_infer.checkpoint.stored import TYPE_NAMES, NotWeightsError, StoredTensor, Window, reading
 from paddle_infer.checkpoint.torch_file import open_torch_file
 from paddle_infer.checkpoint.weight_files import PADDLE_FILE, SAFETENSORS_FILE, weight_files
 from paddle_infer.config import WeightFormat
@@ -88,21 +88,24 @@ class Tensors:
                 "Use a checkpoint with float32, float16 or bfloat16 weights."
             )
 
-    def read(self, key: str) -> Array:
+    def read(self, key: str, window: Window | None = None) -> Array:
         """An array of the caller's own, in the stored type. Only float64 is narrowed."""
         self.check_is_float(key)
         entry = self.entries[key]
         dtype = float_type(_FORMATS[entry.dtype])  # First, as the safetensors reader looks the type up by name.
-        bits = self._read_bits(entry)
+        bits = self._read_bits(entry, window)
         bits = bits.astype(bits.dtype.newbyteorder("="), copy=False)
         if entry.dtype != "F64":
             return bits.view(dtype)
         with np.errstate(over="ignore", invalid="ignore"):  # Loading refuses what is not finite, by name.
             return bits.view(np.float64).astype(dtype)
 
-    def _read_bits(self, entry: TensorEntry) -> Array:
+    def _read_bits(self, entry: TensorEntry, window: Window | None) -> Array:
+        stored = self._stored[entry.stored_key]
         with reading(entry.file):
-            return self._stored[entry.stored_key].read()
+            if not window:
+                return stored.read()
+            return stored.read_window(window) if stored.read_window else stored.read()[window].copy()
 
     def stored_format(self) -> WeightFormat:
         """The format that most of the matrices' values have."""
@@ -123,14 +126,14 @@ class ArrayTensors(Tensors):
             key: TensorEntry(Path(), key, tuple(it.shape), _type_of(it)) for key, it in self._arrays.items()
         }
 
-    def _read_bits(self, entry: TensorEntry) -> Array:
+    def _read_bits(self, entry: TensorEntry, window: Window | None) -> Array:
         values = self._arrays[entry.stored_key]
         if isinstance(values, np.ndarray):
-            return values.copy()
+            return values[window or ...].copy()
         if not values._is_initialized():
             raise CheckpointError(f"The tensor {entry.stored_key} has no values yet. Load the model's weights first.")
         copied: Array = values.numpy()
-        return copied
+        return copied[window].copy() if window else copied
 
 
 def _type_of(values: Any) -> str:

@@ -17,6 +17,7 @@ from paddle_infer.checkpoint.stored import (
     MalformedError,
     NotWeightsError,
     StoredTensor,
+    Window,
     bits_type,
     expect,
     expect_count,
@@ -180,7 +181,14 @@ def _stored(view: _View, records: Mapping[str, Record], big_endian: bool) -> Sto
         raise MalformedError("a tensor reaches beyond its storage")
     if prod(view.shape) * item_size(view.dtype) > max(view.size, _LARGEST_EXPANSION):
         raise MalformedError("a tensor is far larger than its storage")
-    return StoredTensor(view.dtype, view.shape, partial(_read, view, records[view.key].read, big_endian))
+    read = partial(_read, read_bytes=records[view.key].read, big_endian=big_endian)
+    return StoredTensor(view.dtype, view.shape, partial(read, view), lambda window: read(_narrowed(view, window)))
+
+
+def _narrowed(view: _View, window: Window) -> _View:
+    skipped = sum(run.start * stride for run, stride in zip(window, view.strides, strict=True))
+    shape = tuple(run.stop - run.start for run in window)
+    return _View(view.key, view.dtype, view.start + skipped * item_size(view.dtype), shape, view.strides)
 
 
 def _read(view: _View, read_bytes: Callable[[int, int], Array], big_endian: bool) -> Array:

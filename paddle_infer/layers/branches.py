@@ -6,9 +6,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.checkpoint.remap import Slot
-from paddle_infer.config import CrossAttentionSpec, LinearSpec, WeightFormat
+from paddle_infer.config import CrossAttentionSpec, LinearSpec, Shard, WeightFormat
 from paddle_infer.layers.fused import FusedLayer, norm_slots
-from paddle_infer.layers.linear import FusedLinear
+from paddle_infer.layers.parallel_linear import ColumnParallelLinear, RowParallelLinear
 from paddle_infer.ops.backend import Backend
 
 
@@ -27,14 +27,25 @@ class _Heads(FusedLayer):
         return self._attend(queries, memory, spans)
 
 
+def memory_projection(
+    spec: CrossAttentionSpec, width: int, backend: Backend, weight_format: WeightFormat, shard: Shard
+) -> ColumnParallelLinear:
+    """Makes the keys and values of the shard's heads."""
+    keys_and_values = LinearSpec(width, 2 * spec.inner_width)
+    return ColumnParallelLinear(keys_and_values, backend, weight_format, shard, spec.head_size, parts=2)
+
+
 class CrossAttention(paddle.nn.Layer):
     """Attends to a memory whose rows are keys and then values. Whoever owns the memory projects it, once."""
 
-    def __init__(self, spec: CrossAttentionSpec, width: int, backend: Backend, weight_format: WeightFormat) -> None:
+    def __init__(
+        self, spec: CrossAttentionSpec, width: int, backend: Backend, weight_format: WeightFormat, shard: Shard
+    ) -> None:
         super().__init__()
-        self.query = FusedLinear(LinearSpec(width, spec.inner_width, norm=spec.norm), backend, weight_format)
-        self.heads = _Heads(spec, backend)
-        self.output = FusedLinear(LinearSpec(spec.inner_width, width), backend, weight_format)
+        storage = (backend, weight_format, shard)
+        self.query = ColumnParallelLinear(LinearSpec(width, spec.inner_width, norm=spec.norm), *storage, spec.head_size)
+        self.heads = _Heads(replace(spec, heads=spec.heads // shard.size), backend)
+        self.output = RowParallelLinear(spec.inner_width, width, *storage, spec.head_size)
 
     def forward(self, hidden: Tensor, memory: Tensor, spans: Tensor | None = None) -> Tensor:
         """`spans` is each token's first row of the memory and its number of rows; by default, all of it."""
@@ -45,12 +56,11 @@ class CrossAttention(paddle.nn.Layer):
 
 
 class FeedForward(paddle.nn.Layer):
-    def __init__(self, spec: LinearSpec, backend: Backend, weight_format: WeightFormat) -> None:
+    def __init__(self, spec: LinearSpec, backend: Backend, weight_format: WeightFormat, shard: Shard) -> None:
         """`spec` is that of the first product."""
         super().__init__()
-        self.input = FusedLinear(spec, backend, weight_format)
-        back = replace(spec, inputs=spec.outputs, outputs=spec.inputs, activation="none", gated=False)
-        self.output = FusedLinear(back, backend, weight_format)
+        self.input = ColumnParallelLinear(spec, backend, weight_format, shard)
+        self.output = RowParallelLinear(spec.outputs, spec.inputs, backend, weight_format, shard)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.output(self.input(hidden))

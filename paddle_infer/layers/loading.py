@@ -20,12 +20,10 @@ def load_layers(layers: Mapping[str, FusedLayer], tensors: Tensors, rules: Seque
     slots = {target: slot for target, (_, _, slot) in owners.items()}
     check_tensors(tensors, rules, slots, ignored)
 
-    def size(target: str) -> int:
-        return sum(slots[target].parts) * (slots[target].inputs or 1)
-
     # After the vectors, the largest matrices go first, while the packed weights do not yet take up their memory.
-    ordered = sorted(rules, key=lambda rule: (slots[rule.target].inputs is not None, -size(rule.target)))
-    with progress_bar("Loading", sum(size(rule.target) * slots[rule.target].layers for rule in rules)) as advance:
+    ordered = sorted(rules, key=lambda rule: (slots[rule.target].inputs is not None, -slots[rule.target].held_values))
+    total = sum(slots[rule.target].held_values * slots[rule.target].layers for rule in rules)
+    with progress_bar("Loading", total) as advance:
         for tensor in remap(tensors, ordered, slots):
             _store(*owners[tensor.target], tensor)
             advance(tensor.values.size)

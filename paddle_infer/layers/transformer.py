@@ -1,30 +1,44 @@
 """The one block that serves every family."""
 
+from dataclasses import replace
+
 from paddle import Tensor
 
 from paddle_infer.batch import Step
 from paddle_infer.checkpoint.remap import Slot
-from paddle_infer.config import CacheSpec, TransformerSpec, WeightFormat
+from paddle_infer.config import WHOLE, CacheSpec, Shard, TransformerSpec, WeightFormat
 from paddle_infer.layers.fused import FusedLayer, matrix_slots, norm_slots
+from paddle_infer.layers.sharding import column_slots, part_of, row_slots
 from paddle_infer.ops.backend import Backend
 
 
 class FusedMultiTransformer(FusedLayer):
     """All layers of a stack, over packed tokens and a paged cache."""
 
-    def __init__(self, spec: TransformerSpec, backend: Backend, weight_format: WeightFormat) -> None:
+    def __init__(
+        self, spec: TransformerSpec, backend: Backend, weight_format: WeightFormat, shard: Shard = WHOLE
+    ) -> None:
+        """`self.spec` has only the shard's own heads and its part of the feed-forward's width."""
         super().__init__(backend, weight_format, spec.layers)
-        self.spec = spec
+        self._whole, self._shard = spec, shard
+        self.spec = replace(
+            spec,
+            heads=spec.heads // shard.size,
+            kv_heads=spec.kv_heads // shard.size,
+            intermediate=len(part_of(shard, spec.intermediate)),
+        )
 
     def slots(self) -> dict[str, Slot]:
-        spec = self.spec
+        spec, shard = self._whole, self._shard
         width, layers = spec.width, spec.layers
         queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        qkv, expanded = (queries, keys, keys), (spec.intermediate,) * (2 if spec.gated else 1)
+        expansion = matrix_slots("feed_forward.input", (spec.intermediate,), width, layers, spec.gated)
         slots = {
-            **matrix_slots("attention.input", (queries, keys, keys), width, layers),
-            **matrix_slots("attention.output", (width,), queries, layers),
-            **matrix_slots("feed_forward.input", (spec.intermediate,), width, layers, spec.gated),
-            **matrix_slots("feed_forward.output", (width,), spec.intermediate, layers),
+            **column_slots(matrix_slots("attention.input", qkv, width, layers), shard, qkv, spec.head_size),
+            **row_slots(matrix_slots("attention.output", (width,), queries, layers), shard, spec.head_size),
+            **column_slots(expansion, shard, expanded),
+            **row_slots(matrix_slots("feed_forward.output", (width,), spec.intermediate, layers), shard),
             **norm_slots("query_norm", spec.head_size, layers),
             **norm_slots("key_norm", spec.head_size, layers),
         }
@@ -38,7 +52,8 @@ class FusedMultiTransformer(FusedLayer):
         return self.backend.cache_spec(self.spec, dtype)
 
     def bind(self) -> None:
-        self._transformer = self.backend.transformer(self.spec, self.weights)
+        all_reduce = self._shard.all_reduce if self._shard.size > 1 else None
+        self._transformer = self.backend.transformer(self.spec, self.weights, all_reduce)
 
     def forward(self, hidden: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
         """Returns the step's wanted rows, and writes its keys and values into `cache`."""

@@ -6,9 +6,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Step
-from paddle_infer.config import CacheSpec, DecoderSpec, LinearSpec, WeightFormat
+from paddle_infer.config import WHOLE, CacheSpec, DecoderSpec, LinearSpec, Shard, WeightFormat
 from paddle_infer.layers.fused import size_in_bytes
 from paddle_infer.layers.linear import FusedLinear
+from paddle_infer.layers.parallel_linear import GatheredLinear
 from paddle_infer.layers.transformer import FusedMultiTransformer
 from paddle_infer.models.gated_cross_attention import GatedCrossAttention
 from paddle_infer.ops.backend import Backend
@@ -22,19 +23,21 @@ def at_least_8_bits(weight_format: WeightFormat) -> WeightFormat:
 class CausalLM(paddle.nn.Layer):
     """One step: packed tokens and the cache in, logits of the wanted rows out."""
 
-    def __init__(self, spec: DecoderSpec, backend: Backend, weight_format: WeightFormat, tied: bool) -> None:
+    def __init__(
+        self, spec: DecoderSpec, backend: Backend, weight_format: WeightFormat, tied: bool, shard: Shard = WHOLE
+    ) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self._shard = spec, shard
         stack, width = spec.transformer, spec.transformer.width
 
-        def linear(inputs: int, outputs: int, matrix_format: WeightFormat, row_scale: float = 1.0) -> FusedLinear:
-            return FusedLinear(LinearSpec(inputs, outputs, norm=stack.norm), backend, matrix_format, row_scale)
+        def linear(inputs: int, outputs: int, matrix_format: WeightFormat) -> FusedLinear:
+            return FusedLinear(LinearSpec(inputs, outputs, norm=stack.norm), backend, matrix_format)
 
         outer_format = at_least_8_bits(weight_format)
-        vocabulary = (spec.embedding_width, spec.vocab_size, outer_format)
+        vocabulary = (LinearSpec(spec.embedding_width, spec.vocab_size, norm=stack.norm), backend, outer_format, shard)
         projected = spec.embedding_width != width
-        self.head = linear(*vocabulary, spec.embedding_scale if tied else 1.0)
-        self.embedding = None if tied else linear(*vocabulary, spec.embedding_scale)
+        self.head = GatheredLinear(*vocabulary, spec.embedding_scale if tied else 1.0)
+        self.embedding = None if tied else GatheredLinear(*vocabulary, spec.embedding_scale)
         self.positions = linear(width, spec.context_length, "float32") if spec.learned_positions else None
         self.project_in = linear(spec.embedding_width, width, outer_format) if projected else None
         self.project_out = linear(width, spec.embedding_width, outer_format) if projected else None
@@ -42,9 +45,10 @@ class CausalLM(paddle.nn.Layer):
         # Cross-attention cuts the layers into several stacks, and comes before each.
         layers = spec.cross_attention_interval or stack.layers
         stacks = [replace(stack, layers=layers, first_cache_layer=first) for first in range(0, stack.layers, layers)]
-        self.stacks = paddle.nn.LayerList([FusedMultiTransformer(each, backend, weight_format) for each in stacks])
+        storage = (backend, weight_format, shard)
+        self.stacks = paddle.nn.LayerList([FusedMultiTransformer(each, *storage) for each in stacks])
         self.cross = paddle.nn.LayerList(
-            [GatedCrossAttention(stack, backend, weight_format) for _ in stacks if spec.cross_attention_interval]
+            [GatedCrossAttention(stack, *storage) for _ in stacks if spec.cross_attention_interval]
         )
 
     def forward(
@@ -62,7 +66,7 @@ class CausalLM(paddle.nn.Layer):
         else:
             # Not `arange`, which would wait for a GPU to learn the count.
             every_row = step._replace(wanted_rows=paddle.ones_like(step.positions).cumsum(0, "int32") - 1)
-            for index, own_memory in enumerate(paddle.split(memory, len(self.cross), axis=1)):
+            for index, own_memory in enumerate(paddle.split(self._own_heads(memory), len(self.cross), axis=1)):
                 hidden = self.cross[index](hidden, own_memory, spans)
                 hidden = self.stacks[index](hidden, step if index == len(self.stacks) - 1 else every_row, cache)
         if self.project_out is not None:
@@ -71,6 +75,15 @@ class CausalLM(paddle.nn.Layer):
         cap = self.spec.logit_soft_cap
         # Tracing turns a division into this product, so an export would differ from it in the last bit.
         return paddle.tanh(logits * (1 / cap)) * cap if cap else logits
+
+    def _own_heads(self, memory: Tensor) -> Tensor:
+        """Every rank is given the images' features whole, as the engine keeps them."""
+        rank, ranks = self._shard.rank, self._shard.size
+        if ranks == 1:
+            return memory
+        runs, own_width = 2 * len(self.cross), self.stacks[0].spec.heads * self.stacks[0].spec.head_size
+        own = memory.reshape([-1, runs, ranks * own_width])[:, :, rank * own_width : (rank + 1) * own_width]
+        return own.reshape([-1, runs * own_width])
 
     def cache_spec(self) -> CacheSpec:
         return replace(self.stacks[0].cache_spec(), layers=self.spec.transformer.layers)

@@ -8,7 +8,7 @@ import paddle
 from paddle_infer.checkpoint.remap import Rule
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import Activation, DecoderSpec, VisionCard, WeightFormat
+from paddle_infer.config import Activation, DecoderSpec, Shard, VisionCard, WeightFormat
 from paddle_infer.ops.backend import Backend
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -31,7 +31,7 @@ class VisionBlueprint:
     """How to build a model's image encoder. The rules name its layers."""
 
     card: VisionCard
-    build: Callable[[Backend, WeightFormat], paddle.nn.Layer]
+    build: Callable[[Backend, WeightFormat, Shard], paddle.nn.Layer]
     rules: list[Rule]
 
 

@@ -5,7 +5,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.checkpoint.remap import Rule, module
-from paddle_infer.config import CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.config import CrossAttentionSpec, LinearSpec, Shard, TransformerSpec, WeightFormat
 from paddle_infer.layers.branches import CrossAttention, FeedForward
 from paddle_infer.layers.constants import Constants
 from paddle_infer.ops.backend import Backend
@@ -14,12 +14,12 @@ from paddle_infer.ops.backend import Backend
 class GatedCrossAttention(paddle.nn.Layer):
     """A token that sees no image gets nothing from the attention, but still passes the feed-forward."""
 
-    def __init__(self, spec: TransformerSpec, backend: Backend, weight_format: WeightFormat) -> None:
+    def __init__(self, spec: TransformerSpec, backend: Backend, weight_format: WeightFormat, shard: Shard) -> None:
         super().__init__()
         heads = CrossAttentionSpec(spec.heads, spec.head_size, spec.norm)
         expansion = LinearSpec(spec.width, spec.intermediate, spec.activation, spec.gated, spec.norm)
-        self.attention = CrossAttention(heads, spec.width, backend, weight_format)
-        self.feed_forward = FeedForward(expansion, backend, weight_format)
+        self.attention = CrossAttention(heads, spec.width, backend, weight_format, shard)
+        self.feed_forward = FeedForward(expansion, backend, weight_format, shard)
         self.gates = Constants(backend, {"attention": (spec.width,), "feed_forward": (spec.width,)})
 
     def forward(self, hidden: Tensor, memory: Tensor, spans: Tensor) -> Tensor:

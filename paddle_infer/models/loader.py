@@ -15,6 +15,7 @@ from paddle_infer.config import WHOLE, ModelCard, Shard, WeightFormat
 from paddle_infer.errors import RequestError
 from paddle_infer.layers.fused import fused_layers, size_in_bytes
 from paddle_infer.layers.loading import load_layers
+from paddle_infer.layers.sharding import can_share
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
 from paddle_infer.models.family import Blueprint, Family
 from paddle_infer.models.gemma import gemma, gemma2
@@ -68,11 +69,11 @@ def load_model(
     weight_format = weight_format or tensors.stored_format()
 
     embedding_key, head_key = _vocabulary_keys(blueprint, tensors)
-    model = CausalLM(blueprint.spec, backend, weight_format, tied=embedding_key == head_key)
+    model = CausalLM(blueprint.spec, backend, weight_format, embedding_key == head_key, shard)
     layers, rules = fused_layers(model), _decoder_rules(blueprint, model, embedding_key, head_key)
     vision, encoder = blueprint.vision, None
     if vision:
-        encoder = vision.build(backend, at_least_8_bits(weight_format))
+        encoder = vision.build(backend, at_least_8_bits(weight_format), shard)
         layers, rules = layers | fused_layers(encoder), rules + vision.rules
     spare_heads = [blueprint.head_key, *([blueprint.added_vocabulary.head_key] if blueprint.added_vocabulary else [])]
     load_layers(layers, tensors, rules, "|".join([blueprint.ignored, *map(re.escape, spare_heads)]))
@@ -109,8 +110,9 @@ def _read_blueprint(checkpoint: Checkpoint) -> Blueprint:
 
 def _check_heads(blueprint: Blueprint, ranks: int) -> None:
     stack = blueprint.spec.transformer
-    # The KV heads divide the query heads, so they alone decide.
-    fitting = [count for count in range(1, stack.kv_heads + 1) if stack.kv_heads % count == 0]
+    # The KV heads divide the query heads, so they decide for both.
+    sizes = (stack.kv_heads, stack.intermediate, blueprint.spec.vocab_size)
+    fitting = [count for count in range(1, stack.kv_heads + 1) if can_share(count, *sizes)]
     if ranks not in fitting:
         raise RequestError(
             f"The model's attention heads ({stack.heads}) and key-value heads ({stack.kv_heads}) do not divide "

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array, Draw, Step
-from paddle_infer.config import CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.config import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 from paddle_infer.errors import CheckpointError
 
 EmbedOp = Callable[[Tensor, Tensor | None], Tensor]
@@ -19,6 +19,12 @@ CrossAttentionOp = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 class UnfitWeightsError(CheckpointError):
     """A matrix has values that its format cannot hold."""
+
+
+def sums_branches_together(spec: TransformerSpec, has_vector: Callable[[str], bool]) -> bool:
+    """Whether a layer needs one all-reduce, not two: no norm may come between its branches' outputs and their sum."""
+    between = ("attention.branch_norm", "attention.post_norm", "feed_forward.branch_norm")
+    return spec.parallel_residual and not any(has_vector(f"{norm}.weight") for norm in between)
 
 
 class Weights(paddle.nn.Layer, ABC):
@@ -61,8 +67,13 @@ class Backend(Protocol):
     def linear(self, spec: LinearSpec, weights: Weights) -> LinearOp:
         """Reads `matrix.weight` and, if they are there, `matrix.bias`, `norm.weight` and `norm.bias`."""
 
-    def transformer(self, spec: TransformerSpec, weights: Weights) -> TransformerOp:
-        """(hidden, step, cache) -> the step's wanted rows after all layers. Updates the cache in place."""
+    def transformer(
+        self, spec: TransformerSpec, weights: Weights, all_reduce: AllReduce | None = None
+    ) -> TransformerOp:
+        """(hidden, step, cache) -> the step's wanted rows after all layers. Updates the cache in place.
+
+        With `all_reduce`, the spec and the weights are one rank's, and each branch's output is summed over the ranks.
+        """
 
     def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:
         """(queries, memory of keys and values, each token's first row and row count) -> the attended values."""

@@ -1,14 +1,22 @@
 """The op set on the native CPU ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, Draw, Step
-from paddle_infer.config import CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
-from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, TransformerOp, UnfitWeightsError, Weights
+from paddle_infer.config import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.ops.backend import (
+    CrossAttentionOp,
+    EmbedOp,
+    LinearOp,
+    TransformerOp,
+    UnfitWeightsError,
+    Weights,
+    sums_branches_together,
+)
 from paddle_infer.ops.host import CPU, as_tensor, lazy_zeros
 from paddle_infer.ops.library import load_library
 
@@ -75,6 +83,53 @@ def _bind(weights: Weights, prefixes: tuple[str, ...] = ("",), **options: object
     return [weights.tensors[name] for name in names], text
 
 
+def _stack_op(tensors: list[Tensor], options: str) -> TransformerOp:
+    def run(hidden: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
+        layout = (step.positions, step.offsets, step.past_lengths, step.prefix_lengths, step.block_tables)
+        return _run_op("paddle_infer_transformer", hidden, *layout, step.wanted_rows, cache, tensors, options)[0]
+
+    return run
+
+
+def _adding_op(spec: TransformerSpec, weights: PackedWeights, branch: str, layer: int) -> Callable[..., Tensor]:
+    """(hidden, the branch's summed output) -> the residual stream after the branch."""
+    names = [name for name in weights.tensors if name.startswith((f"{branch}.branch_norm.", f"{branch}.post_norm."))]
+    if not names:
+        return paddle.add
+    tensors, own_names = [weights.tensors[name] for name in names], ",".join(name.partition(".")[2] for name in names)
+    sizes = {"layers": spec.layers, "layer": layer, "width": spec.width}
+    options = _options(**sizes, norm=spec.norm.kind, epsilon=spec.norm.epsilon, tensors=own_names)
+    return lambda hidden, sums: _run_op("paddle_infer_add_branch", hidden, sums, tensors, options)[0]
+
+
+def _split_stack_op(
+    spec: TransformerSpec, weights: PackedWeights, all_reduce: AllReduce, tensors: list[Tensor], options: str
+) -> TransformerOp:
+    """The stack of one rank: a call for each partial sum."""
+    together = sums_branches_together(spec, weights.tensors.__contains__)
+    # What to run, and the branch whose norms follow it.
+    parts = {"both": "feed_forward"} if together else {"attention": "attention", "feed_forward": "feed_forward"}
+    layers = [
+        [
+            (_stack_op(tensors, f"{options} branches={part} layer={layer}"), _adding_op(spec, weights, branch, layer))
+            for part, branch in parts.items()
+        ]
+        for layer in range(spec.layers)
+    ]
+
+    def run(hidden: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
+        for (attend, add_attention), *others in layers:
+            sums = all_reduce(attend(hidden, step, cache))
+            before = paddle.gather(hidden, step.wanted_rows) if attend is layers[-1][0][0] else hidden
+            hidden = add_attention(before, sums)
+            for feed_forward, add in others:
+                sums = all_reduce(feed_forward(before if spec.parallel_residual else hidden, step, cache))
+                hidden = add(hidden, sums)
+        return hidden
+
+    return run
+
+
 class CpuBackend:
     name = "cpu"
     place = CPU
@@ -111,7 +166,9 @@ class CpuBackend:
         )
         return lambda hidden: _run_op("paddle_infer_linear", hidden, *bound)[0]
 
-    def transformer(self, spec: TransformerSpec, weights: Weights) -> TransformerOp:
+    def transformer(
+        self, spec: TransformerSpec, weights: Weights, all_reduce: AllReduce | None = None
+    ) -> TransformerOp:
         assert isinstance(weights, PackedWeights)
         layers = range(spec.layers)
         weights.add_tensor("attention_scales", np.array([spec.attention_scale(n) for n in layers], np.float32))
@@ -136,12 +193,7 @@ class CpuBackend:
             first_cache_layer=spec.first_cache_layer,
             discards_cache=not spec.keeps_cache,
         )
-
-        def run(hidden: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
-            layout = (step.positions, step.offsets, step.past_lengths, step.prefix_lengths, step.block_tables)
-            return _run_op("paddle_infer_transformer", hidden, *layout, step.wanted_rows, cache, *bound)[0]
-
-        return run
+        return _split_stack_op(spec, weights, all_reduce, *bound) if all_reduce else _stack_op(*bound)
 
     def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:
         assert isinstance(weights, PackedWeights)

@@ -2,6 +2,7 @@
 #include "cuda/attention.h"
 #include "cuda/products.h"
 #include "cuda/readout.h"
+#include "cuda/rows.h"
 #include "cuda/transformer.h"
 #include "ops/gpu/device.h"
 
@@ -32,6 +33,10 @@ void RunLinear(const Resources&, const float*, int, const Norm&, const Matrix&, 
   Refuse();
 }
 void RunTransformer(const Resources&, const Stack&, const Step&, const float*, float*) { Refuse(); }
+void SumAttention(const Resources&, const Stack&, const Part&, const Step&, const float*, float*) { Refuse(); }
+void SumFeedForward(const Resources&, const Stack&, int, const float*, int, float*) { Refuse(); }
+void AddAndNormalize(Stream, const ResidualNorm&) { Refuse(); }
+void AddBiasAndActivate(Stream, const BiasActivation&) { Refuse(); }
 
 }  // namespace cuda
 }  // namespace paddle_infer

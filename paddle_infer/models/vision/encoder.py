@@ -3,8 +3,8 @@
 import paddle
 from paddle import Tensor
 
-from paddle_infer.config import LinearSpec, WeightFormat
-from paddle_infer.layers.linear import FusedLinear
+from paddle_infer.config import LinearSpec, Shard, WeightFormat
+from paddle_infer.layers.parallel_linear import GatheredLinear
 from paddle_infer.models.vision.tower import Tower, TowerSpec
 from paddle_infer.ops.backend import Backend
 
@@ -22,11 +22,14 @@ class ImageEncoder(paddle.nn.Layer):
         projections: list[LinearSpec],
         backend: Backend,
         weight_format: WeightFormat,
+        shard: Shard,
     ) -> None:
         super().__init__()
-        self.tower = Tower(tower, backend, weight_format)
+        self.tower = Tower(tower, backend, weight_format, shard)
         self.resampler = resampler
-        self.projections = paddle.nn.LayerList([FusedLinear(spec, backend, weight_format) for spec in projections])
+        self.projections = paddle.nn.LayerList(
+            [GatheredLinear(spec, backend, weight_format, shard) for spec in projections]
+        )
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         tokens = self.tower(pixels)

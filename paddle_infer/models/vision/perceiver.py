@@ -9,13 +9,13 @@ from paddle import Tensor
 
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.tensors import ArrayTensors
-from paddle_infer.config import WEIGHT_FORMATS, CrossAttentionSpec, LinearSpec, WeightFormat
+from paddle_infer.config import WEIGHT_FORMATS, WHOLE, CrossAttentionSpec, LinearSpec, Shard, WeightFormat
 from paddle_infer.errors import RequestError
-from paddle_infer.layers.branches import CrossAttention, FeedForward
+from paddle_infer.layers.branches import CrossAttention, FeedForward, memory_projection
 from paddle_infer.layers.constants import Constants, LayerNorm
 from paddle_infer.layers.fused import fused_layers
-from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.layers.loading import load_layers
+from paddle_infer.layers.sharding import if_shared
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.gpu import moved_to, on_device
 from paddle_infer.ops.selection import select_backend
@@ -34,13 +34,13 @@ class PerceiverSpec:
 
 
 class _Block(paddle.nn.Layer):
-    def __init__(self, spec: PerceiverSpec, backend: Backend, weight_format: WeightFormat) -> None:
+    def __init__(self, spec: PerceiverSpec, backend: Backend, weight_format: WeightFormat, shard: Shard) -> None:
         super().__init__()
         self.context_norm = LayerNorm(backend, spec.width, _EPSILON)
         self.latents_norm = LayerNorm(backend, spec.width, _EPSILON)
-        self.memory = FusedLinear(LinearSpec(spec.width, 2 * spec.heads.inner_width), backend, weight_format)
-        self.attention = CrossAttention(spec.heads, spec.width, backend, weight_format)
-        self.feed_forward = FeedForward(LinearSpec(spec.width, 4 * spec.width, "relu"), backend, weight_format)
+        self.memory = memory_projection(spec.heads, spec.width, backend, weight_format, shard)
+        self.attention = CrossAttention(spec.heads, spec.width, backend, weight_format, shard)
+        self.feed_forward = FeedForward(LinearSpec(spec.width, 4 * spec.width, "relu"), backend, weight_format, shard)
 
     def forward(self, latents: Tensor, context: Tensor) -> Tensor:
         normed = self.latents_norm(latents)
@@ -51,10 +51,11 @@ class _Block(paddle.nn.Layer):
 class Perceiver(paddle.nn.Layer):
     """Learned latents query the context and themselves: any number of tokens in, a fixed number out."""
 
-    def __init__(self, spec: PerceiverSpec, backend: Backend, weight_format: WeightFormat) -> None:
+    def __init__(self, spec: PerceiverSpec, backend: Backend, weight_format: WeightFormat, shard: Shard) -> None:
         super().__init__()
         self.constants = Constants(backend, {"latents": (spec.latents, spec.width)})
-        self.blocks = paddle.nn.LayerList([_Block(spec, backend, weight_format) for _ in range(spec.depth)])
+        shard = if_shared(shard, spec.heads.heads, 4 * spec.width)
+        self.blocks = paddle.nn.LayerList([_Block(spec, backend, weight_format, shard) for _ in range(spec.depth)])
         self.norm = LayerNorm(backend, spec.width, _EPSILON)
 
     def forward(self, context: Tensor) -> Tensor:
@@ -118,7 +119,7 @@ class PerceiverResampler(paddle.nn.Layer):
     def set_state_dict(self, state_dict: Mapping[str, ArrayLike]) -> None:
         """Takes the keys and [outputs, inputs] matrices of Transformers' IdeficsPerceiverResampler."""
         tensors = ArrayTensors(state_dict)
-        perceiver = Perceiver(self._spec, self._backend, self._weight_format)
+        perceiver = Perceiver(self._spec, self._backend, self._weight_format, WHOLE)
         load_layers(fused_layers(perceiver), tensors, perceiver_rules(self._spec, "", ""), ignored="")
         self.perceiver = perceiver
 

@@ -6,10 +6,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.checkpoint.remap import Rule, module
-from paddle_infer.config import Activation, CrossAttentionSpec, LinearSpec, WeightFormat
-from paddle_infer.layers.branches import CrossAttention, FeedForward
+from paddle_infer.config import Activation, CrossAttentionSpec, LinearSpec, Shard, WeightFormat
+from paddle_infer.layers.branches import CrossAttention, FeedForward, memory_projection
 from paddle_infer.layers.constants import Constants, LayerNorm
-from paddle_infer.layers.linear import FusedLinear
+from paddle_infer.layers.sharding import if_shared
 from paddle_infer.ops.backend import Backend
 
 
@@ -39,16 +39,20 @@ class QFormerSpec:
 
 
 class _Branch(paddle.nn.Layer):
-    def __init__(self, spec: QFormerSpec, kind: str, backend: Backend, weight_format: WeightFormat) -> None:
+    def __init__(
+        self, spec: QFormerSpec, kind: str, backend: Backend, weight_format: WeightFormat, shard: Shard
+    ) -> None:
         super().__init__()
         self.kind = kind
         self.norm = LayerNorm(backend, spec.width, spec.epsilon)
         if kind == "output_query":
-            self.body = FeedForward(LinearSpec(spec.width, spec.intermediate, spec.activation), backend, weight_format)
+            self.body = FeedForward(
+                LinearSpec(spec.width, spec.intermediate, spec.activation), backend, weight_format, shard
+            )
         else:
             source_width = spec.image_width if kind == "crossattention" else spec.width
-            self.memory = FusedLinear(LinearSpec(source_width, 2 * spec.width), backend, weight_format)
-            self.body = CrossAttention(spec.heads, spec.width, backend, weight_format)
+            self.memory = memory_projection(spec.heads, source_width, backend, weight_format, shard)
+            self.body = CrossAttention(spec.heads, spec.width, backend, weight_format, shard)
 
     def forward(self, hidden: Tensor, image: Tensor) -> Tensor:
         if self.kind == "output_query":
@@ -57,12 +61,13 @@ class _Branch(paddle.nn.Layer):
 
 
 class QFormer(paddle.nn.Layer):
-    def __init__(self, spec: QFormerSpec, backend: Backend, weight_format: WeightFormat) -> None:
+    def __init__(self, spec: QFormerSpec, backend: Backend, weight_format: WeightFormat, shard: Shard) -> None:
         super().__init__()
         self.constants = Constants(backend, {"queries": (spec.queries, spec.width)})
         self.norm = LayerNorm(backend, spec.width, spec.epsilon)
+        shard = if_shared(shard, spec.heads.heads, spec.intermediate)
         self.branches = paddle.nn.LayerList(
-            [_Branch(spec, kind, backend, weight_format) for _, kind in spec.branches()]
+            [_Branch(spec, kind, backend, weight_format, shard) for _, kind in spec.branches()]
         )
 
     def forward(self, image: Tensor) -> Tensor:

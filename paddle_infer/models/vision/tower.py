@@ -8,9 +8,10 @@ from paddle import Tensor
 from paddle_infer.batch import Step, blocks_for
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
-from paddle_infer.config import LinearSpec, NormSpec, TransformerSpec, WeightFormat
+from paddle_infer.config import LinearSpec, NormSpec, Shard, TransformerSpec, WeightFormat
 from paddle_infer.layers.constants import Constants, LayerNorm
 from paddle_infer.layers.linear import FusedLinear
+from paddle_infer.layers.sharding import if_shared
 from paddle_infer.layers.transformer import FusedMultiTransformer
 from paddle_infer.models.family import ACTIVATIONS
 from paddle_infer.ops.backend import Backend
@@ -105,13 +106,14 @@ def clip_style_rules(spec: TowerSpec, patch_bias: bool = True) -> list[Rule]:
 class Tower(paddle.nn.Layer):
     """One tile's pixels [3, size, size] in, its tokens out. A tile has rows enough to keep the kernels busy."""
 
-    def __init__(self, spec: TowerSpec, backend: Backend, weight_format: WeightFormat) -> None:
+    def __init__(self, spec: TowerSpec, backend: Backend, weight_format: WeightFormat, shard: Shard) -> None:
         super().__init__()
         self.spec = spec
         self.patches = FusedLinear(LinearSpec(3 * spec.patch_size**2, spec.width), backend, "float32")
         self.constants = Constants(backend, {"positions": (spec.tokens, spec.width), "class_token": (1, spec.width)})
         self.norm = LayerNorm(backend, spec.width, spec.transformer.norm.epsilon)
-        self.stack = FusedMultiTransformer(spec.transformer, backend, weight_format)
+        shard = if_shared(shard, spec.transformer.heads, spec.transformer.intermediate)
+        self.stack = FusedMultiTransformer(spec.transformer, backend, weight_format, shard)
 
     def forward(self, pixels: Tensor) -> Tensor:
         spec, grid, patch = self.spec, self.spec.grid, self.spec.patch_size

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, Draw
-from paddle_infer.config import CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.config import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, TransformerOp, Weights
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.portable.cross_attention import cross_attend
@@ -59,11 +59,13 @@ class PortableBackend:
 
         return run
 
-    def transformer(self, spec: TransformerSpec, weights: Weights) -> TransformerOp:
+    def transformer(
+        self, spec: TransformerSpec, weights: Weights, all_reduce: AllReduce | None = None
+    ) -> TransformerOp:
         assert isinstance(weights, PlainWeights)
         if spec.rotary:
             weights.store_vector("rotary_frequencies", 0, np.array(spec.rotary.frequencies, np.float32))
-        return functools.partial(run_transformer, spec, weights)
+        return functools.partial(run_transformer, spec, weights, all_reduce)
 
     def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:
         assert isinstance(weights, PlainWeights)

@@ -4,14 +4,20 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Step
-from paddle_infer.config import TransformerSpec
+from paddle_infer.config import AllReduce, TransformerSpec
+from paddle_infer.ops.backend import sums_branches_together
 from paddle_infer.ops.portable.attention import PagedAttention, rotate
 from paddle_infer.ops.portable.dense import activate, normalize, project
 from paddle_infer.ops.portable.weights import PlainWeights
 
 
 def run_transformer(
-    spec: TransformerSpec, weights: PlainWeights, hidden: Tensor, step: Step[Tensor], cache: Tensor
+    spec: TransformerSpec,
+    weights: PlainWeights,
+    all_reduce: AllReduce | None,
+    hidden: Tensor,
+    step: Step[Tensor],
+    cache: Tensor,
 ) -> Tensor:
     attention = PagedAttention(spec, step, cache)
     if spec.rotary:
@@ -31,18 +37,26 @@ def run_transformer(
             queries, keys = rotate(queries, *rotation), rotate(keys, *rotation)
         return attention(layer, queries, keys, values).reshape([-1, spec.heads * spec.head_size])
 
-    def add_branch(x: Tensor, inner: Tensor, branch: str, layer: int) -> Tensor:
-        result = norm(project(inner, weights, f"{branch}.output", layer), f"{branch}.branch_norm", layer)
+    def add_branch(x: Tensor, output: Tensor, branch: str, layer: int) -> Tensor:
+        result = norm(all_reduce(output) if all_reduce else output, f"{branch}.branch_norm", layer)
         return norm(x + result, f"{branch}.post_norm", layer)
 
+    def feed_forward(x: Tensor, layer: int) -> Tensor:
+        expanded = activate(project(x, weights, "feed_forward.input", layer), spec.activation, spec.gated)
+        return project(expanded, weights, "feed_forward.output", layer)
+
+    together = all_reduce and sums_branches_together(spec, lambda name: weights.vector(name) is not None)
     for layer in range(spec.layers):
         normed = norm(hidden, "attention.norm", layer)
         attended = attend(normed, layer)
         if layer == spec.layers - 1:
             hidden, normed, attended = (paddle.gather(x, step.wanted_rows) for x in (hidden, normed, attended))
-        hidden = add_branch(hidden, attended, "attention", layer)
+        output = project(attended, weights, "attention.output", layer)
+        if together:
+            hidden = add_branch(hidden, output + feed_forward(normed, layer), "feed_forward", layer)
+            continue
+        hidden = add_branch(hidden, output, "attention", layer)
         if not spec.parallel_residual:
             normed = norm(hidden, "feed_forward.norm", layer)
-        expanded = activate(project(normed, weights, "feed_forward.input", layer), spec.activation, spec.gated)
-        hidden = add_branch(hidden, expanded, "feed_forward", layer)
+        hidden = add_branch(hidden, feed_forward(normed, layer), "feed_forward", layer)
     return hidden
