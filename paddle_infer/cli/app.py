@@ -11,6 +11,7 @@ from paddle_infer.cli.chat import chat
 from paddle_infer.cli.export import export
 from paddle_infer.cli.generate import generate
 from paddle_infer.cli.info import info
+from paddle_infer.cli.serve import serve
 from paddle_infer.cli.verify import verify
 from paddle_infer.errors import PaddleInferError
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, caption, chat, export, verify, info):
+for command in (generate, caption, chat, serve, export, verify, info):
     app.command()(command)
 
 

@@ -70,7 +70,7 @@ class EngineFlags(ModelFlags):
     prefix_caching: Annotated[bool, Option(help="Reuse the cache of prefixes seen before.")] = True
 
     def load(self, **others: Any) -> "Engine":
-        cache_bytes = None if self.cache_bytes is None else _parse_bytes(self.cache_bytes)
+        cache_bytes = None if self.cache_bytes is None else parse_bytes("--cache-bytes", self.cache_bytes)
         return super().load(
             cache_bytes=cache_bytes,
             step_tokens=self.step_tokens,
@@ -147,8 +147,8 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _parse_bytes(text: str) -> int:
+def parse_bytes(flag: str, text: str) -> int:
     size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.strip().upper())
     if not size:
-        raise RequestError(f"--cache-bytes must be a size such as 512M or 2G, not {text!r}.")
+        raise RequestError(f"{flag} must be a size such as 512M or 2G, not {text!r}.")
     return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))

@@ -40,6 +40,20 @@ class Driver:
                         self._turn_ended.wait()
         self.cancel(())
 
+    def step(self, afterwards: Callable[[], None]) -> None:
+        """Runs one step, and then `afterwards` before any other thread can run the next."""
+        try:
+            with self._turn:
+                self._update_scheduler()
+                self._stepper.step()
+                afterwards()
+        finally:
+            self._announce_end_of_turn()
+
+    def _announce_end_of_turn(self) -> None:
+        with self._turn_ended:
+            self._turn_ended.notify_all()
+
     def _take_turn(self, is_ready: Callable[[], bool]) -> bool:
         """Runs a step unless `is_ready`. False if another thread has the turn."""
         with _DeferredInterrupt():
@@ -51,8 +65,7 @@ class Driver:
                     self._stepper.step()
             finally:
                 self._turn.release()
-                with self._turn_ended:
-                    self._turn_ended.notify_all()
+                self._announce_end_of_turn()
         return True
 
     def _update_scheduler(self) -> None:

@@ -11,7 +11,7 @@ from paddle_infer.batch import Array
 from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_each
 from paddle_infer.engine.budget import check_fits
 from paddle_infer.engine.driver import Driver
-from paddle_infer.engine.generating import BeamRequest, SamplingRequest
+from paddle_infer.engine.generating import BeamRequest, GenerationRequest, SamplingRequest
 from paddle_infer.engine.images import ImageFeatures
 from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.loading import Loader
@@ -196,15 +196,17 @@ class Engine:
 
     def _generation_request(self, prompt: PromptLike, params: ParamsLike, streamed: bool = False) -> Request[Result]:
         params = as_params(params)
+        return self._request_to_continue(self._encoder.encode(prompt), params, streamed)
+
+    def _request_to_continue(self, encoded: EncodedPrompt, params: SamplingParams, streamed: bool) -> GenerationRequest:
         if params.stop:
             self._encoder.tokenizer("stop")
-        encoded = self._encoder.encode(prompt)
         goal = Goal(params, self._runner.card, encoded.token_ids, streamed)
         encoded = self._images.resolve(encoded)
         start = Continuation(goal, Detokenizer(self._tokenizer, encoded.token_ids) if self._tokenizer else None)
         if params.num_beams > 1:
             return BeamRequest(encoded, goal, start)
-        return SamplingRequest(encoded, goal, start, streamed)
+        return SamplingRequest(encoded, goal, start)
 
     def _score_request(self, prompt: PromptLike, continuation: str | Sequence[int]) -> ScoreRequest:
         token_ids, encoded = self._encoder.encode_continuation(continuation), self._encode(prompt)
@@ -276,8 +278,8 @@ class Engine:
             self._driver.cancel(entry for entry in window if isinstance(entry, Request))
 
     def _stream(self, request: Request[Result]) -> Generator[Chunk, None, None]:
-        assert isinstance(request, SamplingRequest) and request.chunks is not None
-        chunks = request.chunks
+        assert isinstance(request, SamplingRequest)
+        chunks = request.collect_chunks()
         try:
             self._driver.submit(request)
             # In this order: another thread adds the last chunk before it sets the outcome.

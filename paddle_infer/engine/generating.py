@@ -24,11 +24,14 @@ class GenerationRequest(Request[Result]):
     def __init__(self, prompt: EncodedPrompt, goal: Goal) -> None:
         length = len(prompt.token_ids)
         super().__init__(prompt, first_wanted=length - 1, longest=length + goal.most_tokens - 1)
-        self._goal = goal
+        self.goal = goal
+        self.continuations: list[Continuation] = []  # The samples as they grow; at the end, those that were chosen.
+        self.generated = 0  # The tokens of all samples, or of the beams that were chosen.
 
     def _finish_with(self, continuations: list[Continuation], scheduler: Scheduler) -> None:
+        self.continuations = continuations
         results = [continuation.result() for continuation in continuations]
-        self.finish(replace(results[0], candidates=results) if self._goal.params.n > 1 else results[0], scheduler)
+        self.finish(replace(results[0], candidates=results) if self.goal.params.n > 1 else results[0], scheduler)
 
 
 @dataclass
@@ -41,7 +44,7 @@ class _Sample:
 class SamplingRequest(GenerationRequest):
     """Runs the prompt once, and forks it for each sample."""
 
-    def __init__(self, prompt: EncodedPrompt, goal: Goal, start: Continuation, streamed: bool) -> None:
+    def __init__(self, prompt: EncodedPrompt, goal: Goal, start: Continuation) -> None:
         super().__init__(prompt, goal)
         params = goal.params
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
@@ -52,11 +55,17 @@ class SamplingRequest(GenerationRequest):
             for number in range(params.samples)
         ]
         self._samples_of = {self.root: self._samples}
-        self.chunks: deque[Chunk] | None = deque() if streamed else None
+        self.continuations = [sample.continuation for sample in self._samples]
+        self._chunks: deque[Chunk] | None = None
         self._streamed_characters = self._streamed_tokens = 0
 
+    def collect_chunks(self) -> deque[Chunk]:
+        """From now on, each step adds the first sample's new text here."""
+        self._chunks = deque()
+        return self._chunks
+
     def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
-        goal, params, samples = self._goal, self._goal.params, self._samples_of[sequence]
+        goal, params, samples = self.goal, self.goal.params, self._samples_of[sequence]
         generated = samples[0].continuation.token_ids
         for drafted, row in enumerate(rows):
             if self._scoring:
@@ -89,13 +98,13 @@ class SamplingRequest(GenerationRequest):
                 self._samples_of[child] = [sample]
                 self._extend(child, sample, rows, [drawn[sample.number]], answers, scheduler)
         self._extend(sequence, first, rows, drawn[: len(rows)], answers, scheduler)
-        if self.chunks is not None:
-            self._emit(self.chunks, first.continuation)
+        if self._chunks is not None:
+            self._emit(self._chunks, first.continuation)
         if not self.sequences:
-            continuations = [sample.continuation for sample in self._samples]
-            if len(continuations) > self._goal.params.n:
+            continuations = self.continuations[:]
+            if len(continuations) > self.goal.params.n:
                 continuations.sort(key=lambda continuation: -continuation.total_logprob)
-            self._finish_with(continuations[: self._goal.params.n], scheduler)
+            self._finish_with(continuations[: self.goal.params.n], scheduler)
 
     def _extend(
         self,
@@ -112,6 +121,7 @@ class SamplingRequest(GenerationRequest):
             if token < 0:
                 raise non_finite_logits()
             continuation.append(token, logprobs_of(answers, rows[row]) if self._scoring else None)
+            self.generated += 1
             if continuation.finish_reason or row == len(draft) or token != draft[row]:
                 break
         sequence.extend(draft[:row], token)
@@ -156,4 +166,6 @@ class BeamRequest(GenerationRequest):
         for parent in parents:
             self._drop(parent, scheduler)
         if not self._beams:
-            self._finish_with(self._search.best(), scheduler)
+            best = self._search.best()
+            self.generated = sum(len(continuation.token_ids) for continuation in best)
+            self._finish_with(best, scheduler)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,17 @@ class Goal:
                 f"min_new_tokens is {params.min_new_tokens}, but a context of {context_length} leaves room for "
                 f"{self.most_tokens} after this prompt. Lower it, or shorten the prompt."
             )
+
+
+class Progress(NamedTuple):
+    """A continuation at one moment, which another thread may read. The lists grow on: only `tokens` of each count."""
+
+    text: str  # Settled.
+    tokens: int
+    finish_reason: FinishReason | None
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
+    top_logprobs: Sequence[dict[int, float]]
 
 
 class Continuation:
@@ -99,6 +111,10 @@ class Continuation:
                 if any(stop.startswith(text[start:]) for stop in stops):
                     return text[:start]
         return text
+
+    def progress(self) -> Progress:
+        ids = self.token_ids
+        return Progress(self.settled_text(), len(ids), self.finish_reason, ids, self._logprobs, self._top_logprobs)
 
     def result(self) -> Result:
         assert self.finish_reason

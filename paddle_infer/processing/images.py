@@ -58,6 +58,12 @@ def load_image(source: object) -> Image.Image:
     raise RequestError(f"An image must be a path, bytes, a PIL image or an array, not {type(source).__name__}.")
 
 
+def image_size(file: bytes) -> tuple[int, int]:
+    """Width and height, from the header alone."""
+    with _decoding("The image"), _without_warnings():
+        return Image.open(io.BytesIO(file), formats=list(_FORMATS)).size
+
+
 def as_array(source: object) -> Array:
     try:
         return np.asarray(source)

@@ -15,6 +15,10 @@ from paddle_infer.processing.image_prompts import SLOT, ImageProcessor
 from paddle_infer.processing.tokenizer import Tokenizer, check_unicode
 
 
+class TooLongError(RequestError):
+    """More tokens than the model's context holds."""
+
+
 @dataclass(frozen=True)
 class Prompt:
     """Give `text` or `token_ids`, or `embeds`, or both: the embeddings then come first.
@@ -147,7 +151,7 @@ class PromptEncoder:
 
     def check_length(self, tokens: int, subject: str) -> None:
         if tokens > self._card.context_length:
-            raise RequestError(
+            raise TooLongError(
                 f"{subject} has {tokens} tokens, but the model's context holds {self._card.context_length}. Shorten it."
             )
 

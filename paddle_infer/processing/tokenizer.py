@@ -19,6 +19,7 @@ from paddle_infer.processing.sentencepiece_model import from_sentencepiece
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings
 
 _QUOTE = "\ud800"  # Half a character, which no valid text has.
+_LONG_TEXT = 10_000  # Characters, which take a few milliseconds.
 
 
 def check_unicode(text: str) -> None:
@@ -57,8 +58,14 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text)
-        ids: list[int] = self._model.encode(self._prefix + text, add_special_tokens=add_special_tokens).ids
+        ids: list[int] = self._encoding(self._prefix + text, add_special_tokens).ids
         return ids
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        if len(text) < _LONG_TEXT:
+            return self._model.encode(text, add_special_tokens=add_special_tokens)
+        # Only the batch form lets other threads run meanwhile.
+        return self._model.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def quote(self, text: str, tokens: Collection[str]) -> str:
         """Marks where `text` spells one of `tokens`, so that `encode_quoted` takes it as ordinary characters."""
@@ -73,7 +80,7 @@ class Tokenizer:
         pieces = (self._prefix + text).split(_QUOTE)
         check_unicode(text := "".join(pieces))
         marks = set(itertools.accumulate(map(len, pieces[:-1])))
-        encoding, added = self._model.encode(text, add_special_tokens=add_special_tokens), self._added()
+        encoding, added = self._encoding(text, add_special_tokens), self._added()
         ids = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token in added and marks.intersection(range(start + 1, end)):
@@ -112,6 +119,11 @@ class Tokenizer:
         """Special tokens, and ids that the embedding has but the tokenizer lacks, give no text."""
         text: str = self._model.decode(token_ids, skip_special_tokens=True)
         return text
+
+    def piece(self, token_id: int) -> str | None:
+        """The token as the vocabulary spells it, if it has it."""
+        piece: str | None = self._model.id_to_token(token_id)
+        return piece
 
     def _frame_with_bos_and_eos(self, settings: TokenizerSettings) -> None:
         added = {

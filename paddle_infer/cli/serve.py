@@ -1,0 +1,69 @@
+"""`paddle-infer serve`."""
+
+import os
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Option
+
+from paddle_infer.cli.options import DEFAULT_TEXT_MODEL, CaptionFlags, parse_bytes, with_flag_groups
+from paddle_infer.errors import RequestError
+from paddle_infer.serving.settings import ServerSettings
+
+API_KEY_VARIABLE = "PADDLE_INFER_API_KEY"
+
+
+@dataclass(frozen=True)
+class ServedModelFlags(CaptionFlags):
+    model: Annotated[str, Option(help="A Hugging Face name, a checkpoint folder or an exported folder.")] = (
+        DEFAULT_TEXT_MODEL
+    )
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    """The fields of ServerSettings."""
+
+    served_model_name: Annotated[
+        str | None, Option(help="The `model` that requests must name. By default, --model as it is typed.")
+    ] = None
+    api_key: Annotated[
+        str | None, Option(help=f"Require this bearer token. By default, ${API_KEY_VARIABLE}, which `ps` cannot see.")
+    ] = None
+    max_body_bytes: Annotated[str, Option(help="The largest body.")] = f"{ServerSettings.max_body_bytes >> 20}M"
+    max_images: Annotated[int, Option(help="The most images in a request.")] = ServerSettings.max_images
+    max_image_pixels: Annotated[int, Option(help="The most pixels in an image.")] = ServerSettings.max_image_pixels
+    max_n: Annotated[int, Option(help="The highest n, best_of and num_beams.")] = ServerSettings.max_n
+    max_prompts: Annotated[int, Option(help="The most prompts in a request.")] = ServerSettings.max_prompts
+    max_queue: Annotated[int, Option(help="The most requests at once, waiting or running.")] = ServerSettings.max_queue
+    client_timeout: Annotated[
+        float, Option(help="Seconds that a client may take to send its body, or go without reading its answer.")
+    ] = ServerSettings.client_timeout
+    shutdown_timeout: Annotated[float, Option(help="Seconds that requests in flight may take after SIGTERM.")] = (
+        ServerSettings.shutdown_timeout
+    )
+
+    def settings(self, model: str) -> ServerSettings:
+        values = asdict(self)
+        name = values.pop("served_model_name")
+        values["max_body_bytes"] = parse_bytes("--max-body-bytes", self.max_body_bytes)
+        # Not Typer's `envvar`, which takes an empty variable for none, and so would leave the server open.
+        values["api_key"] = os.environ.get(API_KEY_VARIABLE) if self.api_key is None else self.api_key
+        return ServerSettings(model if name is None else name, **values)
+
+
+@with_flag_groups
+def serve(
+    engine_flags: ServedModelFlags,
+    server_flags: ServerFlags,
+    host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 is all of the machine's.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
+) -> None:
+    """Serve a model over an OpenAI-compatible HTTP API."""
+    settings = server_flags.settings(engine_flags.model)
+    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+        raise RequestError("`serve` needs packages that are not installed. Run: pip install 'paddle-infer[serve]'")
+    from paddle_infer.serving.listener import run_server
+
+    run_server(engine_flags.load, settings, host, port)

@@ -1,0 +1,153 @@
+"""Writes a job's progress as OpenAI's objects: whole, or as the events of a stream."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+from paddle_infer.generation.continuation import Progress
+from paddle_infer.serving.fields import ChatFields, CompletionFields, Fields
+from paddle_infer.serving.jobs import Job, PromptJob
+from paddle_infer.serving.logprobs import Offsets, Scored, Vocabulary, chat_logprobs, completion_logprobs
+
+Json = dict[str, Any]
+
+# In ASCII, as some clients also split lines at Unicode's separators.
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class _Choice(ABC):
+    """Remembers how much of one continuation the client has been given."""
+
+    def __init__(self, index: int, prompt: PromptJob, sample: int, fields: Fields, vocabulary: Vocabulary) -> None:
+        self._index, self._prompt, self._sample, self._vocabulary = index, prompt, sample, vocabulary
+        self._wants_logprobs, self._wants_ids = fields.top_count is not None, fields.return_token_ids
+        self._characters = self._tokens = 0
+        self._started = self._finished = False
+
+    def take(self, streamed: bool) -> list[Json]:
+        """What is new, as the choices of consecutive events, or as the one choice of a whole answer."""
+        samples = self._prompt.progress
+        if self._finished or not samples:
+            return []
+        progress = samples[self._sample % len(samples)]  # One sample stands for all that are bound to be equal.
+        if progress.tokens == self._tokens and not progress.finish_reason:
+            return []
+        scored = self._scored(progress) if self._wants_logprobs else None
+        choices = self._write(progress.text[self._characters :], scored, progress.finish_reason, streamed)
+        if self._wants_ids:
+            choices[0]["token_ids"] = progress.token_ids[self._tokens : progress.tokens]
+        self._characters, self._tokens = len(progress.text), progress.tokens
+        self._started, self._finished = True, progress.finish_reason is not None
+        return choices
+
+    def logprobs_due(self) -> int:
+        samples = self._prompt.progress
+        if not self._wants_logprobs or not samples:
+            return 0
+        echoed = len(self._prompt.token_ids) if self._prompt.scoring and not self._started else 0
+        return echoed + samples[self._sample % len(samples)].tokens - self._tokens
+
+    def _scored(self, progress: Progress) -> list[Scored]:
+        """A token that ends the text is no part of it."""
+        end, tops, generation = progress.tokens, progress.top_logprobs, self._prompt.generation
+        if generation and progress.token_ids[end - 1] in generation.goal.stop_ids:
+            end -= 1
+        return [
+            Scored(progress.token_ids[at], progress.logprobs[at], tops[at] if tops else {})
+            for at in range(self._tokens, end)
+        ]
+
+    @abstractmethod
+    def _write(self, text: str, scored: list[Scored] | None, finish: str | None, streamed: bool) -> list[Json]: ...
+
+
+class _ChatChoice(_Choice):
+    def _write(self, text: str, scored: list[Scored] | None, finish: str | None, streamed: bool) -> list[Json]:
+        logprobs = None if scored is None else chat_logprobs(scored, self._vocabulary)
+        if not streamed:
+            message = {"role": "assistant", "content": text, "refusal": None}
+            return [{"index": self._index, "message": message, "logprobs": logprobs, "finish_reason": finish}]
+        delta = {"content": text} if self._started else {"role": "assistant", "content": text}
+        choices = [{"index": self._index, "delta": delta, "logprobs": logprobs, "finish_reason": None}]
+        if finish:  # In an event of its own, as clients stop at it without reading its text.
+            choices.append({"index": self._index, "delta": {}, "logprobs": None, "finish_reason": finish})
+        return choices
+
+
+class _CompletionChoice(_Choice):
+    def __init__(self, index: int, prompt: PromptJob, sample: int, fields: Fields, vocabulary: Vocabulary) -> None:
+        super().__init__(index, prompt, sample, fields, vocabulary)
+        self._echo = isinstance(fields, CompletionFields) and fields.echo
+        self._offsets: Offsets | None = None
+
+    def _write(self, text: str, scored: list[Scored] | None, finish: str | None, streamed: bool) -> list[Json]:
+        prompt, echo, logprobs = self._prompt, self._echo and not self._started, None
+        if scored is not None:
+            self._offsets = self._offsets or Offsets(self._vocabulary, prompt.token_ids, len(prompt.text))
+            offsets = [self._offsets.of(each.token) for each in scored]
+            if echo:
+                in_prompt = Offsets(self._vocabulary, [], 0, prompt.text)
+                scored, offsets = self._scored_prompt() + scored, [*map(in_prompt.of, prompt.token_ids), *offsets]
+            logprobs = completion_logprobs(scored, offsets, self._vocabulary)
+        text = prompt.text + text if echo else text
+        return [{"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": finish}]
+
+    def _scored_prompt(self) -> list[Scored]:
+        (first, *others), scoring = self._prompt.token_ids, self._prompt.scoring
+        found = scoring.outcome if scoring else []
+        assert isinstance(found, list)
+        return [Scored(first, None, {})] + [
+            Scored(token, each.of[token], {rival: each.of[rival] for rival in each.top})
+            for token, each in zip(others, found, strict=True)
+        ]
+
+
+class Answer:
+    def __init__(self, job: Job, fields: Fields, vocabulary: Vocabulary) -> None:
+        self._job, self._fields, is_chat = job, fields, isinstance(fields, ChatFields)
+        kind = _ChatChoice if is_chat else _CompletionChoice
+        self._choices = [
+            kind(number * fields.n + sample, prompt, sample, fields, vocabulary)
+            for number, prompt in enumerate(job.prompts)
+            for sample in range(fields.n)
+        ]
+        chat_object = "chat.completion.chunk" if job.streamed else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": chat_object if is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": fields.model,
+        }
+        self._streams_usage = bool(fields.stream_options and fields.stream_options.include_usage)
+        self._event_start = f'data: {_to_json(self._head)[:-1]},"choices":['
+        self._event_end = '],"usage":null}\n\n' if self._streams_usage else "]}\n\n"
+
+    def logprobs_due(self) -> int:
+        """How many the next writing will hold. They are what makes it slow."""
+        return sum(choice.logprobs_due() for choice in self._choices)
+
+    def whole(self) -> bytes:
+        # Choice by choice, since the encoder holds the GIL.
+        choices = ",".join(_to_json(choice.take(streamed=False)[0]) for choice in self._choices)
+        return f'{_to_json(self._head)[:-1]},"choices":[{choices}],"usage":{_to_json(self._usage())}}}'.encode()
+
+    def events(self) -> bytes:
+        """All that is new."""
+        start, end = self._event_start, self._event_end
+        events = [start + _to_json(new) + end for choice in self._choices for new in choice.take(streamed=True)]
+        return "".join(events).encode()
+
+    def last_events(self) -> bytes:
+        usage = f'{self._event_start}],"usage":{_to_json(self._usage())}}}\n\n' if self._streams_usage else ""
+        return f"{usage}data: [DONE]\n\n".encode()
+
+    def _usage(self) -> Json:
+        fields, job = self._fields, self._job
+        completion = job.generated * ((fields.best_of or fields.n) if fields.repeats_one_answer else 1)
+        return {
+            "prompt_tokens": job.prompt_tokens,
+            "completion_tokens": completion,
+            "total_tokens": job.prompt_tokens + completion,
+        }

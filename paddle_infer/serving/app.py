@@ -1,0 +1,83 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+
+from paddle_infer.engine.engine import Engine
+from paddle_infer.serving.errors import ApiError, as_api_error
+from paddle_infer.serving.exchange import Exchange
+from paddle_infer.serving.fields import ChatFields, CompletionFields, check_model
+from paddle_infer.serving.gate import Gate
+from paddle_infer.serving.service import Service
+from paddle_infer.serving.settings import ServerSettings
+
+
+def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
+    """An ASGI app for one event loop. The engine's thread starts with the first request, and ends with the lifespan."""
+    service = Service(engine, settings)
+    model = {
+        "id": settings.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "paddle-infer",
+        "max_model_len": engine.info.context_length,
+    }
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        await asyncio.to_thread(service.thread.close)
+
+    # Without a schema there are no docs pages, which would load their scripts from elsewhere.
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    app.state.service = service
+    app.add_middleware(Gate, api_key=settings.api_key, metrics=service.metrics)
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, _error_response)
+
+    @app.post("/v1/completions")
+    async def completions() -> Response:
+        return Exchange(service, CompletionFields)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions() -> Response:
+        return Exchange(service, ChatFields)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [model]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        check_model(name, settings)
+        return JSONResponse(model)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        service.check_health()
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(service.metrics.registry), headers={"Content-Type": content_type})
+
+    return app
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(
+            f"{error.detail}: {request.method} {request.scope['path']}. This server has POST /v1/completions, "
+            "POST /v1/chat/completions, and GET /v1/models, /health and /metrics.",
+            status=error.status_code,
+            headers=error.headers,
+        )
+    return as_api_error(error).response()

@@ -1,0 +1,146 @@
+"""The one thread that steps the engine for all clients."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+
+from paddle_infer.engine.direct import DirectEngine
+from paddle_infer.errors import BackendError
+from paddle_infer.serving.errors import engine_failed, logger
+from paddle_infer.serving.jobs import Job
+from paddle_infer.serving.metrics import Metrics
+from paddle_infer.serving.workers import Workers
+
+_LONGEST_LOOP_TURN = 0.05  # Seconds. A busy event loop slows the steps, but cannot stop them.
+_PASSES_TO_ADMIT = 10  # Of the event loop, to take a request from a new connection to `submit`.
+
+
+class EngineThread:
+    """Takes turns with the event loop: a step, and then the writing of all that it gave.
+
+    Side by side, the two would trade the GIL at every write, and the loop would take a core from under a kernel.
+    """
+
+    def __init__(self, engine: DirectEngine, workers: Workers, metrics: Metrics) -> None:
+        self.failure: Exception | None = None
+        self._engine, self._workers, self._metrics = engine, workers, metrics
+        # Paddle Inference keeps the GIL for a whole step, so all else happens only when it is waited for.
+        self._steps_hold_gil = engine.engine.info.exported and engine.engine.info.tensor_parallel == 1
+        self._arrivals: deque[Job] = deque()
+        self._departures: deque[Job] = deque()
+        self._jobs: dict[Job, None] = {}
+        self._changed: list[Job] = []
+        self._has_work = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._closing = False
+
+    def submit(self, job: Job) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._arrivals.append(job)
+        self._has_work.set()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+            self._thread.start()
+
+    def cancel(self, job: Job) -> None:
+        if not job.done:
+            self._departures.append(job)
+            self._has_work.set()
+
+    def fail(self, error: Exception) -> None:
+        """For good: all jobs end with an error, and so do all later ones."""
+        if self.failure is None:
+            self.failure = error
+            logger.error("The engine has failed, and the server must be restarted.", exc_info=error)
+            self._has_work.set()
+
+    def close(self) -> None:
+        """Waits for the step that is running."""
+        if self._thread:
+            self._closing = True
+            self._has_work.set()
+            self._thread.join()
+            self._thread, self._closing = None, False
+
+    def _run(self) -> None:
+        while not self._closing:
+            if not self._jobs:
+                self._has_work.wait()
+                self._has_work.clear()
+                self._give_loop_a_turn(_PASSES_TO_ADMIT)  # So that requests that came together start together.
+            try:
+                self._update_jobs()
+                if self._jobs and not self.failure:
+                    self._step()
+            except Exception as error:  # What a step does not catch itself has left its books in doubt.
+                self.fail(error)
+            if self.failure:
+                self._fail_jobs()
+            if self._changed or self._steps_hold_gil:
+                self._give_loop_a_turn(_PASSES_TO_ADMIT if self._steps_hold_gil else 1)
+        self._fail_jobs()
+
+    def _update_jobs(self) -> None:
+        departures = [self._departures.popleft() for _ in range(len(self._departures))]
+        # In this order, no job's departure is seen before its arrival.
+        while self._arrivals:
+            self._jobs[job := self._arrivals.popleft()] = None
+            self._engine.submit(job.requests)
+        for job in departures:
+            self._remove(job)
+
+    def _step(self) -> None:
+        start = time.monotonic()
+        self._engine.step(self._observe_jobs)
+        seconds = time.monotonic() - start
+        self._metrics.step_seconds.observe(seconds)
+        for job in self._changed:
+            if isinstance(job.error, BackendError):
+                self.fail(job.error)
+            if job.done:
+                self._remove(job)
+        if self._steps_hold_gil:
+            self._workers.wait_until_idle(seconds)
+
+    def _observe_jobs(self) -> None:
+        generated = 0
+        for job in self._jobs:
+            generated -= job.generated
+            if job.observe():
+                self._changed.append(job)
+            generated += job.generated
+        self._metrics.generated_tokens.inc(generated)
+
+    def _remove(self, job: Job) -> None:
+        self._jobs.pop(job, None)
+        self._engine.cancel(job.requests)
+
+    def _fail_jobs(self) -> None:
+        for job in list(self._jobs):
+            job.fail(engine_failed())
+            self._changed.append(job)
+            with contextlib.suppress(Exception):  # The clients must be told, whatever state the engine is in.
+                self._remove(job)
+
+    def _give_loop_a_turn(self, passes: int) -> None:
+        turn_ended, loop = threading.Event(), self._loop
+        changed, self._changed = self._changed, []
+
+        def begin() -> None:
+            for job in changed:
+                job.news.set()
+            loop.call_soon(count_down, passes, len(self._arrivals))
+
+        def count_down(left: int, arrivals: int) -> None:
+            if len(self._arrivals) > arrivals:
+                left = _PASSES_TO_ADMIT  # More may be on their way.
+            if left > 1:
+                loop.call_soon(count_down, left - 1, len(self._arrivals))
+            else:
+                turn_ended.set()
+
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(begin)
+            turn_ended.wait(_LONGEST_LOOP_TURN)

@@ -1,0 +1,167 @@
+"""One request for text, from its body to the last byte of its answer, or to its client's leaving."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from paddle_infer.errors import BackendError
+from paddle_infer.serving.answers import Answer
+from paddle_infer.serving.bodies import parse_object, read_body
+from paddle_infer.serving.errors import ApiError, as_api_error, engine_failed
+from paddle_infer.serving.fields import ChatFields, Fields
+from paddle_infer.serving.gate import CLIENT_LEFT, OUTCOME
+from paddle_infer.serving.jobs import Job
+from paddle_infer.serving.messages import count_images
+from paddle_infer.serving.preparing import prepare
+from paddle_infer.serving.service import Service
+from paddle_infer.serving.workers import Lane
+
+# Up to these, the work takes a millisecond or two, and is not worth a thread.
+_SMALL_BODY_BYTES = 4096
+_FEW_LOGPROBS = 32
+
+_PIECE_BYTES = 1 << 16
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Exchange(Response):
+    """A response that does the work, as only a response can both write and watch the connection."""
+
+    def __init__(self, service: Service, kind: type[Fields]) -> None:
+        super().__init__()
+        self._service, self._kind = service, kind
+        self._arrived = time.monotonic()
+        self._writing_since = math.inf
+        self._status = CLIENT_LEFT
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        try:
+            with self._service.place_in_queue():
+                await self._answer_while_wanted(Request(scope, receive))
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            refusal = self._as_api_error(error)
+            self._status = refusal.status
+            # The frames hold the body, and refer back to the error: a cycle, which could wait long for the collector.
+            error.__traceback__ = error.__context__ = None
+            await refusal.response()(scope, receive, send)
+        finally:
+            scope[OUTCOME] = self._status
+
+    async def _answer_while_wanted(self, request: Request) -> None:
+        settings = self._service.settings
+        answering = asyncio.create_task(self._answer([await read_body(request, settings)]))
+        leaving = asyncio.create_task(_disconnect(request.receive))
+        try:
+            while not answering.done() and not leaving.done():
+                if time.monotonic() - self._writing_since > settings.client_timeout:
+                    return
+                tasks = (answering, leaving)
+                await asyncio.wait(tasks, timeout=settings.client_timeout / 4, return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            leaving.cancel()
+
+    async def _answer(self, body: list[bytes]) -> None:
+        """`body` is in a list so that it can be let go of, with its images, long before the answer ends."""
+        service = self._service
+        fields, job = await self._prepare(body.pop())
+        answer = Answer(job, fields, service.vocabulary)
+        service.metrics.prompt_tokens.inc(job.prompt_tokens)
+        service.thread.submit(job)
+        try:
+            await (self._stream(job, answer) if job.streamed else self._send_whole(job, answer))
+        finally:
+            service.thread.cancel(job)
+        if self._status == 200:
+            service.metrics.record_answer(job, self._arrived, time.monotonic())
+
+    async def _prepare(self, body: bytes) -> tuple[Fields, Job]:
+        service, settings = self._service, self._service.settings
+
+        def read() -> tuple[Fields, int]:
+            fields = self._kind.read(parse_object(body), settings)
+            return fields, count_images(fields.messages) if isinstance(fields, ChatFields) else 0
+
+        lane: Lane | None = "text" if len(body) > _SMALL_BODY_BYTES else None
+        fields, images = await service.workers.run(lane, read)
+        job = await service.workers.run(
+            "images" if images else lane, partial(prepare, fields, service.engine, settings)
+        )
+        if isinstance(fields, ChatFields):
+            fields.messages = None
+        return fields, job
+
+    async def _send_whole(self, job: Job, answer: Answer) -> None:
+        await job.news.wait()
+        if job.error:
+            raise self._as_api_error(job.error)
+        body = await self._written(answer, answer.whole)
+        await self._start([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))])
+        await self._write(body, 200)
+
+    async def _stream(self, job: Job, answer: Answer) -> None:
+        await self._start(_STREAM_HEADERS)
+        try:
+            while True:
+                await job.news.wait()
+                job.news.clear()
+                done = job.done  # Read before the progress, which is then sure to be the last.
+                events = await self._written(answer, answer.events)
+                if done and not job.error:
+                    return await self._write(events + answer.last_events(), 200)
+                await self._write(events)
+                if done and job.error:
+                    refusal = self._as_api_error(job.error)
+                    break
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            refusal = self._as_api_error(error)
+        return await self._write(f"data: {refusal.json()}\n\n".encode(), refusal.status)
+
+    async def _written(self, answer: Answer, write: Callable[[], bytes]) -> bytes:
+        return write() if answer.logprobs_due() <= _FEW_LOGPROBS else await self._service.workers.run("text", write)
+
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        try:
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        except OSError:
+            raise ClientDisconnect from None
+
+    async def _write(self, body: bytes, final_status: int | None = None) -> None:
+        """In pieces, as the HTTP server buffers whatever it is given, and waits for the client only between them."""
+        try:
+            for start in range(0, len(body), _PIECE_BYTES):
+                self._writing_since, end = time.monotonic(), start + _PIECE_BYTES
+                more = final_status is None or end < len(body)
+                await self._send({"type": "http.response.body", "body": body[start:end], "more_body": more})
+        except OSError:
+            raise ClientDisconnect from None
+        self._writing_since = math.inf
+        self._status = final_status or self._status
+
+    def _as_api_error(self, error: Exception) -> ApiError:
+        if isinstance(error, BackendError):
+            self._service.thread.fail(error)
+            return engine_failed()
+        return as_api_error(error)
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

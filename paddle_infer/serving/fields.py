@@ -1,0 +1,220 @@
+"""The fields of the two endpoints, with OpenAI's defaults and ranges, and the SamplingParams that they mean."""
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from paddle_infer.generation.params import SamplingParams
+from paddle_infer.serving.errors import ApiError, unsupported
+from paddle_infer.serving.settings import ServerSettings
+
+# Fields that cannot be honoured, each with the values that ask for nothing.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "audio": (),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "logit_bias": ({},),
+    "modalities": (["text"],),
+    "moderation": (),
+    "reasoning_effort": ("none",),
+    "response_format": ({"type": "text"},),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+_WITHOUT_EFFECT_ON_THE_ANSWER = frozenset(
+    (
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "user",
+    )
+)
+_SAME_IN_SAMPLING_PARAMS = (
+    "frequency_penalty",
+    "ignore_eos",
+    "length_penalty",
+    "min_p",
+    "num_beams",
+    "presence_penalty",
+    "repetition_penalty",
+    "seed",
+    "speculate",
+    "stop",
+    "stop_token_ids",
+)
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopCount = Annotated[int, Field(ge=0, le=20)]
+# Stop strings are searched for after each token, in the step that all requests share.
+StopString = Annotated[str, Field(min_length=1, max_length=128)]
+F = TypeVar("F", bound="Fields")
+
+
+class StreamOptions(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    default_tokens: ClassVar[int | None] = None  # None is as many as fit.
+
+    model: str
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    n: Annotated[int, Field(ge=1)] = 1
+    best_of: Annotated[int, Field(ge=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: Annotated[list[StopString], Field(max_length=16, fail_fast=True)] = []
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    # Beyond OpenAI's.
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: float = 1.0
+    stop_token_ids: Annotated[list[int], Field(max_length=64, fail_fast=True)] = []
+    ignore_eos: bool = False
+    num_beams: Annotated[int, Field(ge=1)] = 1
+    length_penalty: float = 0.0
+    speculate: bool = False
+    return_token_ids: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: object) -> object:
+        return [] if stop == "" else [stop] if isinstance(stop, str) else stop
+
+    @classmethod
+    def read(cls: type[F], body: dict[str, Any], settings: ServerSettings) -> F:
+        known = cls.model_fields
+        given = {name: value for name, value in body.items() if value is not None}
+        for name, value in given.items():
+            if name in _NEUTRAL_VALUES:
+                if value not in _NEUTRAL_VALUES[name]:
+                    raise unsupported(name)
+            elif name not in known and name not in _WITHOUT_EFFECT_ON_THE_ANSWER:
+                raise ApiError(f"This endpoint has no field {name!r}. Leave it out.", name, code="unknown_parameter")
+        try:
+            fields: F = cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+            param = ".".join(map(str, first["loc"]))
+            raise ApiError(f"{param}: {first['msg']}.", param) from None
+        check_model(fields.model, settings)
+        fields.check_together(settings)
+        return fields
+
+    def check_together(self, settings: ServerSettings) -> None:
+        for name in ("n", "best_of", "num_beams"):
+            if (getattr(self, name) or 1) > settings.max_n:
+                raise ApiError(f"{name} is over this server's limit of {settings.max_n} (--max-n). Lower it.", name)
+        if (self.best_of or self.n) < self.n:
+            raise ApiError("best_of must be at least n.", "best_of")
+        if self.stream and (self.num_beams > 1 or (self.best_of or 1) > self.n):
+            name = "num_beams" if self.num_beams > 1 else "best_of"
+            raise ApiError(f"With {name} the winner is known only at the end, so it cannot be streamed.", name)
+
+    @property
+    def top_count(self) -> int | None:
+        """How many rivals each token's log-probability comes with. None if none is wanted."""
+        raise NotImplementedError
+
+    @property
+    def repeats_one_answer(self) -> bool:
+        """Greedy choices are all the same, so one is computed."""
+        return self.num_beams == 1 and (self.temperature == 0 or self.top_p == 0)
+
+    def params(self, max_tokens: int) -> SamplingParams:
+        if self.min_tokens > max_tokens:
+            raise ApiError(f"min_tokens must not exceed the {max_tokens} tokens that may be generated.", "min_tokens")
+        default_temperature = 0.0 if self.num_beams > 1 else 1.0
+        temperature = default_temperature if self.temperature is None else self.temperature
+        return SamplingParams(
+            max_new_tokens=max_tokens,
+            min_new_tokens=self.min_tokens,
+            temperature=temperature if self.top_p else 0.0,
+            top_p=self.top_p or 1.0,
+            top_k=max(self.top_k, 0),
+            n=1 if self.repeats_one_answer else self.n,
+            best_of=None if self.repeats_one_answer or self.best_of == self.n else self.best_of,
+            logprobs=self.top_count is not None,
+            top_logprobs=self.top_count or 0,
+            **{name: getattr(self, name) for name in _SAME_IN_SAMPLING_PARAMS},
+        )
+
+
+class CompletionFields(Fields):
+    default_tokens: ClassVar[int | None] = 16
+
+    prompt: Any
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    logprobs: TopCount | None = None
+    echo: bool = False
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, logprobs: object) -> object:
+        return None if logprobs is False else logprobs
+
+    @property
+    def top_count(self) -> int | None:
+        return self.logprobs
+
+    def prompts(self, settings: ServerSettings) -> list[str | list[int]]:
+        given = self.prompt
+        is_one = not isinstance(given, list) or not given or isinstance(given[0], int)
+        prompts = [given] if is_one else given
+        if len(prompts) > settings.max_prompts:
+            raise ApiError(
+                f"There are {len(prompts)} prompts, but this server's limit is {settings.max_prompts} "
+                "(--max-prompts). Split them over several requests.",
+                "prompt",
+            )
+        if not all(isinstance(prompt, str | list) for prompt in prompts):
+            raise ApiError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
+        return prompts
+
+
+class ChatFields(Fields):
+    messages: Any
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+
+    def check_together(self, settings: ServerSettings) -> None:
+        super().check_together(settings)
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.max_completion_tokens is not None:
+            if self.max_tokens not in (None, self.max_completion_tokens):
+                raise ApiError("max_tokens and max_completion_tokens differ. Give only one.", "max_tokens")
+            self.max_tokens = self.max_completion_tokens
+
+    @property
+    def top_count(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+
+def check_model(name: str, settings: ServerSettings) -> None:
+    if name != settings.model_name:
+        raise ApiError(
+            f"This server has no model {name!r}. Ask for {settings.model_name!r}.",
+            "model",
+            status=404,
+            code="model_not_found",
+        )

@@ -1,0 +1,107 @@
+"""Log-probabilities in the two shapes that OpenAI gives them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from paddle_infer.processing.detokenizer import Detokenizer
+from paddle_infer.processing.tokenizer import Tokenizer
+
+_LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary spells a visible byte as itself, and the others with the characters from 256 on.
+_VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)).difference(_VISIBLE_BYTES)), 256)
+}
+
+
+class Scored(NamedTuple):
+    token: int
+    logprob: float | None  # None for a prompt's first token.
+    top: dict[int, float]  # Best first.
+
+
+class Vocabulary:
+    """Each token's own bytes, which may be part of a character."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self.tokenizer = tokenizer
+        self._anchor = tokenizer.encode("a", add_special_tokens=False) if tokenizer else []
+        self._known: dict[int, bytes | None] = {}
+
+    def bytes_of(self, token: int) -> bytes | None:
+        if token not in self._known:
+            self._known[token] = self._look_up(token)
+        return self._known[token]
+
+    def name(self, token: int, partial_prefix: str = "") -> str:
+        if (spelt := self.bytes_of(token)) is None:
+            return f"token_id:{token}"
+        try:
+            return spelt.decode()
+        except UnicodeDecodeError:
+            return partial_prefix + "".join(f"\\x{byte:02x}" for byte in spelt)
+
+    def _look_up(self, token: int) -> bytes | None:
+        if self.tokenizer is None or (piece := self.tokenizer.piece(token)) is None:
+            return None
+        # At the start of a text, a token could lose its leading space.
+        text = self.tokenizer.decode([*self._anchor, token]).removeprefix(self.tokenizer.decode(self._anchor))
+        if "\ufffd" in text:
+            if byte := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(byte[1])
+            if all(letter in _BYTE_OF for letter in piece):
+                return bytes(_BYTE_OF[letter] for letter in piece)
+        return (text or piece).encode()
+
+
+class Offsets:
+    """Where each token starts in a text, in characters. The parts of one character all start where it does."""
+
+    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], start: int, text: str = "") -> None:
+        """`text` is a prompt as it was typed, which may spell out special tokens."""
+        self._vocabulary, self._offset, self._text = vocabulary, start, text
+        self._detokenizer = vocabulary.tokenizer and Detokenizer(vocabulary.tokenizer, before)
+
+    def of(self, token: int) -> int:
+        start = self._offset
+        piece = self._detokenizer.push([token]) if self._detokenizer else ""
+        if not piece and self._text.startswith(name := self._vocabulary.name(token), start):
+            piece = name
+        self._offset += len(piece)
+        return start
+
+
+def chat_logprobs(scored: Iterable[Scored], vocabulary: Vocabulary) -> dict[str, Any]:
+    def entry(token: int, logprob: float | None) -> dict[str, Any]:
+        spelt = vocabulary.bytes_of(token)
+        return {"token": vocabulary.name(token), "logprob": _finite(logprob), "bytes": spelt and list(spelt)}
+
+    content = [
+        entry(token, logprob) | {"top_logprobs": [entry(*rival) for rival in top.items()]}
+        for token, logprob, top in scored
+    ]
+    return {"content": content, "refusal": None}
+
+
+def completion_logprobs(scored: Sequence[Scored], offsets: list[int], vocabulary: Vocabulary) -> dict[str, Any]:
+    def rivals(token: int, logprob: float | None, top: dict[int, float]) -> dict[str, float | None] | None:
+        """They include the token itself. Of two ids that are spelt alike, the likelier stands."""
+        if logprob is None:
+            return None
+        named: dict[str, float | None] = {}
+        for rival, value in (*top.items(), (token, logprob)):
+            named.setdefault(vocabulary.name(rival, "bytes:"), _finite(value))
+        return named
+
+    return {
+        "tokens": [vocabulary.name(each.token, "bytes:") for each in scored],
+        "token_logprobs": [_finite(each.logprob) for each in scored],
+        "top_logprobs": [rivals(*each) for each in scored],
+        "text_offset": offsets,
+    }
+
+
+def _finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(logprob, _LOWEST)

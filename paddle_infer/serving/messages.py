@@ -1,0 +1,107 @@
+"""OpenAI's messages, as the engine takes them.
+
+They are built anew from what has been checked. An image leaves here as bytes or pixels and never as a string,
+which the engine would take for a path.
+"""
+
+import base64
+import re
+from typing import Any
+
+from paddle_infer.errors import RequestError
+from paddle_infer.processing.chat import Message
+from paddle_infer.processing.images import image_size, load_image
+from paddle_infer.serving.errors import ApiError, unsupported
+from paddle_infer.serving.settings import ServerSettings
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_DETAILS = (None, "auto", "low", "high", "original")
+_LOW_DETAIL_SIZE = (512, 512)
+
+
+def count_images(messages: object) -> int:
+    """Cheap, and safe on messages that have not been checked."""
+    listed = messages if isinstance(messages, list) else []
+    contents = (message.get("content") for message in listed if isinstance(message, dict))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return sum(isinstance(part, dict) and part.get("type") == "image_url" for part in parts)
+
+
+def read_messages(messages: object, settings: ServerSettings) -> list[Message]:
+    if not isinstance(messages, list) or not messages:
+        raise ApiError('messages must be a non-empty list such as [{"role": "user", "content": "Hi"}].', "messages")
+    if (images := count_images(messages)) > settings.max_images:
+        raise ApiError(
+            f"The messages have {images} images, but this server's limit is {settings.max_images} (--max-images).",
+            "messages",
+        )
+    return [_message(message, f"messages[{index}]", settings) for index, message in enumerate(messages)]
+
+
+def count_characters(messages: list[Message]) -> int:
+    def characters(content: Any) -> int:
+        return len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)
+
+    return sum(len(each["role"]) + len(each.get("name", "")) + characters(each["content"]) for each in messages)
+
+
+def _message(message: object, param: str, settings: ServerSettings) -> Message:
+    if not isinstance(message, dict):
+        raise ApiError(f"{param} must be an object with a role and a content.", param)
+    role, content, name = message.get("role"), message.get("content"), message.get("name")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise ApiError(f"{param}.role must be one of {', '.join(_ROLES)}, not {role!r}.", f"{param}.role")
+    for key, value in message.items():
+        # Clients send an answer back as they got it, with empty tool_calls and the like.
+        if key not in ("role", "content", "name") and value not in (None, [], ""):
+            raise unsupported(f"{param}.{key}")
+    if not isinstance(name, str | None):
+        raise ApiError(f"{param}.name must be a string.", f"{param}.name")
+    if isinstance(content, list) and content:
+        content = [_part(part, f"{param}.content[{index}]", settings) for index, part in enumerate(content)]
+    elif not isinstance(content, str):
+        raise ApiError(f"{param}.content must be a string or a non-empty list of parts.", f"{param}.content")
+    return {"role": _ROLES[role], "content": content} | ({"name": name} if name else {})
+
+
+def _part(part: Any, param: str, settings: ServerSettings) -> dict[str, object]:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "text" and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    if kind == "image_url":
+        return {"type": "image", "image": _image(part.get("image_url"), f"{param}.image_url", settings)}
+    raise ApiError(
+        f'{param} must be {{"type": "text", "text": ...}} or {{"type": "image_url", "image_url": {{"url": ...}}}}.',
+        param,
+    )
+
+
+def _image(given: object, param: str, settings: ServerSettings) -> object:
+    url, detail = (given.get("url"), given.get("detail")) if isinstance(given, dict) else (given, None)
+    if not isinstance(url, str) or not (header := _DATA_URL.match(url)):
+        raise ApiError(
+            f"{param} must be a data URL, data:image/png;base64,... This server fetches no URL and opens no file.",
+            param,
+            code="invalid_image_url",
+        )
+    if detail not in _DETAILS:
+        raise ApiError(f"{param}.detail must be auto, low, high or original.", f"{param}.detail")
+    try:
+        file = base64.b64decode(url[header.end() :].replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError:
+        raise ApiError(f"{param} is not valid base64. Encode it again.", param, code="invalid_image") from None
+    try:
+        width, height = image_size(file)
+        if width * height > settings.max_image_pixels:
+            raise RequestError(
+                f"The image is {width} x {height}, but this server's limit is {settings.max_image_pixels:,} pixels "
+                "(--max-image-pixels). Scale it down."
+            )
+        if detail != "low":
+            return file
+        image = load_image(file)
+    except RequestError as error:
+        raise ApiError(f"{param}: {error}", param, code="invalid_image") from None
+    image.thumbnail(_LOW_DETAIL_SIZE)
+    return image

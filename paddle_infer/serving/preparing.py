@@ -1,0 +1,88 @@
+"""Turns a request's fields into a job: templates, tokens, images, and the check that it all fits."""
+
+from paddle_infer.engine.direct import DirectEngine
+from paddle_infer.errors import RequestError
+from paddle_infer.processing.prompt import TooLongError
+from paddle_infer.serving.errors import ApiError
+from paddle_infer.serving.fields import ChatFields, CompletionFields, Fields
+from paddle_infer.serving.jobs import Job, PromptJob
+from paddle_infer.serving.messages import count_characters, read_messages
+from paddle_infer.serving.settings import ServerSettings
+
+# Tokenizing takes a hundred times a text's size in memory, so one that cannot be meant to fit is refused unread.
+_MOST_CHARACTERS_A_TOKEN = 64
+
+
+def prepare(fields: Fields, engine: DirectEngine, settings: ServerSettings) -> Job:
+    if isinstance(fields, ChatFields):
+        return Job([_chat_job(fields, engine, settings)], fields.stream)
+    assert isinstance(fields, CompletionFields)
+    prompts, jobs = fields.prompts(settings), list[PromptJob]()
+    try:
+        for prompt in prompts:
+            jobs.append(_completion_job(prompt, fields, engine))
+    except (ApiError, RequestError) as error:
+        if len(prompts) > 1:
+            error.args = (f"Prompt {len(jobs)}: {error}",)
+        raise
+    return Job(jobs, fields.stream)
+
+
+def _chat_job(fields: ChatFields, engine: DirectEngine, settings: ServerSettings) -> PromptJob:
+    messages = read_messages(fields.messages, settings)
+    _check_characters(count_characters(messages), engine, "messages")
+    try:
+        encoded = engine.encode(engine.engine.chat_prompt(messages))
+    except RequestError as error:
+        raise _prompt_error(error, "messages") from None
+    params = fields.params(_tokens_to_generate(fields, len(encoded.token_ids), engine))
+    return PromptJob(encoded.token_ids, "", engine.generation(encoded, params, fields.stream))
+
+
+def _completion_job(prompt: str | list[int], fields: CompletionFields, engine: DirectEngine) -> PromptJob:
+    if isinstance(prompt, str):
+        _check_characters(len(prompt), engine, "prompt")
+    try:
+        encoded = engine.encode(prompt)
+    except RequestError as error:
+        raise _prompt_error(error, "prompt") from None
+    token_ids, generation, scoring = encoded.token_ids, None, None
+    if tokens := _tokens_to_generate(fields, len(token_ids), engine):
+        generation = engine.generation(encoded, fields.params(tokens), fields.stream)
+    if fields.echo and fields.logprobs is not None and len(token_ids) > 1:
+        scoring = engine.prompt_logprobs(encoded, fields.logprobs)
+    if not isinstance(prompt, str):
+        needs_text = fields.echo or fields.logprobs is not None
+        prompt = engine.tokenizer.decode(token_ids) if engine.tokenizer and needs_text else ""
+    return PromptJob(token_ids, prompt, generation, scoring)
+
+
+def _tokens_to_generate(fields: Fields, prompt_tokens: int, engine: DirectEngine) -> int:
+    limit, holder = min((engine.card.context_length, "model's context"), (engine.cache_tokens, "server's cache"))
+    room, wanted = limit - prompt_tokens, fields.max_tokens
+    if wanted is None:
+        wanted = max(1, min(room, fields.default_tokens or room))
+    if wanted > room:
+        raise _too_long(
+            f"The prompt has {prompt_tokens} tokens and {wanted} more are asked for, but the {holder} holds {limit}. "
+            "Shorten the prompt, or ask for fewer tokens.",
+            "max_tokens",
+        )
+    return wanted
+
+
+def _check_characters(characters: int, engine: DirectEngine, param: str) -> None:
+    context = engine.card.context_length
+    if characters > context * _MOST_CHARACTERS_A_TOKEN:
+        raise _too_long(
+            f"The prompt has {characters} characters, but the model's context holds {context} tokens. Shorten it.",
+            param,
+        )
+
+
+def _prompt_error(error: RequestError, param: str) -> ApiError:
+    return _too_long(str(error), param) if isinstance(error, TooLongError) else ApiError(str(error), param)
+
+
+def _too_long(message: str, param: str) -> ApiError:
+    return ApiError(message, param, code="context_length_exceeded")

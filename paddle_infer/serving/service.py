@@ -1,0 +1,54 @@
+"""What all requests to one app share."""
+
+import contextlib
+from collections.abc import Iterator
+
+from paddle_infer.engine.direct import DirectEngine
+from paddle_infer.engine.engine import Engine
+from paddle_infer.errors import BackendError
+from paddle_infer.serving.engine_thread import EngineThread
+from paddle_infer.serving.errors import ApiError, engine_failed
+from paddle_infer.serving.logprobs import Vocabulary
+from paddle_infer.serving.metrics import Metrics
+from paddle_infer.serving.settings import ServerSettings
+from paddle_infer.serving.workers import Workers
+
+
+class Service:
+    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+        self.engine, self.settings = DirectEngine(engine), settings
+        self._in_flight = 0
+        self.metrics = Metrics(self.engine, lambda: self._in_flight)
+        self.vocabulary = Vocabulary(self.engine.tokenizer)
+        self.workers = Workers()
+        self.thread = EngineThread(self.engine, self.workers, self.metrics)
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why the engine is dead for good, if it is."""
+        try:
+            self.engine.engine.check_alive()
+        except BackendError as error:
+            self.thread.fail(error)
+        return self.thread.failure
+
+    def check_health(self) -> None:
+        if self.failure:
+            raise engine_failed()
+
+    @contextlib.contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        """Held from before the body is read until the answer is written, so it bounds the memory of both."""
+        self.check_health()
+        if self._in_flight >= self.settings.max_queue:
+            raise ApiError(
+                f"The server is at its limit of {self.settings.max_queue} requests (--max-queue). Try again shortly.",
+                status=429,
+                code="queue_full",
+                headers={"Retry-After": "1"},
+            )
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
