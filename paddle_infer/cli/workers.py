@@ -66,17 +66,23 @@ def for_cluster(flags: Flags, address: str | None) -> Flags:
     if address is None:
         flags.folder()  # One download, with its progress bar, rather than one for each engine.
         return flags
-    # A cluster's processes have another working folder.
+    return with_absolute_model(flags)
+
+
+def with_absolute_model(flags: Flags) -> Flags:
+    """A cluster's processes have another working folder."""
     return replace(flags, model=os.path.abspath(flags.model)) if os.path.exists(flags.model) else flags
 
 
-def share_for(flags: EngineFlags, engines: int, may_grow: bool) -> Share:
+def demand_of(flags: EngineFlags, engines: int) -> Demand:
     device = {"cpu": "cpu", "cuda": "gpu"}.get(flags.backend, "auto") if flags.device == "auto" else flags.device
     threads = None if flags.threads is None else check_integer("threads", flags.threads, 1)
-    ranks = check_integer("tensor_parallel", getattr(flags, "tensor_parallel", None) or 1, 1)
-    return share_out(
-        Demand(engines, threads, ranks, device, flags.cache_bytes is not None), cluster_machines(), may_grow
-    )
+    ranks = 1 if flags.tensor_parallel is None else check_integer("tensor_parallel", flags.tensor_parallel, 1)
+    return Demand(engines, threads, ranks, device, flags.cache_bytes is not None)
+
+
+def share_for(flags: EngineFlags, engines: int, may_grow: bool) -> Share:
+    return share_out(demand_of(flags, engines), cluster_machines(), may_grow)
 
 
 def load_share(flags: EngineFlags, engines: int) -> "Engine":

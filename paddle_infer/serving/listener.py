@@ -1,8 +1,8 @@
 """Runs the app on a port, until a signal ends it."""
 
+import asyncio
 import contextlib
 import gc
-import ipaddress
 import math
 import signal
 import socket
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import uvicorn
-from starlette.types import ASGIApp
+from fastapi import FastAPI
 
 from paddle_infer.errors import BackendError, RequestError
 from paddle_infer.serving.settings import ServerSettings
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _KEEP_ALIVE_SECONDS = 75
 # A step lets go of the GIL several times, and each time waits this long for a thread that is preparing a request.
 _SWITCH_SECONDS = 0.0005
+_SECONDS_TO_SAY_GOODBYE = 5
 
 
 def run_server(load_engine: Callable[[], "Engine"], settings: ServerSettings, host: str, port: int) -> None:
@@ -33,7 +34,7 @@ def run_server(load_engine: Callable[[], "Engine"], settings: ServerSettings, ho
         from paddle_infer.serving.app import create_app  # It imports Paddle.
 
         app = create_app(engine, settings)
-        server = new_server(app, settings)
+        server = Server(app, settings)
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # Or each full collection would stall all streams while it visits Paddle's modules.
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -45,25 +46,33 @@ def run_server(load_engine: Callable[[], "Engine"], settings: ServerSettings, ho
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         with _explained(host, port):
             listener.listen(server.config.backlog)
-        _announce(listener, settings)
+        host, port = listener.getsockname()[:2]
+        announce(host, port, settings)
         server.run([listener])
     if failure := app.state.service.thread.failure:
         raise BackendError(f"The engine had failed: {failure}")
 
 
-def new_server(app: ASGIApp, settings: ServerSettings) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        ws="none",
-        lifespan="on",
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, settings: ServerSettings) -> None:
+        config = uvicorn.Config(
+            app,
+            ws="none",
+            lifespan="on",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + _SECONDS_TO_SAY_GOODBYE,
+        )
+        super().__init__(config)
+        self._give_up, self._patience = app.state.service.thread.give_up, settings.shutdown_timeout
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that take too long get a proper error, before Uvicorn would cut them off."""
+        asyncio.get_running_loop().call_later(self._patience, self._give_up)
+        await super().shutdown(sockets)
 
 
 def bound_socket(host: str, port: int) -> socket.socket:
@@ -89,9 +98,8 @@ def _explained(host: str, port: int) -> Iterator[None]:
         ) from None
 
 
-def _announce(listener: socket.socket, settings: ServerSettings) -> None:
-    host, port = listener.getsockname()[:2]
-    if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
+def announce(host: str, port: int, settings: ServerSettings) -> None:
+    if settings.api_key is None and host not in ("localhost", "::1") and not host.startswith("127."):
         print("warning: Anyone who can reach this address can use the server. Set --api-key.", file=sys.stderr)
     host = f"[{host}]" if ":" in host else host
     print(f"Serving {settings.model_name} at http://{host}:{port}/v1", file=sys.stderr, flush=True)
