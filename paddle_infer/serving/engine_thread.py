@@ -8,7 +8,7 @@ from collections import deque
 
 from paddle_infer.engine.direct import DirectEngine
 from paddle_infer.errors import BackendError
-from paddle_infer.serving.errors import engine_failed, logger
+from paddle_infer.serving.errors import engine_failed, logger, shutting_down
 from paddle_infer.serving.jobs import Job
 from paddle_infer.serving.metrics import Metrics
 from paddle_infer.serving.workers import Workers
@@ -34,7 +34,7 @@ class EngineThread:
         self._changed: list[Job] = []
         self._has_work = threading.Event()
         self._thread: threading.Thread | None = None
-        self._closing = False
+        self._closing = self._given_up = False
 
     def submit(self, job: Job) -> None:
         self._loop = asyncio.get_running_loop()
@@ -56,6 +56,10 @@ class EngineThread:
             logger.error("The engine has failed, and the server must be restarted.", exc_info=error)
             self._has_work.set()
 
+    def give_up(self) -> None:
+        """Ends all jobs, and all later ones, because a shutdown can wait no longer."""
+        self._given_up = True
+
     def close(self) -> None:
         """Waits for the step that is running."""
         if self._thread:
@@ -76,7 +80,7 @@ class EngineThread:
                     self._step()
             except Exception as error:  # What a step does not catch itself has left its books in doubt.
                 self.fail(error)
-            if self.failure:
+            if self.failure or self._given_up:
                 self._fail_jobs()
             if self._changed or self._steps_hold_gil:
                 self._give_loop_a_turn(_PASSES_TO_ADMIT if self._steps_hold_gil else 1)
@@ -119,7 +123,7 @@ class EngineThread:
 
     def _fail_jobs(self) -> None:
         for job in list(self._jobs):
-            job.fail(engine_failed())
+            job.fail(engine_failed() if self.failure else shutting_down())
             self._changed.append(job)
             with contextlib.suppress(Exception):  # The clients must be told, whatever state the engine is in.
                 self._remove(job)

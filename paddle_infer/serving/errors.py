@@ -44,6 +44,10 @@ def engine_failed() -> ApiError:
     return ApiError("The engine has failed. See the server's log, and restart it.", status=503, code="engine_failed")
 
 
+def shutting_down() -> ApiError:
+    return ApiError("The server is shutting down. Send the request again.", status=503, code="shutting_down")
+
+
 def as_api_error(error: Exception) -> ApiError:
     """The details of the server's own faults go to its log, not to the client."""
     if isinstance(error, ApiError):

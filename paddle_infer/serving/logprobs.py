@@ -65,12 +65,13 @@ class Offsets:
         self._detokenizer = vocabulary.tokenizer and Detokenizer(vocabulary.tokenizer, before)
 
     def of(self, token: int) -> int:
-        start = self._offset
+        start, name = self._offset, self._vocabulary.name(token)
         piece = self._detokenizer.push([token]) if self._detokenizer else ""
-        if not piece and self._text.startswith(name := self._vocabulary.name(token), start):
+        if not piece and self._text.startswith(name, start):
             piece = name
         self._offset += len(piece)
-        return start
+        # Stray bytes before it turn into a character only now.
+        return self._offset - len(name) if piece.endswith(name) else start
 
 
 def chat_logprobs(scored: Iterable[Scored], vocabulary: Vocabulary) -> dict[str, Any]:

@@ -11,12 +11,26 @@ from paddle_infer.serving.settings import ServerSettings
 
 # Tokenizing takes a hundred times a text's size in memory, so one that cannot be meant to fit is refused unread.
 _MOST_CHARACTERS_A_TOKEN = 64
+_MOST_LOGPROBS = 4_000_000  # Each takes some hundred bytes until the answer is sent.
 
 
 def prepare(fields: Fields, engine: DirectEngine, settings: ServerSettings) -> Job:
     if isinstance(fields, ChatFields):
-        return Job([_chat_job(fields, engine, settings)], fields.stream)
-    assert isinstance(fields, CompletionFields)
+        prompts = [_chat_job(fields, engine, settings)]
+    else:
+        assert isinstance(fields, CompletionFields)
+        prompts = _completion_jobs(fields, engine, settings)
+    if fields.top_count is not None:
+        tokens = sum(request.longest - request.root.next_wanted for prompt in prompts for request in prompt.requests)
+        if tokens * max(fields.best_of or fields.n, fields.num_beams) * (fields.top_count + 1) > _MOST_LOGPROBS:
+            raise ApiError(
+                f"The answer could hold over {_MOST_LOGPROBS:,} log-probabilities. Ask for fewer tokens or choices.",
+                "logprobs",
+            )
+    return Job(prompts, fields.stream)
+
+
+def _completion_jobs(fields: CompletionFields, engine: DirectEngine, settings: ServerSettings) -> list[PromptJob]:
     prompts, jobs = fields.prompts(settings), list[PromptJob]()
     try:
         for prompt in prompts:
@@ -25,7 +39,7 @@ def prepare(fields: Fields, engine: DirectEngine, settings: ServerSettings) -> J
         if len(prompts) > 1:
             error.args = (f"Prompt {len(jobs)}: {error}",)
         raise
-    return Job(jobs, fields.stream)
+    return jobs
 
 
 def _chat_job(fields: ChatFields, engine: DirectEngine, settings: ServerSettings) -> PromptJob:
