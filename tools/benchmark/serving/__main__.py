@@ -13,7 +13,6 @@ from ..environments import EngineError
 from ..measuring import Repeats, TableFile, Threads, publish
 from ..models import MODELS
 from ..workloads import RAGGED_LENGTHS, WORKLOADS
-from .soak import ROUNDS, soak
 from .throughput import measure_throughput
 
 
@@ -25,7 +24,7 @@ class Part(str, Enum):
 def main(
     only: Annotated[Part | None, typer.Option(help="Run one of the two parts.")] = None,
     clients: Annotated[int, typer.Option(min=1, max=256, help="Clients at once.")] = len(RAGGED_LENGTHS),
-    requests: Annotated[int, typer.Option(min=5 * ROUNDS, help="Requests in the soak.")] = 2000,
+    requests: Annotated[int, typer.Option(min=50, help="For the soak. With fewer, memory may not settle.")] = 2000,
     checkpoint: Annotated[
         Path | None,
         typer.Option(
@@ -50,6 +49,8 @@ def main(
             workload = replace(WORKLOADS["batch"], prompt_lengths=tuple(islice(cycle(RAGGED_LENGTHS), clients)))
             sections += measure_throughput(checkpoint, workload, repeats, threads)
         if only is not Part.THROUGHPUT:
+            from .soak import soak  # It imports Paddle, which the timed client does without.
+
             findings, is_sound = soak(checkpoint, requests, clients, threads)
             sections += findings
     except EngineError as error:

@@ -21,7 +21,8 @@ from .traffic import ABANDONED_TOKENS, MAX_BODY_BYTES, Bad, Good, HangUp, Visit,
 WEIGHTS = "int8"
 ROUNDS = 10
 BAD_SHARE = HANG_UP_SHARE = 0.2
-MOST_GROWTH = 1000  # bytes for each request: less than the server holds for one
+# Bytes for each request. Some growth is no leak: for log-probabilities, the server spells each token once and keeps it.
+MOST_GROWTH = 1000
 PREPARING_THREADS = 2  # The server starts each when it first needs it, which can be late.
 SETTLING_SECONDS = 30
 # A cache takes up memory as it is first written to. One this small is full early, and also forces pre-emption.

@@ -22,6 +22,8 @@ from .server import COMPLETIONS, HOST, PATIENCE_SECONDS, Server, encode_body, en
 
 PRECISIONS = ("16-bit", "int8")
 TARGET = 0.85  # the least share of the offline speed
+# Between reads, so that the client wakes once or twice for a step and not for each event. It counts against the server.
+NAP_SECONDS = 0.002
 HEADINGS = (
     *("Weights", "Way", "Tokens/s", "Share of offline", "First token, median (s)", "First token, slowest (s)"),
     *("Target, at least", "Met"),
@@ -51,6 +53,7 @@ def _exchange(port: int, clients: list[_Client]) -> float:
             connection.sendall(client.request)
             selector.register(connection, selectors.EVENT_READ, client)
         while selector.get_map():
+            time.sleep(NAP_SECONDS)
             if not (ready := selector.select(PATIENCE_SECONDS)):
                 raise TimeoutError(f"the server was silent for {PATIENCE_SECONDS} s")
             for (connection, _, _, client), _ in ready:
