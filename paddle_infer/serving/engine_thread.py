@@ -27,7 +27,7 @@ class EngineThread:
         self.failure: Exception | None = None
         self._engine, self._workers, self._metrics = engine, workers, metrics
         # Paddle Inference keeps the GIL for a whole step, so all else happens only when it is waited for.
-        self._steps_hold_gil = engine.engine.info.exported and engine.engine.info.tensor_parallel == 1
+        self.steps_hold_gil = engine.engine.info.exported and engine.engine.info.tensor_parallel == 1
         self._arrivals: deque[Job] = deque()
         self._departures: deque[Job] = deque()
         self._jobs: dict[Job, None] = {}
@@ -82,8 +82,8 @@ class EngineThread:
                 self.fail(error)
             if self.failure or self._given_up:
                 self._fail_jobs()
-            if self._changed or self._steps_hold_gil:
-                self._give_loop_a_turn(_PASSES_TO_ADMIT if self._steps_hold_gil else 1)
+            if self._changed or self.steps_hold_gil:
+                self._give_loop_a_turn(_PASSES_TO_ADMIT if self.steps_hold_gil else 1)
         self._fail_jobs()
 
     def _update_jobs(self) -> None:
@@ -105,7 +105,7 @@ class EngineThread:
                 self.fail(job.error)
             if job.done:
                 self._remove(job)
-        if self._steps_hold_gil:
+        if self.steps_hold_gil:
             self._workers.wait_until_idle(seconds)
 
     def _observe_jobs(self) -> None:
