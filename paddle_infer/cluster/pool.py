@@ -1,6 +1,7 @@
 """Maps a stream of items through a pool of workers on Ray Data, in order and in bounded memory."""
 
 import itertools
+import logging
 import pickle
 import queue
 import sys
@@ -161,11 +162,14 @@ class PaddleInferWorker:
             yield block_of(number, pickle.dumps((result, self._notes.lines)))
 
     def _do(self, number: int, batch: list[Any]) -> list[Any]:
-        if ray.get(self._feed.attempt.remote(number)) > _MOST_ATTEMPTS:
+        attempt = ray.get(self._feed.attempt.remote(number))
+        if attempt > _MOST_ATTEMPTS:
             raise BackendError(
                 f"A worker died {_MOST_ATTEMPTS} times on the same rows, as it does when memory runs out. "
                 "Lower --workers or --cache-bytes, or use smaller --weights."
             )
+        if attempt > 1:
+            logging.getLogger("paddle_infer").warning("A worker died, and its rows were done again.")
         return self._loaded()(batch)
 
     def _loaded(self) -> Work:

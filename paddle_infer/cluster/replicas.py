@@ -27,8 +27,9 @@ _LOGGING = {"enable_access_log": False}
 
 class Replica:
     def __init__(self, load_engine: Callable[[], "Engine"], settings: ServerSettings) -> None:
-        self._notes = Notes()
+        notes = Notes()
         engine = load_engine()
+        self._notes = notes.stop()
         from paddle_infer.serving.app import create_app  # It imports Paddle.
 
         self._app = create_app(engine, settings)
@@ -42,7 +43,7 @@ class Replica:
         self._app.state.service.check_health()
 
     async def notes(self) -> set[str]:
-        return self._notes.lines
+        return self._notes
 
 
 def application(load_engine: Callable[[], "Engine"], settings: ServerSettings, share: Share) -> serve.Application:

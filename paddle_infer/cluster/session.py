@@ -64,6 +64,9 @@ def ray_session(address: str | None) -> Iterator[None]:
     this_process = importlib.import_module("psutil").Process()
     others = set(this_process.children(recursive=True))
     on_sigterm = signal.getsignal(signal.SIGTERM)
+    # Whatever its settings, Ray tells of a dead worker on stdout, among the results.
+    silence = mock.patch("ray._private.worker.print_to_stdstream", lambda *_, **__: None)
+    silence.start()
     try:
         with _muted():
             _connect(address)
@@ -74,6 +77,7 @@ def ray_session(address: str | None) -> Iterator[None]:
         started = set(this_process.children(recursive=True)) - others
         ray.shutdown()
         _end(started)
+        silence.stop()
         signal.signal(signal.SIGINT, on_sigint)
         signal.signal(signal.SIGTERM, on_sigterm)
 
@@ -95,6 +99,10 @@ class Notes(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.lines = self.lines | {record.getMessage()}
+
+    def stop(self) -> set[str]:
+        logging.getLogger("paddle_infer").removeHandler(self)
+        return self.lines
 
 
 def ray_failure(what: str, error: BaseException) -> PaddleInferError:
