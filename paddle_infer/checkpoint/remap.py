@@ -126,7 +126,8 @@ def _assemble_share(tensors: Tensors, rule: Rule, slot: Slot, layer: int) -> Arr
         return np.zeros(slot.held_values, np.float32)
     inputs = share.inputs or range(slot.inputs or 0)
     columns = (slice(inputs.start, inputs.stop),) if inputs else ()
-    if rule.transform or rule.stored_shape or not rule.sources:  # These are defined on the whole tensor.
+    by_heads = len(share.outputs) == 3  # Its queries, keys and values: one run of an interleaved tensor.
+    if rule.transform or rule.stored_shape or not rule.sources or (rule.interleaved_heads and not by_heads):
         whole = _assemble(tensors, rule, slot, layer)
         return _joined([whole[(slice(run.start, run.stop), *columns)] for run in share.outputs])
 

@@ -1,5 +1,6 @@
 """The op set on the native CPU ops."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -95,7 +96,7 @@ def _adding_op(spec: TransformerSpec, weights: PackedWeights, branch: str, layer
     """(hidden, the branch's summed output) -> the residual stream after the branch."""
     names = [name for name in weights.tensors if name.startswith((f"{branch}.branch_norm.", f"{branch}.post_norm."))]
     if not names:
-        return paddle.add
+        return operator.add
     tensors, own_names = [weights.tensors[name] for name in names], ",".join(name.partition(".")[2] for name in names)
     sizes = {"layers": spec.layers, "layer": layer, "width": spec.width}
     options = _options(**sizes, norm=spec.norm.kind, epsilon=spec.norm.epsilon, tensors=own_names)

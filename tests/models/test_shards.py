@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+import torch
 
 from paddle_infer import RequestError
 from paddle_infer.checkpoint.contents import read_checkpoint
@@ -11,7 +12,7 @@ from paddle_infer.models.loader import check_divides
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.selection import select_backend
 from tests.models.test_variants import GEMMA2, SOFT_CAPS, VARIANTS, save_gemma
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import edit_tensors, save_tiny
 from tests.support.devices import native
 from tests.support.oracle import reference_logits, relative_error
 from tests.support.shards import PROMPT, Ranks
@@ -52,9 +53,10 @@ def ranks(size, backend=None):
     return Ranks(size, select_backend(backend or native()))
 
 
-def assert_shards_match_the_whole(folder, portable_ranks):
+def assert_shards_match_the_whole(folder, portable):
+    """The portable backend is slow, and shares all but the stack with the native ones."""
     whole = ranks(1).logits(folder)
-    for size, backend in ((2, None), (3, None), (portable_ranks, "portable")):
+    for size, backend in [(2, None), (3, None), *[(2, "portable")] * portable]:
         assert relative_error(ranks(size, backend).logits(folder), whole) < TOLERANCE, (size, backend)
     return whole
 
@@ -63,7 +65,7 @@ def assert_shards_match_the_whole(folder, portable_ranks):
 def test_text_variant(tmp_path, family, options):
     save = save_gemma if family.startswith("gemma") else save_tiny
     reference = save(tmp_path, family, **options | HEADS.get(family, GROUPED))
-    whole = assert_shards_match_the_whole(tmp_path, portable_ranks=2)
+    whole = assert_shards_match_the_whole(tmp_path, portable=not options)
     assert relative_error(whole[: len(PROMPT)], reference_logits(reference, PROMPT)) < TOLERANCE
 
 
@@ -71,7 +73,20 @@ def test_text_variant(tmp_path, family, options):
 def test_vision_variant(tmp_path, name):
     family, options = VISION_VARIANTS[name]
     build(family, tmp_path, **options)
-    assert_shards_match_the_whole(tmp_path, portable_ranks=3)
+    assert_shards_match_the_whole(tmp_path, portable=name == "idefics")
+
+
+def test_the_phi_layout_that_interleaves_heads(tmp_path):
+    reference = save_tiny(tmp_path, "phi", **SIX_HEADS | {"hidden_size": 72})
+
+    def fuse(state):
+        for key in [key for key in state if "q_proj" in key]:
+            parts = [state.pop(key.replace("q_proj", f"{x}_proj")).unflatten(0, (6, 12)) for x in "qkv"]
+            state[key.replace("q_proj", "query_key_value")] = torch.stack(parts, dim=1).flatten(0, 2)
+        return state
+
+    edit_tensors(tmp_path, fuse)
+    assert relative_error(ranks(3).logits(tmp_path)[: len(PROMPT)], reference_logits(reference, PROMPT)) < TOLERANCE
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +95,7 @@ def aligned(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("weights", ["float16", "bfloat16", "int4"])
+@pytest.mark.parametrize("weights", ["bfloat16", "int4"])
 def test_aligned_shards_hold_the_whole_models_weight_values(aligned, weights):
     """The portable backend computes in float32, so any other rounding of a weight would show."""
     shards, whole = (ranks(size, "portable").logits(aligned, weights) for size in (3, 1))

@@ -2,6 +2,8 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.config import Shard
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.models.loader import load_model
-from paddle_infer.ops.gpu import on_device
+from paddle_infer.ops import gpu
 from paddle_infer.ops.host import as_tensor
 
 PROMPT = np.random.default_rng(0).permutation(200)[:37].tolist()
@@ -24,7 +26,7 @@ class Ranks:
         self.shards = [Shard(rank, size, lambda tensor, rank=rank: self._sum(rank, tensor)) for rank in range(size)]
         self.all_reduces = 0
         self._addends = [None] * size
-        self._barrier, self._turn = threading.Barrier(size), threading.Lock()
+        self._barrier, self._turn = threading.Barrier(size, timeout=120), threading.Lock()
 
     def _sum(self, rank, tensor):
         self._addends[rank] = tensor.numpy()
@@ -54,7 +56,9 @@ class Ranks:
                     self._barrier.abort()
                     raise
 
-        with on_device(self.backend.place), ThreadPoolExecutor(len(models)) as pool:
+        # This thread chooses the device for all ranks, which would otherwise wait for its lock.
+        unlocked = mock.patch.object(gpu, "_default_place_lock", nullcontext())
+        with gpu.on_device(self.backend.place), unlocked, ThreadPoolExecutor(len(models)) as pool:
             futures = [pool.submit(run_rank, model) for model in models]
         for future in sorted(futures, key=lambda it: isinstance(it.exception(), threading.BrokenBarrierError)):
             np.testing.assert_array_equal(future.result(), futures[0].result())

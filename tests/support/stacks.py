@@ -3,6 +3,9 @@
 import numpy as np
 
 from paddle_infer.batch import Run, Step, blocks_for, pack_step
+from paddle_infer.checkpoint.remap import Rule, remap
+from paddle_infer.checkpoint.tensors import ArrayTensors
+from paddle_infer.config import WHOLE
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.transformer import FusedMultiTransformer
 from paddle_infer.ops.host import as_tensor
@@ -10,19 +13,17 @@ from paddle_infer.ops.host import as_tensor
 MATRICES = [f"{branch}.{end}" for branch in ("attention", "feed_forward") for end in ("input", "output")]
 
 
-def random_stack(spec, backend, weight_format, vectors, seed=0):
+def random_stack(spec, backend, weight_format, vectors, seed=0, shard=WHOLE):
     """`vectors` names the optional slots to fill: norms' weights, and biases."""
-    stack = FusedMultiTransformer(spec, backend, weight_format)
+    stack = FusedMultiTransformer(spec, backend, weight_format, shard)
     random = np.random.default_rng(seed)
     for name in [f"{matrix}.weight" for matrix in MATRICES] + sorted(vectors):
         slot = stack.slots()[name]
-        for layer in range(spec.layers):
-            if slot.inputs:
-                values = random.normal(0, slot.inputs**-0.5, (sum(slot.parts), slot.inputs))
-                stack.weights.store_matrix(name, layer, values.astype(np.float32), slot.gated)
-            else:
-                values = random.normal(name.endswith("weight"), 0.2, sum(slot.parts))
-                stack.weights.store_vector(name, layer, values.astype(np.float32))
+        shape = (spec.layers, sum(slot.parts), slot.inputs) if slot.inputs else (spec.layers, sum(slot.parts))
+        spread = (0, slot.inputs**-0.5) if slot.inputs else (name.endswith("weight"), 0.2)
+        whole = {str(layer): values for layer, values in enumerate(random.normal(*spread, shape).astype(np.float32))}
+        for tensor in remap(ArrayTensors(whole), [Rule(name, ("{}",))], {name: slot}):
+            stack.store(name, tensor.layer, tensor.values, slot)
     stack.bind()
     return stack
 
