@@ -1,6 +1,7 @@
 """The server as replicas on Ray Serve."""
 
 import gc
+import re
 import signal
 import sys
 import threading
@@ -12,7 +13,7 @@ from ray import serve
 
 from paddle_infer.cluster.session import Notes, keep_off_the_terminal, ray_failure
 from paddle_infer.cluster.shares import Share
-from paddle_infer.errors import BackendError, RequestError
+from paddle_infer.errors import BackendError, PaddleInferError, RequestError
 from paddle_infer.serving.settings import ServerSettings
 
 if TYPE_CHECKING:
@@ -96,9 +97,15 @@ def _deploy(app: serve.Application, host: str, port: int) -> None:
         for note in handle.notes.remote().result():
             print(note, file=sys.stderr)
     except Exception as error:  # Ray Serve's errors share no base class.
-        _, is_ours, cause = str(error).rpartition("\npaddle_infer.errors.")
-        if is_ours:
-            raise BackendError(cause.splitlines()[0].partition(": ")[2]) from None
-        raise ray_failure("Cannot start the replicas", error) from None
+        raise _explained(error) from None
     finally:
         waiting.cancel()
+
+
+def _explained(error: Exception) -> PaddleInferError:
+    """A replica's error survives only as the end of a traceback, in its deployment's status."""
+    status = serve.status().applications.get(_NAME)
+    told = "\n".join(deployment.message for deployment in status.deployments.values()) if status else ""
+    if ours := re.findall(r"^paddle_infer\.errors\.\w+: (.*)", told, re.MULTILINE):
+        return BackendError(ours[-1])
+    return ray_failure("Cannot start the replicas", RuntimeError(told) if told else error)

@@ -1,6 +1,5 @@
 """Two replicas on Ray Serve with the real client, and a `caption` job that joins their cluster."""
 
-import base64
 import os
 import re
 import signal
