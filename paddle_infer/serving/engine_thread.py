@@ -34,7 +34,7 @@ class EngineThread:
         self._changed: list[Job] = []
         self._has_work = threading.Event()
         self._thread: threading.Thread | None = None
-        self._closing = self._given_up = False
+        self._closing = self.given_up = False
 
     def submit(self, job: Job) -> None:
         self._loop = asyncio.get_running_loop()
@@ -58,7 +58,7 @@ class EngineThread:
 
     def give_up(self) -> None:
         """Ends all jobs, and all later ones, because a shutdown can wait no longer."""
-        self._given_up = True
+        self.given_up = True
 
     def close(self) -> None:
         """Waits for the step that is running."""
@@ -80,7 +80,7 @@ class EngineThread:
                     self._step()
             except Exception as error:  # What a step does not catch itself has left its books in doubt.
                 self.fail(error)
-            if self.failure or self._given_up:
+            if self.failure or self.given_up:
                 self._fail_jobs()
             if self._changed or self.steps_hold_gil:
                 self._give_loop_a_turn(_PASSES_TO_ADMIT if self.steps_hold_gil else 1)

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -50,6 +51,7 @@ def run_server(load_engine: Callable[[], "Engine"], settings: ServerSettings, ho
         host, port = listener.getsockname()[:2]
         announce(host, port, settings)
         server.run([listener])
+        app.state.service.thread.close()  # A forced exit skips the lifespan's end. Python must not exit in a step.
     if failure := app.state.service.thread.failure:
         raise BackendError(f"The engine had failed: {failure}")
 
@@ -68,11 +70,18 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + _SECONDS_TO_SAY_GOODBYE,
         )
         super().__init__(config)
-        self._give_up, self._patience = app.state.service.thread.give_up, settings.shutdown_timeout
+        self._engine_thread, self._patience = app.state.service.thread, settings.shutdown_timeout
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the requests with an error. Only a third cuts them off."""
+        if sig == signal.SIGINT and self.should_exit and not self._engine_thread.given_up:
+            self._engine_thread.give_up()
+        else:
+            super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that take too long get a proper error, before Uvicorn would cut them off."""
-        asyncio.get_running_loop().call_later(self._patience, self._give_up)
+        asyncio.get_running_loop().call_later(self._patience, self._engine_thread.give_up)
         await super().shutdown(sockets)
 
 

@@ -178,12 +178,14 @@ def test_metrics_count_what_happened_under_fixed_labels(engine):
         assert {name: server.metric(name) for name in expected} == expected
 
 
-def test_a_request_that_outlasts_a_shutdown_is_told_so(engine):
-    with LocalServer(engine, shutdown_timeout=0.01) as server, Brake(engine) as brake:
+@pytest.mark.parametrize(("timeout", "interrupts"), [(0.01, 1), (300, 2)])
+def test_a_request_that_outlasts_a_shutdown_is_told_so(engine, timeout, interrupts):
+    with LocalServer(engine, shutdown_timeout=timeout) as server, Brake(engine) as brake:
         connection = server.start(COMPLETIONS, LONG)
         brake.wait_for_step(1)
-        server.uvicorn.should_exit = True
-        wait_for(lambda: server.service.thread._given_up)
+        for _ in range(interrupts):
+            server.uvicorn.handle_exit(signal.SIGINT, None)
+        wait_for(lambda: server.service.thread.given_up)
         brake.allow()
         assert_error(reply_on(connection), 503, code="shutting_down")
 
