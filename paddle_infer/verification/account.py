@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 
 from paddle_infer.batch import Array
+from paddle_infer.checkpoint.stored import Window
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import CheckpointError
 from paddle_infer.verification.findings import Finding, some_of
@@ -30,9 +31,9 @@ class TensorAccount:
         self._read: set[str] = set()
         read = tensors.read
 
-        def read_and_note(key: str) -> Array:
+        def read_and_note(key: str, window: Window | None = None) -> Array:
             self._read.add(tensors.entries[key].stored_key)
-            return read(key)
+            return read(key, window)
 
         tensors.read = read_and_note  # type: ignore[method-assign]
 

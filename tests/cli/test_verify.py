@@ -183,8 +183,8 @@ def test_one_wrong_row_of_the_vocabulary_is_found(folder, monkeypatch, is_head, 
 def test_a_fault_of_the_whole_stack_fails_too(folder, monkeypatch):
     bind = cpu.CpuBackend.transformer
 
-    def bind_wrongly(self, spec, weights):
-        run = bind(self, spec, weights)
+    def bind_wrongly(self, spec, *others):
+        run = bind(self, spec, *others)
         return run if spec.layers == 1 else lambda *inputs: run(*inputs) + 0.1
 
     monkeypatch.setattr(cpu.CpuBackend, "transformer", bind_wrongly)
