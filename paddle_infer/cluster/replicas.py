@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import ray
 from ray import serve
 
 from paddle_infer.cluster.session import Notes, keep_off_the_terminal, ray_failure
@@ -28,6 +29,7 @@ _LOGGING = {"enable_access_log": False}
 
 class Replica:
     def __init__(self, load_engine: Callable[[], "Engine"], settings: ServerSettings) -> None:
+        _stay_on_loopback()
         notes = Notes()
         engine = load_engine()
         self._notes = notes.stop()
@@ -45,6 +47,14 @@ class Replica:
 
     async def notes(self) -> set[str]:
         return self._notes
+
+
+def _stay_on_loopback() -> None:
+    """Ray Serve is about to open the replica's gRPC port on every interface, even in a cluster on loopback."""
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == "127.0.0.1" and (bind := getattr(replica, "add_port_to_grpc_server", None)):
+        replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))
 
 
 def application(load_engine: Callable[[], "Engine"], settings: ServerSettings, share: Share) -> serve.Application:

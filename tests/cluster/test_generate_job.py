@@ -7,9 +7,8 @@ import threading
 from pathlib import Path
 
 from tests.support.command import run_command
-from tests.support.ray_processes import listening_addresses, started
+from tests.support.ray_processes import public_listeners, started
 
-LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
 # What Arrow would change or refuse, and rows that fail here and in the worker.
 AWKWARD = [
     json.dumps({"prompt": "a cat", "id": 2**70, "text": [1, "two", None, {"x": 0.1}]}),
@@ -42,7 +41,7 @@ def test_two_workers_give_the_single_process_rows_though_one_is_killed(captioner
         job.wait_for(lambda: partial.exists() and partial.stat().st_size)
         # With its input still open, the job cannot be over.
         victim = next(pid for pid in job.processes("ray::MapWorker") if has_loaded_paddle(pid))
-        assert listening_addresses() <= LOOPBACK
+        assert not public_listeners()
         assert not job.processes("dashboard.py"), "That process asks cloud metadata services."
         # Frozen, it is still dealt batches, and dies with them.
         os.kill(victim, signal.SIGSTOP)

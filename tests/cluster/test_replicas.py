@@ -14,7 +14,7 @@ from paddle_infer import Engine, SamplingParams
 from paddle_infer.errors import RequestError
 from paddle_infer.ray_serve import build_app
 from tests.support.command import run_command
-from tests.support.ray_processes import PATIENCE, started, wait_until
+from tests.support.ray_processes import PATIENCE, public_listeners, started, wait_until
 from tests.support.vision import random_image
 
 KEY = "sesame"
@@ -53,7 +53,8 @@ def test_concurrent_streams_equal_the_engine_alone(server, client, engine):
     assert any(texts) and len(server.processes("ray::ServeReplica")) == 2
 
 
-def test_the_key_is_required(client):
+def test_the_key_is_required_and_all_ports_are_on_loopback(client):
+    assert not public_listeners()
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="other").models.list()
 
@@ -71,6 +72,7 @@ def test_a_client_that_leaves_frees_its_blocks(server, client):
     wait_until(has_left)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's, on import.
 def test_the_builder_takes_flags_as_strings():
     app = build_app({"replicas": "3", "threads": "2", "device": "gpu", "max-queue": "7", "api_key": 1234})
     deployment = app._bound_deployment

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 PATIENCE = 240  # Only a hang takes this long, however loaded the machine.
+_LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
 
 
 def wait_until(condition):
@@ -80,8 +81,8 @@ def started(*arguments, **variables):
             command.finish()
 
 
-def listening_addresses():
-    """Of this thread's network namespace, in the kernel's hexadecimal."""
+def public_listeners():
+    """The addresses beyond loopback in this thread's network namespace, in the kernel's hexadecimal."""
     tables = [Path("/proc/thread-self/net", name) for name in ("tcp", "tcp6")]
     rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]]
-    return {row[1].partition(":")[0] for row in rows if row[3] == "0A"}
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A"} - _LOOPBACK
