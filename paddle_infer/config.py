@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from paddle_infer.validation import check_choice
+
 WeightFormat = Literal["float32", "float16", "bfloat16", "int8", "int4"]
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
 # Takes a float32 tensor that is never empty, which it may overwrite, and returns its sum over the ranks.
@@ -11,6 +13,12 @@ AllReduce = Callable[[Any], Any]
 
 WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
 BACKENDS = ("auto", "cpu", "cuda", "portable")
+
+
+def checked_format(weights: str) -> WeightFormat | None:
+    """None for "auto": as they are stored."""
+    check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
+    return next((name for name in WEIGHT_FORMATS if name == weights), None)
 
 
 @dataclass(frozen=True)

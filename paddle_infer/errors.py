@@ -1,5 +1,7 @@
 """The errors that a user can put right. Each message names the cause and the remedy."""
 
+from collections.abc import Sequence
+
 
 class PaddleInferError(Exception):
     """The base of all errors below."""
@@ -7,6 +9,10 @@ class PaddleInferError(Exception):
 
 class CheckpointError(PaddleInferError, ValueError):
     """A checkpoint or an exported folder is missing, damaged or not supported."""
+
+
+class TensorError(CheckpointError):
+    """A checkpoint's tensors do not fit its config, or cannot serve as weights."""
 
 
 class RequestError(PaddleInferError, ValueError):
@@ -27,3 +33,8 @@ class ExportError(PaddleInferError, RuntimeError):
 
 class NumericalError(PaddleInferError, ArithmeticError):
     """The model computed logits that are not finite."""
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    """For a message of one line."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -4,7 +4,10 @@ import math
 import os
 from pathlib import Path
 
+from paddle_infer.validation import check_integer
+
 _ROOT = Path("/")
+_MOST_THREADS = 256  # As in custom_ops/cpu/thread_pool.h.
 
 
 def _read_words(path: Path) -> list[str]:
@@ -35,12 +38,16 @@ def default_threads() -> int:
         quota = [w for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for w in _read_words(group / name)]
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
-    return cores
+    return min(cores, _MOST_THREADS)
 
 
 def threads_of_a_rank(threads: int, ranks: int) -> int:
     """An equal share, as the ranks wait for the slowest."""
     return max(1, threads // ranks)
+
+
+def checked_threads(threads: int | None) -> int:
+    return default_threads() if threads is None else check_integer("threads", threads, 1, _MOST_THREADS)
 
 
 def memory_bytes() -> int:

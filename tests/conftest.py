@@ -47,10 +47,10 @@ def collected_garbage():
 @pytest.fixture(scope="module", autouse=True)
 def one_thread_by_default(request):
     """Idle threads spin, on a core that another worker needs. Published models keep the product's default."""
-    if request.path.parent.name == "models":
+    if request.path.parent.name == "models" or request.path.name == "test_machine.py":
         yield
         return
-    with mock.patch("paddle_infer.engine.loading.default_threads", lambda: 1):
+    with mock.patch("paddle_infer.machine.default_threads", lambda: 1):
         yield
 
 

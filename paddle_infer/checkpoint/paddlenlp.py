@@ -11,7 +11,7 @@ from paddle_infer.checkpoint.paddlenlp_config import is_paddlenlp_config, transl
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.stored import Window
 from paddle_infer.checkpoint.tensors import ArrayTensors, Tensors
-from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.errors import RequestError, TensorError
 
 _OWN_KEYS = re.compile(r"llama\.|(language_model\.)?(opt\.|embeddings\.word_embeddings\.)")
 _OPT_NAMES = {
@@ -110,7 +110,7 @@ class _TranslatedTensors(Tensors):
                 self._add(name, key, entry.stored_key, entry.shape, None)
             for part, share in parts.items():
                 if not entry.shape or not entry.shape[-1] or entry.shape[-1] % (share.units * share.groups):
-                    raise CheckpointError(
+                    raise TensorError(
                         f"The fused tensor {key} has shape {list(entry.shape)}, which does not split as the config "
                         "implies. Check that the weights and config.json are of the same model."
                     )
@@ -119,7 +119,7 @@ class _TranslatedTensors(Tensors):
 
     def _add(self, name: str, key: str, label: str, shape: tuple[int, ...], share: _Share | None) -> None:
         if name in self.entries:
-            raise CheckpointError(
+            raise TensorError(
                 f"The tensors {self.entries[name].stored_key} and {label} are two spellings of one. "
                 "Save the checkpoint again into an empty folder."
             )

@@ -9,7 +9,7 @@ import numpy as np
 
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.errors import CheckpointError
+from paddle_infer.errors import TensorError, some_of
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,11 @@ def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, S
     faults = [_list_keys(kind, keys) for kind, keys in (("missing", missing), ("unexpected", unexpected)) if keys]
     remedy = "Check that the weights and config.json are of the same causal language model."
     if faults:
-        raise CheckpointError(f"The checkpoint does not fit its config: {'; '.join(faults)}. {remedy}")
+        raise TensorError(f"The checkpoint does not fit its config: {'; '.join(faults)}. {remedy}")
     for key, shape in expected.items():
         tensors.check_is_float(key)
         if tensors.entries[key].shape != shape:
-            raise CheckpointError(
+            raise TensorError(
                 f"The tensor {tensors.entries[key].stored_key} has shape {list(tensors.entries[key].shape)}, "
                 f"but the config implies {list(shape)}. {remedy}"
             )
@@ -169,5 +169,4 @@ def _source_shapes(rule: Rule, slot: Slot) -> list[tuple[int, ...]]:
 
 
 def _list_keys(kind: str, keys: list[str]) -> str:
-    more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-    return f"{kind} tensor{'s' if len(keys) > 1 else ''} {', '.join(keys[:3])}{more}"
+    return f"{kind} tensor{'s' if len(keys) > 1 else ''} {some_of(keys)}"

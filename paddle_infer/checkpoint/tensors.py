@@ -18,7 +18,7 @@ from paddle_infer.checkpoint.stored import TYPE_NAMES, NotWeightsError, StoredTe
 from paddle_infer.checkpoint.torch_file import open_torch_file
 from paddle_infer.checkpoint.weight_files import PADDLE_FILE, SAFETENSORS_FILE, weight_files
 from paddle_infer.config import WeightFormat
-from paddle_infer.errors import CheckpointError
+from paddle_infer.errors import TensorError
 from paddle_infer.ops.host import float_type
 
 _FORMATS: dict[str, WeightFormat] = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -57,7 +57,7 @@ class Tensors:
             self.from_paddle |= from_paddle
             for key, tensor in tensors.items():
                 if key in self.entries:
-                    raise CheckpointError(
+                    raise TensorError(
                         f"The tensor {key} is in both {self.entries[key].file} and {file}. "
                         "Save the checkpoint again into an empty folder."
                     )
@@ -74,7 +74,7 @@ class Tensors:
             matches = ((re.match(pattern, key), prefix) for pattern, prefix in prefixes.items())
             name = next((prefix + key[match.end() :] for match, prefix in matches if match), key)
             if name in renamed:
-                raise CheckpointError(
+                raise TensorError(
                     f"The tensors {renamed[name].stored_key} and {key} are two spellings of one. "
                     "Save the checkpoint again into an empty folder."
                 )
@@ -83,7 +83,7 @@ class Tensors:
 
     def check_is_float(self, key: str) -> None:
         if self.entries[key].dtype not in _FORMATS:
-            raise CheckpointError(
+            raise TensorError(
                 f"The tensor {key} has type {self.entries[key].dtype}. "
                 "Use a checkpoint with float32, float16 or bfloat16 weights."
             )
@@ -131,7 +131,7 @@ class ArrayTensors(Tensors):
         if isinstance(values, np.ndarray):
             return values[window or ...].copy()
         if not values._is_initialized():
-            raise CheckpointError(f"The tensor {entry.stored_key} has no values yet. Load the model's weights first.")
+            raise TensorError(f"The tensor {entry.stored_key} has no values yet. Load the model's weights first.")
         copied: Array = values.numpy()
         return copied[window].copy() if window else copied
 

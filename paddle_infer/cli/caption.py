@@ -19,7 +19,7 @@ from paddle_infer.cli.result_files import json_line, partial_path, result_row
 from paddle_infer.cli.resumable import ResumableOutput, open_resumable
 from paddle_infer.cli.run_settings import run_settings
 from paddle_infer.cli.workers import WorkerFlags
-from paddle_infer.errors import RequestError
+from paddle_infer.errors import RequestError, some_of
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Result
 from paddle_infer.progress import progress_bar
@@ -187,4 +187,4 @@ def _show(row: Row, params: SamplingParams, on_stdout: bool, labelled: bool) -> 
 
 def _note(what: str, paths: list[str]) -> None:
     if paths:
-        print(f"{what}: {paths[0]}{f' and {len(paths) - 1} more' if len(paths) > 1 else ''}.", file=sys.stderr)
+        print(f"{what}: {some_of(paths, 1)}.", file=sys.stderr)

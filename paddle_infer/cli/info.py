@@ -6,9 +6,8 @@ import typer
 
 from paddle_infer.cli.options import ModelFlags
 from paddle_infer.cli.startup import import_paddle_quietly
-from paddle_infer.config import WEIGHT_FORMATS
-from paddle_infer.machine import default_threads, threads_of_a_rank
-from paddle_infer.validation import check_choice
+from paddle_infer.config import checked_format
+from paddle_infer.machine import checked_threads, threads_of_a_rank
 from paddle_infer.version import __version__
 
 
@@ -21,7 +20,7 @@ def info(
     tensor_parallel: Annotated[int | None, typer.Option(min=1, help="As for `generate`.")] = None,
 ) -> None:
     """Show the backend, the device, the instruction set and the threads that would be used."""
-    check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
+    checked_format(weights)
     import_paddle_quietly()
     import paddle
 
@@ -41,7 +40,7 @@ def info(
         facts["instruction set"] = selected.instruction_set or "chosen by Paddle"
     if selected.instruction_set:
         facts["supported sets"] = load_library().paddle_infer_supported_instruction_sets().decode()
-    facts["threads"] = threads = threads or default_threads()
+    facts["threads"] = threads = checked_threads(threads)
     if (ranks := loaded.tensor_parallel if loaded else tensor_parallel or 1) > 1:
         facts["threads"] = f"{threads_of_a_rank(threads, ranks)} in each rank"
         facts["ranks"] = ranks

@@ -8,14 +8,13 @@ import typer
 
 from paddle_infer.cli.options import ModelFlags, with_flag_groups
 from paddle_infer.cli.startup import import_paddle_quietly
-from paddle_infer.config import BACKENDS, WEIGHT_FORMATS
+from paddle_infer.config import BACKENDS, checked_format
 from paddle_infer.errors import RequestError
-from paddle_infer.machine import default_threads
+from paddle_infer.machine import checked_threads
 from paddle_infer.validation import check_choice, check_integer
 
 _CHECK_FAILED = 1
 _SKIPPABLE = ("backends", "export", "quality")
-_MOST_THREADS = 256
 
 
 @with_flag_groups
@@ -27,9 +26,9 @@ def verify(
     skip: Annotated[list[str] | None, typer.Option(help="backends, export or quality. May be repeated.")] = None,
 ) -> None:
     """Check a model's tensors, backends and export, and measure what quantising costs."""
-    check_choice("weights", flags.weights, ("auto", *WEIGHT_FORMATS))
+    checked_format(flags.weights)
     check_choice("backend", flags.backend, BACKENDS)
-    threads = check_integer("threads", default_threads() if flags.threads is None else flags.threads, 1, _MOST_THREADS)
+    threads = checked_threads(flags.threads)
     if flags.tensor_parallel not in (None, 1):
         raise RequestError(
             "verify looks inside a model in one process, so it cannot take --tensor-parallel. Leave it out."

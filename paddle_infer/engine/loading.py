@@ -6,11 +6,11 @@ from pathlib import Path
 
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
 from paddle_infer.checkpoint.paddlenlp import live_checkpoint
-from paddle_infer.config import WEIGHT_FORMATS, WeightFormat
+from paddle_infer.config import checked_format
 from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.errors import RequestError
-from paddle_infer.machine import default_threads
+from paddle_infer.machine import checked_threads
 from paddle_infer.models.loader import check_divides
 from paddle_infer.models.source import find_model
 from paddle_infer.ops.selection import select_backend, select_place
@@ -22,21 +22,9 @@ from paddle_infer.runtime.interface import RunnerLike
 from paddle_infer.runtime.manifest import is_export, read_manifest
 from paddle_infer.runtime.parallel.runner import start_runner
 from paddle_infer.runtime.predictor import PredictorRunner, open_export
-from paddle_infer.validation import check_choice, check_flag, check_integer
+from paddle_infer.validation import check_flag, check_integer
 
 Parts = tuple[RunnerLike, Tokenizer | None, ImageProcessor | None, Scheduler]
-
-_MOST_THREADS = 256
-
-
-def checked_threads(threads: int | None) -> int:
-    return check_integer("threads", default_threads() if threads is None else threads, 1, _MOST_THREADS)
-
-
-def checked_format(weights: str) -> WeightFormat | None:
-    """None for "auto": as they are stored."""
-    check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
-    return next((name for name in WEIGHT_FORMATS if name == weights), None)
 
 
 class Loader:

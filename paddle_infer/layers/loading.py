@@ -6,7 +6,7 @@ import numpy as np
 
 from paddle_infer.checkpoint.remap import Remapped, Rule, Slot, check_tensors, remap
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.errors import CheckpointError
+from paddle_infer.errors import TensorError
 from paddle_infer.layers.fused import FusedLayer
 from paddle_infer.ops.backend import UnfitWeightsError
 from paddle_infer.progress import progress_bar
@@ -39,7 +39,7 @@ def _store(layer: FusedLayer, key: str, slot: Slot, tensor: Remapped) -> None:
         layer.store(key, tensor.layer, tensor.values, slot)
     except UnfitWeightsError:
         _check_finite(tensor)
-        raise CheckpointError(
+        raise TensorError(
             f"The tensor {' or '.join(tensor.keys)} has values too large for {layer.weights.weight_format}. "
             "Load the model with bfloat16 or float32 weights."
         ) from None
@@ -47,7 +47,7 @@ def _store(layer: FusedLayer, key: str, slot: Slot, tensor: Remapped) -> None:
 
 def _check_finite(tensor: Remapped) -> None:
     if not np.isfinite(tensor.values.astype(np.float32)).all():
-        raise CheckpointError(
+        raise TensorError(
             f"The tensor {' or '.join(tensor.keys)} has non-finite values (NaN or infinity), so the logits "
             "would not be finite. Use an undamaged copy of the checkpoint."
         )

@@ -72,6 +72,14 @@ def optional_prefix(prefix: str, tensors: Tensors) -> str:
     return prefix if any(key.startswith(prefix) for key in tensors.entries) else ""
 
 
+def read_heads(config: Settings, default_width: int) -> tuple[int, int, int, int]:
+    """The width, the heads, the KV heads and a head's size, as Llama's config spells them."""
+    width, heads = config.size("hidden_size", default_width), config.size("num_attention_heads", 32)
+    kv_heads = config.size("num_key_value_heads", heads)
+    config.quotient("num_key_value_heads", heads, kv_heads)
+    return width, heads, kv_heads, config.size("head_dim", width // heads)
+
+
 def image_token_id(config: Settings, default: int | None) -> int | None:
     key = config.spelling("image_token_id", "image_token_index")
     token = config.values.get(key, default)

@@ -6,7 +6,7 @@ from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import DecoderSpec, NormSpec, TransformerSpec
-from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix
+from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_heads
 from paddle_infer.models.rotary import read_rotary
 
 _MISTRAL_DEFAULTS = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
@@ -14,10 +14,7 @@ _MISTRAL_DEFAULTS = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_
 
 def llama(config: Settings, tensors: Tensors) -> Blueprint:
     config.forbid("sliding_window", "rope_interleaved", "layer_types")
-    width, heads = config.size("hidden_size", 4096), config.size("num_attention_heads", 32)
-    kv_heads = config.size("num_key_value_heads", heads)
-    config.quotient("num_key_value_heads", heads, kv_heads)
-    head_size = config.size("head_dim", width // heads)
+    width, heads, kv_heads, head_size = read_heads(config, default_width=4096)
     rotary, context = read_rotary(config, head_size, config.size("max_position_embeddings", 2048))
     transformer = TransformerSpec(
         layers=config.size("num_hidden_layers", 32),

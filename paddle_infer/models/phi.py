@@ -6,7 +6,7 @@ from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import DecoderSpec, NormSpec, TransformerSpec
-from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix
+from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_heads
 from paddle_infer.models.rotary import read_rotary
 
 
@@ -63,10 +63,7 @@ def phi_msft(config: Settings, tensors: Tensors) -> Blueprint:
 
 
 def _read_spec(config: Settings) -> DecoderSpec:
-    width, heads = config.size("hidden_size", 2048), config.size("num_attention_heads", 32)
-    kv_heads = config.size("num_key_value_heads", heads)
-    config.quotient("num_key_value_heads", heads, kv_heads)
-    head_size = config.size("head_dim", width // heads)
+    width, heads, kv_heads, head_size = read_heads(config, default_width=2048)
     rotary, context = read_rotary(config, head_size, config.size("max_position_embeddings", 2048), fraction=0.5)
     transformer = TransformerSpec(
         layers=config.size("num_hidden_layers", 24),

@@ -13,10 +13,11 @@ from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
 from paddle_infer.checkpoint.paddlenlp import is_paddlenlp_object
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import ArrayTensors
+from paddle_infer.config import checked_format
 from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.engine import Engine, ParamsLike
-from paddle_infer.engine.loading import checked_format, checked_threads
 from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.machine import checked_threads
 from paddle_infer.models.loader import FAMILIES
 from paddle_infer.models.source import find_model
 from paddle_infer.nn.generation import Generated, generate_padded

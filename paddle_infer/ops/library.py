@@ -7,12 +7,10 @@ from pathlib import Path
 import paddle
 
 from paddle_infer.errors import BackendError
-from paddle_infer.machine import default_threads
-from paddle_infer.validation import check_integer
+from paddle_infer.machine import checked_threads
 
 _FOLDER = Path(__file__).parent
 _STEM = "libpaddle_infer_ops-"
-_MOST_THREADS = 256  # As in custom_ops/cpu/thread_pool.h.
 
 
 class MissingLibraryError(BackendError):
@@ -31,7 +29,7 @@ class MissingCudaError(BackendError):
 
 def load_native_ops(threads: int | None = None) -> None:
     """Lets `paddle.inference` load a native export. `threads` holds for the programs that the calling thread runs."""
-    threads = default_threads() if threads is None else check_integer("threads", threads, 1, _MOST_THREADS)
+    threads = checked_threads(threads)
     load_library().paddle_infer_set_threads(threads)
 
 

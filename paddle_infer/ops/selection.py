@@ -8,10 +8,10 @@ from paddle_infer.config import BACKENDS
 from paddle_infer.errors import BackendError, RequestError
 from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import Backend
-from paddle_infer.ops.cpu import CpuBackend
-from paddle_infer.ops.cuda import CudaBackend
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.library import MissingCudaError, MissingLibraryError
+from paddle_infer.ops.native.backend import CpuBackend
+from paddle_infer.ops.native.cuda import CudaBackend
 from paddle_infer.ops.portable.backend import PortableBackend
 from paddle_infer.validation import check_choice
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.stored import Window
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.errors import CheckpointError
-from paddle_infer.verification.findings import Finding, some_of
+from paddle_infer.errors import some_of
+from paddle_infer.verification.findings import Finding
 
 CHECK = "tensors"
 
@@ -51,8 +51,3 @@ class TensorAccount:
         shape = sorted(self._shapes[key])
         others = (sorted(self._shapes[other]) for other in self._read if not re.fullmatch(_HEAD, other))
         return bool(re.fullmatch(_HEAD, key)) and len(shape) == 2 and shape in others
-
-
-def is_about_tensors(error: CheckpointError) -> bool:
-    """As against a config that is not supported, with which nothing can be checked."""
-    return str(error).startswith(("The checkpoint does not fit", "The tensor", "The fused tensor"))

@@ -1,7 +1,8 @@
 """Compares the native ops with the portable ones."""
 
+from paddle_infer.errors import some_of
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.verification.findings import Finding, some_of
+from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.probe import Observation
 from paddle_infer.verification.tolerance import layer_limit, model_limit
 from paddle_infer.verification.trace import Trace, replay

@@ -13,7 +13,3 @@ class Finding:
     status: Status
     summary: str
     details: Sequence[str] = ()
-
-
-def some_of(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
-from paddle_infer.checkpoint.source import find_folder
-from paddle_infer.config import WEIGHT_FORMATS, ModelCard, WeightFormat
-from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.config import ModelCard, WeightFormat, checked_format
+from paddle_infer.errors import CheckpointError, RequestError, TensorError
+from paddle_infer.models.source import find_model
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.portable.backend import PortableBackend
 from paddle_infer.ops.selection import select_backend, select_place
@@ -48,7 +48,7 @@ class Verification:
         text = read_text(options.text, options.tokens)
         if options.export and not is_export(options.export):
             raise RequestError(f"{options.export} has no {MANIFEST_FILE}. Give --export a folder that `export` wrote.")
-        self._folder = find_folder(options.model)
+        self._folder = find_model(options.model)
         if options.export and is_export(self._folder):
             raise RequestError("With --export, --model must be the checkpoint that it was made from, not an export.")
         export = options.export or self._folder
@@ -74,7 +74,7 @@ class Verification:
                     "on that backend. Leave out --device, or give the export as --model to check it by itself."
                 )
             weights, backend = card.weights, card.backend
-        self._weights = next((name for name in WEIGHT_FORMATS if name == weights), None)
+        self._weights = checked_format(weights)
         self._backend_name = backend
 
     def findings(self) -> Iterator[Finding]:
@@ -126,9 +126,7 @@ class Verification:
         tensors = account.TensorAccount(checkpoint.tensors)
         try:
             runner = self._load(backend if no_comparison else PortableBackend(backend.place), self._weights, checkpoint)
-        except CheckpointError as error:
-            if not account.is_about_tensors(error):
-                raise
+        except TensorError as error:  # With any other fault, such as the config's, nothing can be checked.
             yield Finding(account.CHECK, "FAILED", str(error))
             return False, None
         del checkpoint

@@ -10,9 +10,9 @@ from paddle_infer.batch import Array, Step
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.transformer import FusedMultiTransformer
 from paddle_infer.ops.backend import Weights
-from paddle_infer.ops.cpu import PackedWeights
 from paddle_infer.ops.gpu import on_device, part_of
 from paddle_infer.ops.host import as_tensor
+from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.ops.portable.weights import PlainWeights
 
 _FROM_THE_SPEC = ("attention_scales", "windows", "rotary_frequencies")

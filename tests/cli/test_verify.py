@@ -10,8 +10,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from paddle_infer import Engine
 from paddle_infer.layers.linear import FusedLinear
-from paddle_infer.ops import cpu
 from paddle_infer.ops.library import MissingLibraryError
+from paddle_infer.ops.native.backend import CpuBackend
+from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.predictor import PredictorRunner
 from paddle_infer.verification.passage import built_in_prose
@@ -143,12 +144,12 @@ def test_a_bad_tensor_is_named(folder, tmp_path, changes, words):
 
 def corrupt_native(monkeypatch, is_target, factor):
     """Scales the chosen matrices as the native backend stores them."""
-    store = cpu.PackedWeights.store_matrix
+    store = PackedWeights.store_matrix
 
     def store_wrongly(self, name, layer, values, *others):
         store(self, name, layer, values * np.float32(factor) if is_target(name, layer, values) else values, *others)
 
-    monkeypatch.setattr(cpu.PackedWeights, "store_matrix", store_wrongly)
+    monkeypatch.setattr(PackedWeights, "store_matrix", store_wrongly)
 
 
 @pytest.mark.parametrize(
@@ -181,13 +182,13 @@ def test_one_wrong_row_of_the_vocabulary_is_found(folder, monkeypatch, is_head, 
 
 
 def test_a_fault_of_the_whole_stack_fails_too(folder, monkeypatch):
-    bind = cpu.CpuBackend.transformer
+    bind = CpuBackend.transformer
 
     def bind_wrongly(self, spec, *others):
         run = bind(self, spec, *others)
         return run if spec.layers == 1 else lambda *inputs: run(*inputs) + 0.1
 
-    monkeypatch.setattr(cpu.CpuBackend, "transformer", bind_wrongly)
+    monkeypatch.setattr(CpuBackend, "transformer", bind_wrongly)
     assert_fails(verify(folder, only="backends"), "backends", "as a whole")
 
 
@@ -257,7 +258,7 @@ def test_without_native_ops_or_a_tokenizer_it_says_what_is_left_out(tiny_folder,
     def fail():
         raise MissingLibraryError("The native ops were not built")
 
-    monkeypatch.setattr(cpu, "load_library", fail)
+    monkeypatch.setattr("paddle_infer.ops.native.backend.load_library", fail)
     monkeypatch.setattr("paddle_infer.ops.selection._warn_once", lambda message: None)
     outcome = verify(tiny_folder, "--skip", "export", "--weights", "int8")
     assert outcome.code == 0 and section(outcome, "backends").startswith("skipped the native ops are not installed")

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from paddle_infer.batch import Draw, Run, Step, pack_step
 from paddle_infer.config import LinearSpec, RotarySpec, TransformerSpec
-from paddle_infer.ops import cpu
 from paddle_infer.ops.host import as_tensor
+from paddle_infer.ops.native.weights import run_op
 from paddle_infer.ops.selection import select_backend
 from tests.ops.test_native_equals_portable import linear_layer
 from tests.support.stacks import random_stack
@@ -107,7 +107,7 @@ def test_bad_options_are_named(old, new, message):
     weights = linear_layer(BACKEND, "float32", np.ones((5, 3), np.float32)).weights
     options = "format=float32 outputs=5 inputs=3 epsilon=0.1 tensors=matrix.weight".replace(old, new)
     with pytest.raises(Exception, match=message):
-        cpu._run_op("paddle_infer_linear", paddle.ones([2, 3]), list(weights.tensors.values()), options)
+        run_op("paddle_infer_linear", paddle.ones([2, 3]), list(weights.tensors.values()), options)
 
 
 @pytest.mark.parametrize("token", [5, -3, 2**31 - 1, -(2**31)])

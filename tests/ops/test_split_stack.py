@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_infer.config import Shard, TransformerSpec
-from paddle_infer.ops import cpu
+from paddle_infer.ops.native.weights import run_op
 from tests.ops.test_native_equals_portable import BACKENDS, stacks
 from tests.support.oracle import relative_error
 from tests.support.shards import Ranks
@@ -48,10 +48,11 @@ def test_any_stack(stack, size, lengths):
     ],
 )
 def test_bad_options_are_named(monkeypatch, old, new, message):
-    run_op = cpu._run_op
     spec = TransformerSpec(2, 20, 4, 2, 6, 30, "relu")
     stack = random_stack(spec, NATIVE, "float32", ["attention.post_norm.weight"], shard=Shard(0, 2))
-    monkeypatch.setattr(cpu, "_run_op", lambda *given: run_op(*given[:-1], given[-1].replace(old, new)))
+    monkeypatch.setattr(
+        "paddle_infer.ops.native.stack.run_op", lambda *given: run_op(*given[:-1], given[-1].replace(old, new))
+    )
     with pytest.raises(OSError, match=message):
         run_in_two_steps(stack, [3], [0])
 
@@ -60,4 +61,4 @@ def test_bad_options_are_named(monkeypatch, old, new, message):
 def test_sums_that_do_not_fit_are_refused(sums):
     with pytest.raises(OSError, match="add_branch: sums must"):
         inputs = (paddle.ones([3, 4]), paddle.to_tensor(sums), [paddle.ones([1, 4])])
-        cpu._run_op("paddle_infer_add_branch", *inputs, "layers=1 layer=0 width=4 tensors=post_norm.weight")
+        run_op("paddle_infer_add_branch", *inputs, "layers=1 layer=0 width=4 tensors=post_norm.weight")

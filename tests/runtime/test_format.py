@@ -9,7 +9,7 @@ import paddle
 import pytest
 
 from paddle_infer import Engine
-from paddle_infer.ops.cpu import CpuBackend
+from paddle_infer.ops.native.backend import CpuBackend
 from tests.support.checkpoints import save_tiny
 from tests.support.vision import build
 
