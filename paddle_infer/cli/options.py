@@ -126,7 +126,7 @@ class SamplingFlags:
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer each flag of a group in place of the parameter that takes the whole group."""
     signature = inspect.signature(command)
-    groups = {
+    groups: dict[str, Any] = {
         name: parameter.annotation
         for name, parameter in signature.parameters.items()
         if is_dataclass(parameter.annotation)

@@ -88,7 +88,9 @@ def test_a_rank_that_fails_in_a_step_ends_the_engine_for_good(tiny_folder, start
     engine.check_alive()
     engine._runner._group.call(rank_faults.fail_in_all_reduce, 1)
     for call in (lambda: engine.generate([[1, 2]]), lambda: engine.logits([[3]]), engine.check_alive):
-        with pytest.raises(RankError, match=r"Rank 1 of 2 failed \(ArithmeticError: no sum\)"):
+        with pytest.raises(
+            RankError, match=r"Rank 1 of 2 failed \(ArithmeticError: no sum\); rank 0 of 2 gave no answer"
+        ):
             call()
     assert [process.poll() for process in started] == [-signal.SIGKILL] * 2
 

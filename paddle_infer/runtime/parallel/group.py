@@ -6,7 +6,7 @@ import pickle
 import signal
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import wait
 from queue import SimpleQueue
@@ -116,6 +116,13 @@ class RankGroup:
         # A rank may abort because another has gone.
         return min(dead, key=lambda rank: rank.process.returncode == -signal.SIGABRT).epitaph() if dead else None
 
+    def _blame(self, reporter: RankProcess, failure: Failure, awaited: Iterable[RankProcess]) -> str:
+        """The rank that reports may only have lost another, or have waited for it in vain."""
+        for rank in self.ranks:
+            rank.wait(_BLAME_SECONDS / self.size)
+        silent = "".join(f"; {rank.name.lower()} gave no answer" for rank in awaited if not rank.connection.poll())
+        return self._death() or f"{reporter.name} failed ({failure.summary}){silent}"
+
     def _talk(self) -> None:
         while call := self._calls.get():
             message, collective, answers = call
@@ -139,9 +146,7 @@ class RankGroup:
                     rank = awaited.pop(connection)
                     replies[rank] = reply = pickle.loads(rank.connection.recv_bytes())
                     if collective and isinstance(reply, Failure):
-                        for other in self.ranks:
-                            other.wait(_BLAME_SECONDS / self.size)
-                        self._end(self._death() or f"{rank.name} failed ({reply.summary})")
+                        self._end(self._blame(rank, reply, awaited.values()))
                         return None
         except (EOFError, OSError):
             rank.wait(_EXIT_SECONDS)
