@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from paddle_infer.cli.gallery import check_gallery_path, write_gallery
 from paddle_infer.cli.image_files import FoundImages, SentImage, find_images, for_sending, identity, read_ahead
 from paddle_infer.cli.options import CaptionFlags, SamplingFlags, with_flag_groups
 from paddle_infer.cli.outcomes import exit_if_any_failed, needs_json, outcomes, under_label
-from paddle_infer.cli.result_files import json_line, partial_path, result_row
-from paddle_infer.cli.resumable import ResumableOutput, open_resumable
-from paddle_infer.cli.run_settings import run_settings
+from paddle_infer.cli.outputs.gallery import check_gallery_path, write_gallery
+from paddle_infer.cli.outputs.result_files import json_line, partial_path, result_row
+from paddle_infer.cli.outputs.resumable import ResumableOutput, open_resumable
+from paddle_infer.cli.outputs.run_settings import run_settings
 from paddle_infer.cli.workers import WorkerFlags
 from paddle_infer.errors import RequestError, some_of
 from paddle_infer.generation.params import SamplingParams

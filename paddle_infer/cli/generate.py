@@ -10,10 +10,10 @@ import typer
 
 from paddle_infer.cli.options import EngineFlags, SamplingFlags, with_flag_groups
 from paddle_infer.cli.outcomes import needs_json, outcomes, under_label
+from paddle_infer.cli.outputs.result_files import json_line, result_row
+from paddle_infer.cli.outputs.run_settings import run_settings
 from paddle_infer.cli.prompt_jobs import RunRows, Written, plan_job, prompt_file, run_job
 from paddle_infer.cli.prompts.row import Row
-from paddle_infer.cli.result_files import json_line, result_row
-from paddle_infer.cli.run_settings import run_settings
 from paddle_infer.cli.workers import WorkerFlags
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams

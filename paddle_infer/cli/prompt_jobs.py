@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paddle_infer.cli.ordered_output import open_ordered, touched_paths
 from paddle_infer.cli.outcomes import exit_if_any_failed
+from paddle_infer.cli.outputs.ordered_output import open_ordered, touched_paths
+from paddle_infer.cli.outputs.result_files import is_device, json_line, open_output
 from paddle_infer.cli.prompts.row import Row
 from paddle_infer.cli.prompts.source import PromptFile
-from paddle_infer.cli.result_files import is_device, json_line, open_output
 from paddle_infer.errors import RequestError
 from paddle_infer.progress import progress_bar
 

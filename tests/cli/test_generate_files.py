@@ -12,7 +12,7 @@ import pytest
 from paddle_infer import Engine, SamplingParams
 from paddle_infer.cli.app import main
 from paddle_infer.cli.options import EngineFlags
-from paddle_infer.cli.resumable import ResumableOutput
+from paddle_infer.cli.outputs.resumable import ResumableOutput
 from tests.support.command import assert_refused, run_command
 
 TABLE = "Prompt;settings;_checksum\nOne;007;a\nOne;007;a\nbad\nThree;1e3;b\nFour;;c\n"

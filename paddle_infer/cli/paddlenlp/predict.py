@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from paddle_infer.cli.options import EngineFlags, SamplingFlags
 from paddle_infer.cli.outcomes import needs_json, outcomes
+from paddle_infer.cli.outputs.result_files import result_row
+from paddle_infer.cli.outputs.run_settings import run_settings
 from paddle_infer.cli.paddlenlp.decoding import DEFAULT_SRC_LENGTH, sampling_params
 from paddle_infer.cli.paddlenlp.model import (
     checked_device,
@@ -20,8 +22,6 @@ from paddle_infer.cli.paddlenlp.model import (
 )
 from paddle_infer.cli.prompt_jobs import Job, RunRows, Written, plan_job, prompt_file, run_job
 from paddle_infer.cli.prompts.row import Row
-from paddle_infer.cli.result_files import result_row
-from paddle_infer.cli.run_settings import run_settings
 from paddle_infer.cli.startup import import_paddle_quietly
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams

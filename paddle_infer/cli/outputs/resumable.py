@@ -9,7 +9,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from paddle_infer.cli.result_files import json_line, write_errors
+from paddle_infer.cli.outputs.result_files import json_line, write_errors
 from paddle_infer.errors import RequestError
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paddle_infer.cli.image_files import read_ahead
-from paddle_infer.cli.result_files import open_output, partial_path, write_errors
+from paddle_infer.cli.outputs.result_files import open_output, partial_path, write_errors
 from paddle_infer.errors import RequestError
 from paddle_infer.progress import progress_bar
 

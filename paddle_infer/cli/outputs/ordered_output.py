@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from paddle_infer.cli.outputs.result_files import json_line, open_output, partial_path, write_errors
+from paddle_infer.cli.outputs.resumable import ResumableOutput, open_resumable
 from paddle_infer.cli.prompts.row import Row
-from paddle_infer.cli.result_files import json_line, open_output, partial_path, write_errors
-from paddle_infer.cli.resumable import ResumableOutput, open_resumable
 from paddle_infer.errors import RequestError
 
 _CHECKSUM = "checksum"
