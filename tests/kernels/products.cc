@@ -36,6 +36,7 @@ std::string Name(const std::string& check, const Matrix& matrix, int rows) {
 std::vector<double> AsStaged(const Context& context, const float* row, const Matrix& matrix) {
   std::vector<double> staged(row, row + matrix.inputs);
   const bool bfloat16 = matrix.format == Format::kBFloat16 && !std::strcmp(context.kernels.name, "avx512bf16");
+  const bool bounds_pairs = matrix.format == Format::kInt8 && !std::strcmp(context.kernels.name, "avx2");
   for (int i = 0; i < matrix.inputs; ++i) {
     int exponent;
     const double fraction = std::frexp(row[i], &exponent);
@@ -43,7 +44,10 @@ std::vector<double> AsStaged(const Context& context, const float* row, const Mat
     if (!IsQuantized(matrix.format)) continue;
     float largest = 0;
     const int first = i - i % kGroup;
-    for (int k = first; k < Min(first + kGroup, matrix.inputs); ++k) largest = std::fmax(largest, std::fabs(row[k]));
+    for (int k = first; k < Min(first + kGroup, matrix.inputs); ++k) {
+      largest = std::fmax(largest, std::fabs(row[k]));
+      if (bounds_pairs && k % 2) largest = std::fmax(largest, std::fabs(row[k - 1] + row[k]));
+    }
     staged[i] = largest > 0 ? std::nearbyint(row[i] * (127 / largest)) * (largest / 127.0) : 0;
   }
   return staged;
@@ -103,7 +107,7 @@ void CheckShapes(Context& context, Format format) {
 // All levels at their limits at once, which is where 16-bit integer sums would saturate.
 void CheckExtremes(Context& context, Format format) {
   constexpr int kInputs = 256, kOutputs = 3;
-  std::vector<float> weights(kOutputs * kInputs, 3), input(5 * kInputs, 1e4f);
+  std::vector<float> weights(kOutputs * kInputs, 3), input(7 * kInputs, 1e4f);
   for (int k = 0; k < kInputs; ++k) {
     weights[kInputs + k] = -3;
     weights[2 * kInputs + k] = k % kGroup ? 3 : -3.4f;
@@ -111,14 +115,17 @@ void CheckExtremes(Context& context, Format format) {
     input[2 * kInputs + k] = k % 2 ? 1e4f : -1e4f;
     input[3 * kInputs + k] = 0;
     input[4 * kInputs + k] = k == 7 ? 1e4f : 1e-36f;
+    // Halves that both round outwards, to the largest pair that there can be.
+    input[5 * kInputs + k] = 63.5f;
+    input[6 * kInputs + k] = k % 2 ? -1.5f : -125.5f;
   }
   const Packed packed(context, weights, format, kOutputs, kInputs, false);
   ExpectClose(FastProduct(context, input, packed.matrix), SlowProduct(context, input, packed), 4e-6,
-              Name("extremes", packed.matrix, 5));
+              Name("extremes", packed.matrix, 7));
   for (float bad : {NAN, INFINITY}) {
     input[9] = bad;
     const std::vector<float> product = FastProduct(context, input, packed.matrix);
-    Expect(!std::isfinite(product[0]) && std::isfinite(product[kOutputs]), Name("non-finite input", packed.matrix, 5));
+    Expect(!std::isfinite(product[0]) && std::isfinite(product[kOutputs]), Name("non-finite input", packed.matrix, 7));
   }
 }
 

@@ -14,10 +14,8 @@ constexpr bool kStagesBFloat16 = false;
 
 struct IntegerRecord {
   int8_t values[kGroup];
-  // Turns a packed weight w + 128 into w, or into -w - 1, with one exclusive or.
-  int8_t flips[kInt8Style == Int8Style::kMovedSigns ? kGroup : 0];
   float scale;
-  int32_t correction;  // Takes the weights' offset, or the -1 of a flip, back out of the integer sum.
+  int32_t correction;  // Takes the weights' offset back out of the integer sum.
 };
 
 constexpr StagingShape StagingShapeOf(Format format) {
@@ -30,14 +28,17 @@ static_assert(kIntegerTileRows <= kMostGroupsAtOnce);
 
 // Each step is taken for all groups before the next, so that their long reductions overlap.
 INLINE void QuantizeGroups(const float* values, int count, bool int4, uint8_t* records, size_t stride) {
-  const bool moves_signs = !int4 && kInt8Style == Int8Style::kMovedSigns;
-  const int offset = int4 ? 8 : kInt8Style == Int8Style::kOffsetWeights ? 128 : moves_signs;
+  const bool bounds_pairs = !int4 && kInt8Style == Int8Style::kBoundedPairs;
+  const int offset = int4 ? 8 : kInt8Style == Int8Style::kSigned ? 0 : 128;
   float scales[kMostGroupsAtOnce];
   float inverses[kMostGroupsAtOnce];
   for (int group = 0; group < count; ++group) {
-    Ints magnitudes = MagnitudeBits(Load(values + group * kGroup));
-    UNROLL for (int i = kLanes; i < kGroup; i += kLanes) {
-      magnitudes = Larger(magnitudes, MagnitudeBits(Load(values + group * kGroup + i)));
+    Ints magnitudes = {};
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      const Floats some = Load(values + group * kGroup + i);
+      magnitudes = Larger(magnitudes, MagnitudeBits(some));
+      // A sum of at most 127 is at most 128 once both are rounded.
+      if (bounds_pairs) magnitudes = Larger(magnitudes, MagnitudeBits(PairSums(some)));
     }
     const float largest = BitCast<float>(MaxLane(magnitudes));
     scales[group] = largest * (1.0f / 127);
@@ -48,10 +49,8 @@ INLINE void QuantizeGroups(const float* values, int count, bool int4, uint8_t* r
     Ints sum = {};
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
       const Ints rounded = RoundToInts(Load(values + group * kGroup + i) * inverses[group]);
-      const Ints negative = rounded < 0;
-      StoreBytes(record->values + i, moves_signs ? (rounded ^ negative) - negative : rounded);
-      if constexpr (kInt8Style == Int8Style::kMovedSigns) StoreBytes(record->flips + i, negative ^ -128);
-      sum += moves_signs ? rounded & negative : rounded;
+      StoreBytes(record->values + i, rounded);
+      sum += rounded;
     }
     record->scale = scales[group];
     record->correction = offset ? -offset * static_cast<int16_t>(SumLanes(sum)) : 0;

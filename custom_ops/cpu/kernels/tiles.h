@@ -81,10 +81,8 @@ INLINE void AddIntegerGroup(const uint8_t* bytes, const uint8_t* tile, int colum
     }
     UNROLL for (int row = 0; row < kRows; ++row) {
       const Ints inputs = SplatWord(records[row].values + quad * 4);
-      Ints flips = {};
-      if constexpr (!kNibbles && kInt8Style == Int8Style::kMovedSigns) flips = SplatWord(records[row].flips + quad * 4);
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        dots[row][v] = (kNibbles ? DotInt4 : DotInt8)(dots[row][v], weights[v] ^ flips, inputs);
+        dots[row][v] = (kNibbles ? DotInt4 : DotInt8)(dots[row][v], weights[v], inputs);
       }
     }
     if constexpr (kLanes < 16) asm volatile("" ::: "memory");  // Early loads would push sums out of their registers.

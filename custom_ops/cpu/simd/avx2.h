@@ -10,7 +10,7 @@ namespace paddle_infer::ISA {
 
 // 16 registers. Floats: 6 rows x 2 vectors of sums, 2 of weights, 1 input.
 constexpr int kFloatTileRows = 6;
-// Integers: 4 x 2 sums, 2 of weights, the inputs' magnitudes and signs, a constant and a product.
+// Integers: 4 x 2 sums, 2 of weights, 1 input, a constant and 2 products.
 constexpr int kIntegerTileRows = 4;
 constexpr int kTileVectors = 2;
 constexpr int kAttentionRows = 6;
@@ -49,11 +49,13 @@ INLINE Ints InOrder(Ints sum) {
   return sum;
 }
 
-// maddubs saturates at 16 bits. With an input's sign moved to the weight, a pair is at most 2 * 128 * 127.
-constexpr Int8Style kInt8Style = Int8Style::kMovedSigns;
+// maddubs saturates at 16 bits, and a bounded pair is at most 255 * 128. The bound makes the inputs' steps up to
+// twice as coarse, but usually little, as a group's largest value seldom has a large neighbour of its sign. Moving
+// signs to the weights instead would be exact, but takes a fourth instruction.
+constexpr Int8Style kInt8Style = Int8Style::kBoundedPairs;
 INLINE Ints LoadInt8(const void* address) { return Load<Ints>(address); }
-INLINE Ints DotInt8(Ints sum, Ints weights, Ints magnitudes) {
-  return InOrder(sum + SumPairs(_mm256_maddubs_epi16((__m256i)magnitudes, (__m256i)weights)));
+INLINE Ints DotInt8(Ints sum, Ints weights, Ints inputs) {
+  return InOrder(sum + SumPairs(_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
 }
 
 // A group's 8 pairs add up to at most 8 * 2 * 15 * 127 = 30480, so the sum stays in 16 bits until the end.

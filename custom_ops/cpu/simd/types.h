@@ -18,11 +18,11 @@ typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
 
-// What an instruction set's int8 dot product multiplies. All three give the same sums.
+// What an instruction set's int8 dot product multiplies.
 enum class Int8Style {
   kSigned,         // Signed weights by signed inputs.
   kOffsetWeights,  // Weights plus 128, as they are packed, by signed inputs.
-  kMovedSigns,     // The inputs' magnitudes by the weights, whose bits are inverted where an input is negative.
+  kBoundedPairs,   // The same, but two neighbouring inputs must not add up to more than 128.
 };
 
 template <typename Vector = Floats>

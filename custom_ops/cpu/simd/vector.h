@@ -54,6 +54,12 @@ INLINE Vector Smaller(Vector a, Vector b) {
   return a < b ? a : b;
 }
 
+// Each lane plus its partner: lanes 0 and 1, 2 and 3, and so on.
+INLINE Floats PairSums(Floats values) {
+  typedef uint64_t Pairs __attribute__((vector_size(sizeof(Floats))));
+  return values + (Floats)((Pairs)values << 32 | (Pairs)values >> 32);
+}
+
 INLINE Floats ToFloats(Ints values) { return __builtin_convertvector(values, Floats); }
 
 // As integers, magnitudes keep their order and NaN is above them all, so a maximum cannot lose a NaN.
