@@ -6,7 +6,7 @@
 
 namespace paddle_infer::ISA {
 
-// How far ahead a single row tile fetches the weights that it streams.
+// How far ahead a single pass fetches the weights that it streams.
 constexpr int kStreamingDistance = 6144;
 
 // The epilogue is a few short loops over a tile's rows rather than one long one, so that the processor can
@@ -77,19 +77,20 @@ void MultiplyAs(const Product& product, Range rows, Range strips) {
   const size_t panel_bytes = PanelBytes(matrix);
   const int row_tiles = CeilDiv(rows.end - rows.begin, kShape.tile_rows);
   const int lines = CeilDiv(TileBytes(kFormat) / kCacheLine, row_tiles);
+  const bool single_pass = row_tiles == 1 && VectorsInAPass(kFormat, rows.end - rows.begin) == kPanelVectors;
   alignas(kCacheLine) float results[2][kShape.tile_rows * kPanel];
 
   for (int strip = strips.begin; strip < strips.end; ++strip) {
     const uint8_t* weights = matrix.tiles + strip * panels * panel_bytes;
-    // Several row tiles share the job of fetching the next strip, so that memory and arithmetic overlap.
-    const uint8_t* ahead = weights + (row_tiles == 1 ? kStreamingDistance : panels * panel_bytes);
+    // Several passes share the job of fetching the next strip, so that memory and arithmetic overlap.
+    const uint8_t* ahead = weights + (single_pass ? kStreamingDistance : panels * panel_bytes);
     const uint8_t* const last_ahead = ahead + panels * panel_bytes;
     for (int row = rows.begin; row < rows.end; row += kShape.tile_rows) {
       const int count = Min(kShape.tile_rows, rows.end - row);
       const uint8_t* records = product.input.records + static_cast<size_t>(row) * groups * kShape.record_bytes;
       if (row_tiles > 1) PrefetchOutputs(product, {row, row + count}, strip);
       for (int panel = 0; panel < panels; ++panel) {
-        const Prefetch prefetch = {ahead, ahead < last_ahead ? lines : 0, row_tiles == 1};
+        const Prefetch prefetch = {ahead, ahead < last_ahead ? lines : 0, single_pass};
         WithConstant<kShape.tile_rows>(count, [&](auto tile_rows) {
           MultiplyTile<kFormat, tile_rows.value>(records, weights + panel * panel_bytes, groups, prefetch,
                                                  results[panel]);

@@ -101,13 +101,17 @@ INLINE void AddIntegerGroup(const uint8_t* bytes, const uint8_t* tile, int colum
   }
 }
 
+// With few rows there are registers to cover more of the panel in one pass.
+constexpr int VectorsInAPass(Format format, int rows) {
+  const bool wide = 2 * rows <= StagingShapeOf(format).tile_rows && kTileVectors < kPanelVectors;
+  return wide ? 2 * kTileVectors : kTileVectors;
+}
+
 // Writes [kRows, 32] results.
 template <Format kFormat, int kRows>
 __attribute__((noinline)) void MultiplyTile(const uint8_t* records, const uint8_t* panel, int groups, Prefetch prefetch,
                                             float* results) {
-  // With few rows there are registers to cover more of the panel in one pass.
-  constexpr bool kWide = 2 * kRows <= StagingShapeOf(kFormat).tile_rows && kTileVectors < kPanelVectors;
-  constexpr int kVectors = kWide ? 2 * kTileVectors : kTileVectors;
+  constexpr int kVectors = VectorsInAPass(kFormat, kRows);
   constexpr int kGroupBytes = kRows * StagingShapeOf(kFormat).record_bytes;
   const int lines = CeilDiv(prefetch.lines, kPanelVectors / kVectors);
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
