@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 BLOCK_TOKENS = 32
 BARRED = -1e38  # A barred token's score. Finite, so that the check for non-finite logits still means what it says.
+HOTTEST = 1e30  # Any hotter, and a barred token could be drawn.
 
 
 def blocks_for(tokens: int) -> int:

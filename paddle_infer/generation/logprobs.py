@@ -2,9 +2,7 @@
 
 from paddle_infer.batch import Answers, Array, Logprobs
 from paddle_infer.errors import NumericalError
-from paddle_infer.ops.host_readout import is_finite, log_softmax
-
-__all__ = ["check_finite", "log_softmax", "logprobs_of", "non_finite_logits"]
+from paddle_infer.ops.host_readout import is_finite
 
 
 def non_finite_logits() -> NumericalError:

@@ -1,1 +1,1 @@
-"""The checks of `paddle-infer verify`. `divergence` and `passage` need no Paddle, and serve the benchmark too."""
+"""The checks of `paddle-infer verify`. `divergence` and `passage` serve the benchmark too."""

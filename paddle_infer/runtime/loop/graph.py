@@ -3,7 +3,7 @@
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import BLOCK_TOKENS, Step
+from paddle_infer.batch import BLOCK_TOKENS, HOTTEST, Step
 from paddle_infer.config import ModelCard
 from paddle_infer.models.causal_lm import CausalLM
 from paddle_infer.ops.backend import Backend
@@ -13,7 +13,6 @@ from paddle_infer.runtime.loop.prompts import pack_prompts
 
 _NOT_FINITE = -1  # What a backend draws from such logits.
 _NOT_DRAWN = -2
-_HOTTEST = 1e30  # Any hotter, and a barred token could be drawn.
 
 
 def generate(model: CausalLM, card: ModelCard, backend: Backend, inputs: LoopInputs[Tensor]) -> tuple[Tensor, Tensor]:
@@ -24,7 +23,7 @@ def generate(model: CausalLM, card: ModelCard, backend: Backend, inputs: LoopInp
     most_tokens = _most_tokens(inputs, prompts.lengths, card, checks)
     # The cache is not a loop variable, which Paddle may copy: the body updates it where it lies.
     cache, block_tables = _allocate(prompts.lengths + most_tokens - 1, card)
-    temperature = paddle.clip(inputs.temperature, max=_HOTTEST)
+    temperature = paddle.clip(inputs.temperature, max=HOTTEST)
     filters = paddle.stack([x.astype("float64") for x in (temperature, inputs.top_k, inputs.top_p, inputs.min_p)], 1)
     uniforms, last_uniform = inputs.uniforms.astype("float64"), size(inputs.uniforms, 1) - 1
     edited = edited_steps(inputs)
