@@ -198,6 +198,16 @@ def test_a_bad_input_is_named_and_the_next_call_works(loops, changes, cause):
     assert loop(prompts, params) == loop.expected(prompts, params)
 
 
+def test_a_bad_row_is_refused_though_the_check_op_tests_only_the_first(tmp_path, monkeypatch):
+    def as_on_a_gpu(found, expected, *options, check=paddle._C_ops.accuracy_check):
+        return paddle.logical_and(check(found[:1], expected[:1], *options), found == expected)
+
+    monkeypatch.setattr(paddle._C_ops, "accuracy_check", as_on_a_gpu)
+    loop = Loop(tmp_path / "model", save_tiny(tmp_path / "model", "opt"), "float32", "cpu")
+    with pytest.raises((RuntimeError, ValueError), match="top_k must be at least 0"):
+        loop([[5, 6], [7, 8]], [GREEDY] * 2, top_k=np.int32([0, -1]))
+
+
 def image_batch(loop, family, folder):
     """The engine's prompts, the processor's ids for them, and the loop's image inputs from the vision program."""
     prompts, vision = mixed_prompts(family, folder), load_program(loop.folder, "vision", "vision")

@@ -51,7 +51,7 @@ def size(tensor: Tensor, axis: int = 0) -> Tensor:
 
 
 class Checks:
-    """Raises while the program runs, with a message and the index of the first row at fault.
+    """Raises while the program runs, with a message and, on the CPU, the index of the first row at fault.
 
     Paddle's own Assert has no message, and a saved program that holds one returns the wrong tensor.
     """
@@ -60,6 +60,12 @@ class Checks:
         self._passed = paddle.ones([], "bool")
 
     def require(self, holds: Tensor, message: str) -> None:
+        self._check(holds, message)
+        if holds.ndim:
+            # On a GPU the op tests only its first result, which all rows race to write. One element has no race.
+            self._check(holds.all(), message)
+
+    def _check(self, holds: Tensor, message: str) -> None:
         found = paddle.logical_and(holds, self._passed).astype("float32").reshape([-1])
         self._passed = paddle._C_ops.accuracy_check(found, paddle.ones_like(found), f"'{message}'", 0, 0, False).all()
 
