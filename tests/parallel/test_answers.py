@@ -136,6 +136,11 @@ def test_scores_and_streams_from_several_threads(one, two):
     np.testing.assert_allclose(scores.result(), one.score(PROMPTS, [[5, 6]] * 3), atol=1e-4)
 
 
+def test_cpu_ranks_sum_without_the_op_that_a_gpu_build_breaks(one, two, break_ranks):
+    break_ranks(rank_faults.forbid_the_eager_op)
+    assert_same_logits(two, one.logits(PROMPTS))
+
+
 def test_threads_and_the_cache_are_totals(tiny_folder):
     info = Engine.from_pretrained(tiny_folder, threads=5, cache_bytes=1 << 20, tensor_parallel=2).info
     whole = Engine.from_pretrained(tiny_folder, cache_bytes=1 << 20).info

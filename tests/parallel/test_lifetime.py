@@ -12,7 +12,8 @@ import pytest
 
 from paddle_infer import BackendError, Engine, RankError, RequestError
 from paddle_infer.ops import gpu
-from paddle_infer.runtime.parallel import group, launch, runner
+from paddle_infer.runtime.parallel import commands, group, launch, runner
+from paddle_infer.runtime.parallel.process import Rank
 from tests.support import rank_faults
 from tests.support.command import ROOT, assert_refused, run_command, run_python
 from tests.support.vision import build
@@ -52,6 +53,20 @@ def test_each_rank_needs_a_gpu(monkeypatch):
     assert runner._first_gpu(backend, 2) == 1
     with pytest.raises(BackendError, match="from gpu:1 up, but Paddle sees 3"):
         runner._first_gpu(backend, 3)
+
+
+@pytest.mark.parametrize("first_gpu", [None, 0])
+def test_only_gpu_ranks_register_the_communicator_that_programs_look_up(monkeypatch, first_gpu):
+    paddle, ranks = mock.Mock(), mock.Mock()
+    paddle.ones.return_value.item.return_value = 3
+    ranks.call.side_effect = lambda function, *arguments, collective: function(Rank(2, 3), *arguments)
+    monkeypatch.setattr(commands, "paddle", paddle)
+    monkeypatch.setattr(runner, "RankGroup", lambda *_: ranks)
+    with mock.patch.dict(os.environ):
+        runner.start_group(3, first_gpu)
+    core = paddle.base.core
+    registered = [call.args[:4] for call in core.CommContextManager.create_nccl_comm_context.call_args_list]
+    assert registered == ([] if first_gpu is None else [(core.create_or_get_global_tcp_store(), "0", 2, 3)])
 
 
 def test_a_rank_that_dies_at_start_up(tiny_folder, monkeypatch):

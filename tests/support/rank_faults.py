@@ -22,7 +22,7 @@ def lose_a_traced_all_reduce(rank, which):
 
 def signal_in_step(rank, victim, which, number, process=None):
     """Rank `victim` signals `process`, or itself, as it comes to the first all-reduce of its step `which`."""
-    real_step, real_reduce, steps = commands.step, paddle._C_ops.all_reduce, itertools.count()
+    real_step, real_reduce, steps = commands.step, paddle.distributed.all_reduce, itertools.count()
 
     def all_reduce(*arguments):
         mock.patch.stopall()
@@ -31,7 +31,7 @@ def signal_in_step(rank, victim, which, number, process=None):
 
     def step(*arguments):
         if next(steps) == which:
-            mock.patch.object(paddle._C_ops, "all_reduce", all_reduce).start()
+            mock.patch.object(paddle.distributed, "all_reduce", all_reduce).start()
         return real_step(*arguments)
 
     if rank.index == victim:
@@ -51,7 +51,12 @@ def signal_while_saving(rank, number, process):
 
 def fail_in_all_reduce(rank, victim):
     if rank.index == victim:
-        mock.patch.object(paddle._C_ops, "all_reduce", side_effect=ArithmeticError("no sum")).start()
+        mock.patch.object(paddle.distributed, "all_reduce", side_effect=ArithmeticError("no sum")).start()
+
+
+def forbid_the_eager_op(rank):
+    """Under paddlepaddle-gpu, the op casts a gloo communicator to NCCL's."""
+    mock.patch.object(paddle._C_ops, "all_reduce", side_effect=TypeError("not NCCL's communicator")).start()
 
 
 def kill_the_engine_and_hang(rank):

@@ -53,17 +53,25 @@ class _HeldCache(NamedTuple):
 
 
 def all_reduce(partial: Tensor) -> Tensor:
-    """Takes float32: over gloo, float16 sums to infinity. Not `dist.all_reduce`, which a saved program loses."""
-    return paddle._C_ops.all_reduce(partial, _DEFAULT_RING, _SUM)
+    """Takes float32: over gloo, float16 sums to infinity. It may overwrite `partial`."""
+    if not paddle.in_dynamic_mode():
+        return paddle._C_ops.all_reduce(partial, _DEFAULT_RING, _SUM)  # A saved program loses `dist.all_reduce`.
+    # Not the raw op: run eagerly under paddlepaddle-gpu, it casts the gloo communicator of CPU ranks to NCCL's.
+    paddle.distributed.all_reduce(partial)
+    return partial
 
 
-def join(rank: Rank) -> None:
+def join(rank: Rank, on_gpus: bool) -> None:
     paddle.disable_signal_handler()
     # Paddle makes its store once, and as rank 0 it would serve it rather than use the engine's.
     os.environ["PADDLE_TRAINER_ID"] = "1"
-    paddle.base.core.create_or_get_global_tcp_store()
+    store = paddle.base.core.create_or_get_global_tcp_store()
     os.environ["PADDLE_TRAINER_ID"] = str(rank.index)
     paddle.distributed.init_parallel_env()
+    if on_gpus:
+        # Exported programs look up their communicator by the ring's number. Only gloo registers one by itself.
+        communicators = paddle.base.core.CommContextManager
+        communicators.create_nccl_comm_context(store, str(_DEFAULT_RING), rank.index, rank.size, "paddle-infer")
     if (total := all_reduce(paddle.ones([1], "float32")).item()) != rank.size:
         raise BackendError(f"a sum of {rank.size} ones over the ranks gave {total}")
 

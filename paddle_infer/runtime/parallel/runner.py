@@ -147,7 +147,7 @@ def start_runner(
 def start_group(ranks: int, first_gpu: int | None) -> RankGroup:
     group = RankGroup(ranks, first_gpu)
     try:
-        group.call(commands.join, collective=True)
+        group.call(commands.join, first_gpu is not None, collective=True)
         group.end_rendezvous()
     except BaseException:
         group.close()
