@@ -1,6 +1,7 @@
 """Two real ranks against one, and against Transformers. Starting ranks is slow, so all these tests share a pair."""
 
 import json
+import logging
 import os
 import shutil
 import signal
@@ -139,6 +140,16 @@ def test_scores_and_streams_from_several_threads(one, two):
 def test_cpu_ranks_sum_without_the_op_that_a_gpu_build_breaks(one, two, break_ranks):
     break_ranks(rank_faults.forbid_the_eager_op)
     assert_same_logits(two, one.logits(PROMPTS))
+
+
+def test_the_warnings_of_ranks_reach_the_logger_once(group, caplog):
+    warning = b"paddle-infer: warning: "
+    with caplog.at_level("WARNING", "paddle_infer"):
+        group.call(rank_faults.write_to_stderr, [b"noise\n" + warning + b"on both\n"] * 2)
+        group.call(rank_faults.write_to_stderr, [b"not a " + warning + b"line\n", warning + b"in two"])
+        assert caplog.messages == ["Rank 0 of 2: on both"]
+        group.call(rank_faults.write_to_stderr, [warning + b"on both\n", b" writes \xff\n"])
+    assert caplog.record_tuples[1:] == [("paddle_infer", logging.WARNING, "Rank 1 of 2: in two writes \ufffd")]
 
 
 def test_threads_and_the_cache_are_totals(tiny_folder):

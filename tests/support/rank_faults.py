@@ -59,6 +59,10 @@ def forbid_the_eager_op(rank):
     mock.patch.object(paddle._C_ops, "all_reduce", side_effect=TypeError("not NCCL's communicator")).start()
 
 
+def write_to_stderr(rank, texts):
+    os.write(2, texts[rank.index])
+
+
 def kill_the_engine_and_hang(rank):
     """Like an op that never returns: no Python code of this process runs again."""
     if rank.index == rank.size - 1:  # The last to be sent a call.

@@ -1,6 +1,7 @@
 """The ranks as one: a call goes to all of them, and the loss of one ends them all."""
 
 import itertools
+import logging
 import os
 import pickle
 import signal
@@ -35,6 +36,7 @@ class RankGroup:
         self._calls: SimpleQueue[_Call | None] = SimpleQueue()
         self._keys = itertools.count()
         self._dropped: list[int] = []
+        self._relayed: set[str] = set()
         try:
             self._rendezvous = Rendezvous()
         except OSError as error:
@@ -135,6 +137,14 @@ class RankGroup:
         for rank in self.ranks:
             rank.close_files()
 
+    def _relay_warnings(self) -> None:
+        """A rank's output goes to a private log, where no one would see its warnings. Each text is logged once."""
+        for rank in self.ranks:
+            for warning in rank.new_warnings():
+                if warning not in self._relayed:
+                    self._relayed.add(warning)
+                    logging.getLogger("paddle_infer").warning("%s: %s", rank.name, warning)
+
     def _exchange(self, message: bytes, collective: bool) -> list[Any] | None:
         replies: dict[RankProcess, Any] = {}
         awaited: dict[Any, RankProcess] = {rank.connection: rank for rank in self.ranks}
@@ -152,6 +162,8 @@ class RankGroup:
             rank.wait(_EXIT_SECONDS)
             self._end(self._death() or f"{rank.name} has stopped answering")
             return None
+        finally:
+            self._relay_warnings()
         return [replies[rank] for rank in self.ranks]
 
     def _disown(self) -> None:

@@ -1,6 +1,7 @@
-"""Starts one rank's process, and says how it ended."""
+"""Starts one rank's process, reads its warnings, and says how it ended."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,6 +18,7 @@ _PROGRAM = (
 )
 _LAUNCHER_VARIABLES = ("MASTER_", "PADDLE_MASTER", "PADDLE_TRAINER", "PADDLE_RANK", "PADDLE_GLOBAL", "FLAGS_selected_")
 _LOG_TAIL_BYTES = 2000
+_WARNING_LINE = re.compile(rb"^paddle-infer: warning: (.*)\n", re.MULTILINE)  # As the native ops write it.
 
 
 def rank_environment(size: int, store: str, gpu: int | None) -> dict[str, str]:
@@ -39,6 +41,7 @@ class RankProcess:
     def __init__(self, index: int, size: int, environment: Mapping[str, str]) -> None:
         self.name = f"Rank {index} of {size}"
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._log_read = 0  # Bytes that have been searched for warnings.
         ours, theirs = socket.socketpair()
         with ours, theirs:
             numbers = map(str, (index, size, theirs.fileno()))
@@ -56,6 +59,17 @@ class RankProcess:
     def clear_log(self) -> None:
         with suppress(ValueError):  # Closed by now, if a rank has died.
             self._log.truncate(0)
+        self._log_read = 0
+
+    def new_warnings(self) -> list[str]:
+        """The warnings written since the last call. A rank that has written nothing costs one system call."""
+        log = self._log.fileno()
+        unread = os.fstat(log).st_size - self._log_read
+        if unread <= 0:
+            return []
+        text = os.pread(log, unread, self._log_read)
+        self._log_read += text.rfind(b"\n") + 1  # An unfinished line is read again.
+        return [warning.decode(errors="replace") for warning in _WARNING_LINE.findall(text)]
 
     def wait(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
