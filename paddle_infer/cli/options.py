@@ -66,7 +66,10 @@ class EngineFlags(ModelFlags):
             "what a GPU has free."
         ),
     ] = None
-    step_tokens: Annotated[int, Option(help="The most tokens in one step; longer prompts are chunked.")] = 512
+    step_tokens: Annotated[
+        int | None,
+        Option(help="The most tokens in one step; longer prompts are chunked. By default 512, or 4096 on cuda."),
+    ] = None
     prefix_caching: Annotated[bool, Option(help="Reuse the cache of prefixes seen before.")] = True
 
     def load(self, **others: Any) -> "Engine":

@@ -1,5 +1,7 @@
 """Turns the caller's limits into a scheduler."""
 
+from typing import NamedTuple
+
 from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.blocks import BlockManager
 from paddle_infer.engine.scheduler import Scheduler
@@ -9,20 +11,34 @@ from paddle_infer.ops import gpu
 from paddle_infer.ops.host import CPU
 from paddle_infer.runtime.interface import RunnerLike
 
-_STEP_LOGITS_BYTES = 16 << 20
+
+class _StepLimits(NamedTuple):
+    tokens: int  # Unless the caller sets step_tokens.
+    logits_bytes: int
+
+
+# The CUDA kernels need large steps to fill a card, and leave the logits on it: 256 MB is 523 rows of 128,256 tokens.
+_CUDA_STEP = _StepLimits(4096, 256 << 20)
+# Also for the portable backend on a GPU, which keeps unfused float32 activations and downloads every logit.
+_HOST_STEP = _StepLimits(512, 16 << 20)
+_FEWEST_LOGIT_ROWS = 32
 _OTHER_DEVICE_CACHE_BYTES = 2 << 30  # For a device that cannot be asked how much it has free.
 _MOST_FULL_CONTEXTS = 1024
 _MOST_BLOCKS = 1 << 24
 
 
-def new_scheduler(runner: RunnerLike, cache_bytes: int | None, step_tokens: int, prefix_caching: bool) -> Scheduler:
+def new_scheduler(
+    runner: RunnerLike, cache_bytes: int | None, step_tokens: int | None, prefix_caching: bool
+) -> Scheduler:
     card = runner.card
     blocks = _budget(runner, cache_bytes) // runner.block_bytes
     if cache_bytes is None:
         blocks = min(blocks, _MOST_FULL_CONTEXTS * blocks_for(card.context_length))
     if blocks == 0:
         raise RequestError(f"cache_bytes must be at least {runner.block_bytes}, which holds {BLOCK_TOKENS} tokens.")
-    step_rows = max(32, _STEP_LOGITS_BYTES // (4 * card.vocab_size))
+    limits = _CUDA_STEP if runner.backend.name == "cuda" else _HOST_STEP
+    step_tokens = limits.tokens if step_tokens is None else step_tokens
+    step_rows = max(_FEWEST_LOGIT_ROWS, limits.logits_bytes // (4 * card.vocab_size))
     return Scheduler(BlockManager(min(blocks, _MOST_BLOCKS), prefix_caching), step_tokens, step_rows)
 
 

@@ -36,7 +36,7 @@ class Loader:
         backend: str,
         threads: int | None,
         cache_bytes: int | None,
-        step_tokens: int,
+        step_tokens: int | None,
         prefix_caching: bool,
         max_tiles: int | None,
         device: str,
@@ -46,7 +46,7 @@ class Loader:
         select_place(backend, device)
         check_flag("prefix_caching", prefix_caching)
         self._weights, self._backend, self._device, self._prefix_caching = weights, backend, device, prefix_caching
-        self._step_tokens = check_integer("step_tokens", step_tokens, 1)
+        self._step_tokens = None if step_tokens is None else check_integer("step_tokens", step_tokens, 1)
         self._threads = checked_threads(threads)
         self._cache_bytes = None if cache_bytes is None else check_integer("cache_bytes", cache_bytes, 1)
         self._max_tiles = None if max_tiles is None else check_integer("max_tiles", max_tiles, 1)

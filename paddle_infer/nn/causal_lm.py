@@ -32,8 +32,6 @@ from paddle_infer.runtime.export import export_model
 from paddle_infer.runtime.manifest import is_export
 from paddle_infer.validation import check_flag, check_integer
 
-_STEP_TOKENS = 512
-
 
 class FusedCausalLM(paddle.nn.Layer):
     """A text model of any family, for inference on padded batches. See docs/layers.md."""
@@ -136,7 +134,7 @@ class FusedCausalLM(paddle.nn.Layer):
         if self._engine is None:
             runner = self._loaded()
             # No prefix cache: a parent layer's set_state_dict changes the weights without telling this layer.
-            self._engine = Engine(runner, self._tokenizer, None, new_scheduler(runner, None, _STEP_TOKENS, False))
+            self._engine = Engine(runner, self._tokenizer, None, new_scheduler(runner, None, None, False))
         return self._engine
 
     def to_static(self, folder: str | os.PathLike[str], *, loop: bool = False) -> None:

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from paddle_infer import BackendError, Engine, RequestError
+from paddle_infer import BackendError, Engine, FusedCausalLM, RequestError
 from paddle_infer.batch import Run
+from paddle_infer.cli.options import EngineFlags
 from paddle_infer.config import CacheSpec, LinearSpec, TransformerSpec
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops import gpu
@@ -48,6 +49,21 @@ def test_the_cache_is_sized_by_the_cards_free_memory(tiny_folder, monkeypatch):
     monkeypatch.setattr(gpu, "free_bytes", lambda place: 100)
     with pytest.raises(BackendError, match="too few for a cache"):
         Engine.from_pretrained(tiny_folder)
+
+
+@pytest.mark.parametrize(
+    ("backend", "asked", "tokens", "logits_bytes"),
+    [("cuda", None, 4096, 256 << 20), ("cuda", 7, 7, 256 << 20), ("portable", None, 512, 16 << 20)],
+)
+def test_the_size_of_a_step_suits_the_backend(tiny_folder, tiny_reference, backend, asked, tokens, logits_bytes):
+    scheduler = Engine.from_pretrained(tiny_folder, backend=backend, step_tokens=asked)._stepper.scheduler
+    assert scheduler._step_tokens == tokens
+    assert scheduler._step_rows == logits_bytes // (4 * tiny_reference.config.vocab_size)
+
+
+def test_the_command_and_the_layer_take_the_backends_step_size(tiny_folder):
+    engines = EngineFlags(model=str(tiny_folder)).load(), FusedCausalLM.from_pretrained(tiny_folder).engine()
+    assert [engine._stepper.scheduler._step_tokens for engine in engines] == [4096, 4096]
 
 
 @pytest.mark.parametrize("layers", [1, 3])
