@@ -28,11 +28,13 @@ _FIRST_POOL_MEGABYTES = 100  # Paddle's allocator grows from there.
 
 def load_predictor(folder: Path, program: str, weights: str, backend: Backend, threads: int) -> "inference.Predictor":
     """`program` and `weights` are the stems of two files in the folder."""
+    weights_file = folder / f"{weights}.pdiparams"
     try:
-        config = inference.Config(str(folder / f"{program}.json"), str(folder / f"{weights}.pdiparams"))
+        config = inference.Config(str(folder / f"{program}.json"), str(weights_file))
         config.disable_glog_info()
         # The program is fused already, and a pass could turn the cache's in-place update into a copy.
-        config.switch_ir_optim(False)
+        config.enable_custom_passes([], True)
+        config.delete_pass("constant_folding_pass")  # It would expand quantised weights to float32.
         config.disable_onednn()
         config.set_cpu_math_library_num_threads(threads if backend.name == "portable" else 1)
         if backend.place is not CPU:

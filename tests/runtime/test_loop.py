@@ -32,7 +32,8 @@ GREEDY = SamplingParams(max_new_tokens=6)
 
 def load_program(folder, program, weights):
     config = paddle.inference.Config(f"{folder}/{program}.json", f"{folder}/{weights}.pdiparams")
-    config.switch_ir_optim(False)
+    config.enable_custom_passes([], True)
+    config.delete_pass("constant_folding_pass")
     config.disable_onednn()
     config.disable_glog_info()
     return paddle.inference.create_predictor(config)

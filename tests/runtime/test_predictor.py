@@ -1,0 +1,50 @@
+"""How Paddle Inference is set up, and what becomes of its errors."""
+
+import gc
+import re
+import sys
+from unittest import mock
+
+import paddle
+import pytest
+
+from paddle_infer import Engine
+from paddle_infer.runtime.predictor import PredictorRunner
+from tests.support.command import ROOT
+
+
+@pytest.fixture(scope="module")
+def quantized(tiny_folder, tmp_path_factory):
+    Engine.from_pretrained(tiny_folder, "int8", "portable").export(folder := tmp_path_factory.mktemp("quantized"))
+    return folder
+
+
+def allocated_bytes():
+    gc.collect()
+    return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+
+
+def test_quantized_portable_weights_stay_small(quantized):
+    before = allocated_bytes()
+    runner = PredictorRunner(quantized, 1)
+    assert 0 < allocated_bytes() - before < 2 * runner.card.weight_bytes
+
+
+def test_none_of_the_devices_passes_runs(quantized):
+    with mock.patch.object(paddle.inference.Config, "enable_custom_passes") as enable_custom_passes:
+        PredictorRunner(quantized, 1)
+    enable_custom_passes.assert_called_once_with([], True)
+
+
+@pytest.mark.parametrize("page", ["export.md", "loop.md"])
+@pytest.mark.parametrize(("device", "gpu_calls"), [("cpu", []), ("gpu:1", [mock.call(100, 1)])])
+def test_the_documented_predictors_run_no_pass_and_follow_their_inputs(quantized, monkeypatch, page, device, gpu_calls):
+    [example] = re.findall(r"```python\n(.*?)predictor = ", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    monkeypatch.setattr(sys, "argv", ["example.py", str(quantized)])
+    monkeypatch.setattr(paddle, "get_device", lambda: device)
+    monkeypatch.setattr(paddle.inference, "Config", mock.Mock())
+    exec(example, names := {})
+    config = names["config"]
+    config.enable_custom_passes.assert_called_once_with([], True)
+    config.delete_pass.assert_called_once_with("constant_folding_pass")
+    assert config.enable_use_gpu.call_args_list == gpu_calls
