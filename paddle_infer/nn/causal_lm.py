@@ -26,6 +26,7 @@ from paddle_infer.nn.padded_step import padded_logits
 from paddle_infer.nn.state import FUSED_PREFIX, copy_state, fused_name, is_fused, same_layout
 from paddle_infer.ops.gpu import on_device
 from paddle_infer.ops.selection import select_backend, select_place
+from paddle_infer.ops.transfers import to_device
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export import export_model
@@ -185,7 +186,7 @@ def _logits(layer: FusedCausalLM, input_ids: Any, attention_mask: Any, inputs_em
     if paddle.in_dynamic_mode():
         ids, mask, embeds = checked_batch(runner.card, input_ids, attention_mask, inputs_embeds)
         input_ids, attention_mask, inputs_embeds = (
-            None if array is None else paddle.to_tensor(array, place=runner.backend.place)
+            None if array is None else to_device(array, runner.backend.place)
             for array in (ids, None if mask.all() else mask, embeds)
         )
     else:

@@ -13,6 +13,7 @@ from paddle_infer.engine.engine import Engine, ParamsLike
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.nn.padded_batch import PaddedBatch
+from paddle_infer.ops.transfers import to_device
 
 
 class Generated(NamedTuple):
@@ -52,7 +53,7 @@ def generate_padded(
     token_ids = np.full((len(lengths), lengths.max()), pad_token_id, np.int64)
     for padded, tokens in zip(token_ids, continuations, strict=True):
         padded[: len(tokens)] = tokens
-    return Generated(paddle.to_tensor(token_ids, place=place), paddle.to_tensor(lengths, place=place))
+    return Generated(to_device(token_ids, place), to_device(lengths, place))
 
 
 def _with_settings(params: object, settings: Mapping[str, Any]) -> SamplingParams:

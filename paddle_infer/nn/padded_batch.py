@@ -8,6 +8,7 @@ import paddle
 from paddle_infer.batch import Array
 from paddle_infer.config import ModelCard
 from paddle_infer.errors import RequestError
+from paddle_infer.ops.transfers import download
 from paddle_infer.processing.prompt import Prompt
 
 
@@ -70,8 +71,9 @@ def checked_batch(card: ModelCard, input_ids: object, attention_mask: object, in
 
 def _as_array(name: str, given: object) -> Array:
     if isinstance(given, paddle.Tensor):
-        # As an array, bfloat16 would be uint16.
-        given = (given.astype("float32") if given.dtype == paddle.bfloat16 else given).numpy()
+        is_bfloat16, given = given.dtype == paddle.bfloat16, download(given)
+        if is_bfloat16:  # It arrives as uint16: the upper half of a float32.
+            given = (given.astype(np.uint32) << np.uint32(16)).view(np.float32)
     try:
         array = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:

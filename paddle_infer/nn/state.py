@@ -9,7 +9,8 @@ from paddle import Tensor
 
 from paddle_infer.config import ModelCard
 from paddle_infer.errors import CheckpointError
-from paddle_infer.ops.gpu import Place, moved_to, on_device
+from paddle_infer.ops import gpu
+from paddle_infer.ops.transfers import moved_to
 from paddle_infer.runtime.dynamic import DynamicRunner
 
 FUSED_PREFIX = "fused_"
@@ -31,7 +32,7 @@ def same_layout(first: DynamicRunner, second: DynamicRunner) -> bool:
     return layout(first) == layout(second)
 
 
-def copy_state(source: Mapping[str, Any], target: Mapping[str, Tensor], place: Place) -> None:
+def copy_state(source: Mapping[str, Any], target: Mapping[str, Tensor], place: gpu.Place) -> None:
     """Checks every tensor before it overwrites any."""
     remedy = (
         "Fused weights fit only a layer that already has weights of the same model, format and backend. "
@@ -46,7 +47,8 @@ def copy_state(source: Mapping[str, Any], target: Mapping[str, Tensor], place: P
             raise CheckpointError(f"{key} must be an array or a tensor, not {type(given).__name__}.")
         if _describe(given) != _describe(tensor):
             raise CheckpointError(f"The tensor {key} is {_describe(given)}, not {_describe(tensor)}. {remedy}")
-    with on_device(place):  # `set_value` moves its tensor to the default device.
+    gpu.wait_for_stream(place)  # A queued step may still be reading the old weights.
+    with gpu.on_device(place):  # `set_value` moves its tensor to the default device.
         for key, tensor in target.items():
             given = source[key]
             tensor.set_value(moved_to(given, place) if isinstance(given, paddle.Tensor) else given)

@@ -52,6 +52,10 @@ def is_gpu(place: Place) -> bool:
     return isinstance(place, paddle.CUDAPlace)
 
 
+def gpu_of(tensor: Tensor) -> Place | None:
+    return gpu_place(tensor.place.gpu_device_id()) if tensor.place.is_gpu_place() else None
+
+
 def device_name(place: Place) -> str:
     if place is CPU:
         return "cpu"
@@ -103,6 +107,12 @@ def _as_default(place: Place) -> Iterator[None]:
         yield
 
 
+def wait_for_stream(place: Place) -> None:
+    """Waits for the GPU's current stream, which under a `stream_guard` is one that plain copies do not wait for."""
+    if is_gpu(place):
+        paddle.device.current_stream(place).synchronize()
+
+
 def free_bytes(place: Place) -> int:
     with on_device(place):
         paddle.zeros([1])  # An op makes this the thread's GPU, which is the one that the next calls ask.
@@ -113,14 +123,11 @@ def free_bytes(place: Place) -> int:
 def device_zeros(shape: Sequence[int], dtype: str, place: Place, purpose: str, remedy: str) -> Tensor:
     try:
         with on_device(place):
-            return paddle.zeros(shape, dtype)
+            zeros = paddle.zeros(shape, dtype)
     except MemoryError:
         raise BackendError(f"{device_name(place)} has too little free memory for {purpose}. {remedy}.") from None
-
-
-def moved_to(tensor: Tensor, place: Place) -> Tensor:
-    """Paddle moves the inputs of stock ops by itself, but not those of the native ones. A traced tensor is left."""
-    return tensor if not paddle.in_dynamic_mode() or tensor.place._equals(place) else tensor._copy_to(place, True)
+    wait_for_stream(place)  # Or the zeros could overwrite what a plain copy or another stream writes next.
+    return zeros
 
 
 def part_of(tensor: Tensor, *index: int) -> Tensor:

@@ -12,7 +12,7 @@ from paddle_infer.layers.cache import KVCache, block_bytes
 from paddle_infer.ops import gpu, transfers
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.device_readout import DeviceReadout
-from paddle_infer.ops.host import as_array, as_tensor
+from paddle_infer.ops.host import CPU, as_array
 from paddle_infer.ops.host_readout import answer_on_host
 
 _STEP_ARRAYS = len(Step._fields)
@@ -40,12 +40,14 @@ class Runner(ABC):
         if not self.backend.reads_on_device:
             return answer_on_host(query, self.run(runs, cache), self.backend.sample)
         readout = DeviceReadout(query, self.card.vocab_size)
-        return readout.answers(*self.run_packed(self.pack(runs), cache, readout.words))
+        logits, words = self.run_packed(self.pack(runs), cache, readout.words)
+        with gpu.on_device(self.backend.place):
+            return readout.answers(logits, words)
 
     def run(self, runs: Sequence[Run], cache: KVCache) -> Array:
         """Returns float32 logits for the runs' wanted tokens, in order. The next step may overwrite them."""
         logits = self.run_packed(self.pack(runs), cache)[0]
-        return transfers.download(logits) if self.backend.reads_on_device else as_array(logits)
+        return as_array(logits) if self.backend.place is CPU else transfers.download(logits)
 
     def pack(self, runs: Sequence[Run]) -> Sequence[Array]:
         """The arrays of a Step and, for cross-attention, the images and each token's span of them."""
@@ -66,7 +68,7 @@ class Runner(ABC):
         """Takes float32 [3, size, size]. Returns its features, and the mean of the tower's tokens."""
         self.backend.use_threads(self.threads)
         features, mean = self._encode(*self._as_inputs(pixels))
-        return features.numpy(), mean.numpy()
+        return transfers.download(features), transfers.download(mean)
 
     def free_gpu_bytes(self) -> int:
         return gpu.free_bytes(self.backend.place)
@@ -94,7 +96,7 @@ class Runner(ABC):
         return tensors
 
     def _as_inputs(self, *arrays: Array) -> list[Tensor]:
-        return [*map(as_tensor, arrays, repeat(self.backend.place), repeat(self._shares_inputs))]
+        return [*map(transfers.to_device, arrays, repeat(self.backend.place), repeat(self._shares_inputs))]
 
     @abstractmethod
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor: ...

@@ -28,6 +28,8 @@ def emulated_gpu():
         "gpu_place": lambda index: DEVICE,
         "default_place": lambda: DEVICE,
         "is_gpu": lambda place: place is DEVICE,
+        "gpu_of": lambda tensor: DEVICE,
+        "wait_for_stream": lambda place: None,
         "free_bytes": lambda place: FREE_BYTES,
         "describe": lambda place: gpu.device_name(place),
     }

@@ -17,8 +17,10 @@ from paddle_infer.layers.fused import fused_layers
 from paddle_infer.layers.loading import load_layers
 from paddle_infer.layers.sharding import if_shared
 from paddle_infer.ops.backend import Backend
-from paddle_infer.ops.gpu import moved_to, on_device
+from paddle_infer.ops.gpu import on_device
+from paddle_infer.ops.host import CPU
 from paddle_infer.ops.selection import select_backend
+from paddle_infer.ops.transfers import moved_to
 from paddle_infer.validation import check_choice, check_flag, check_integer
 
 _EPSILON = 1e-5
@@ -127,14 +129,13 @@ class PerceiverResampler(paddle.nn.Layer):
         """[tokens, width] to [latents, width], or a batch of them."""
         if self.perceiver is None:
             raise RequestError("The resampler has no weights yet. Call set_state_dict first.")
-        place = self._backend.place
         if not isinstance(context, Tensor):
-            context = paddle.to_tensor(context, "float32", place)
+            context = paddle.to_tensor(context, "float32", CPU)
         width = self._spec.width
         if context.ndim not in (2, 3) or context.shape[-1] != width or 0 in context.shape:
             raise RequestError(f"context must be [tokens, {width}] or [batch, tokens, {width}], not {context.shape}.")
-        with on_device(place):
-            context = moved_to(context, place).astype("float32")
+        with on_device(self._backend.place):
+            context = moved_to(context, self._backend.place).astype("float32")
             if context.ndim == 2:
                 return self.perceiver(context)
             return paddle.stack([self.perceiver(each) for each in context.unbind()])

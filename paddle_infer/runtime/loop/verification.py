@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, Draw, Run
-from paddle_infer.ops.host import as_tensor
+from paddle_infer.ops.transfers import download, to_device
 from paddle_infer.processing.prompt_formats import FORMATS
 from paddle_infer.runtime.loop.inputs import LoopInputs
 from paddle_infer.runtime.manifest import LOOP_STEM, PROGRAM_STEM
@@ -84,5 +84,5 @@ def _run(runner: Runner, folder: Path, inputs: LoopInputs[Array]) -> list[Array]
     backend = runner.backend
     predictor = load_predictor(folder, LOOP_STEM, PROGRAM_STEM, backend, runner.threads)
     backend.use_threads(runner.threads)
-    outputs = predictor.run([as_tensor(array, backend.place, share=False) for array in inputs if array is not None])
-    return [output.numpy() for output in outputs]
+    tensors = [to_device(array, backend.place) for array in inputs if array is not None]
+    return [download(output) for output in predictor.run(tensors)]

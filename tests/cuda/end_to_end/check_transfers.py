@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from paddle_infer import Engine, Prompt, SamplingParams
-from paddle_infer.ops import host, transfers
+from paddle_infer.ops import gpu, host, transfers
 from tests.support.oracle import TINY_LLAMA, random_prompts
 from tests.support.vision import build, random_image
 
@@ -22,8 +22,10 @@ QUEUED = {
     "split_with_num",
     "element_size",
     "copy_",
+    "empty",
+    "contiguous",
 }
-ONE_DOWNLOAD = {"_copy_to": 1, "numpy": 1}
+ONE_DOWNLOAD = {"wait_for_stream": 1, "numpy": 1}
 
 
 class Step:
@@ -36,7 +38,7 @@ class Step:
         owner = function.__self__
         if any(str(module).split(".")[0] == "paddle" for module in (function.__module__, type(owner).__module__)):
             self.calls[function.__name__] += 1
-            if function.__name__ == "_copy_to":
+            if function.__name__ == "numpy":
                 self.downloads.append(owner.size)
 
 
@@ -53,8 +55,12 @@ def watch(monkeypatch):
             initialize(tensor, array, *others)
 
         def copying(target, source, blocking):
-            assert not (blocking and sys.getprofile()), "A cache block's copy must only be queued."
+            assert not (blocking and sys.getprofile()), "A blocking copy would ignore the current stream."
             copy(target, source, blocking)
+
+        def waiting(place):
+            if sys.getprofile():
+                steps[-1].calls["wait_for_stream"] += 1
 
         def recording():
             steps.append(Step())
@@ -66,6 +72,7 @@ def watch(monkeypatch):
 
         monkeypatch.setattr(host, "_initialize", uploading)
         monkeypatch.setattr(paddle.Tensor, "copy_", copying)
+        monkeypatch.setattr(gpu, "wait_for_stream", waiting)
         monkeypatch.setattr(engine._stepper, "step", recording)
         return steps
 
