@@ -114,10 +114,11 @@ def wait_for_stream(place: Place) -> None:
 
 
 def free_bytes(place: Place) -> int:
+    """Includes what Paddle's allocator holds idle. `empty_cache` would open a context on every visible card."""
+    cuda = paddle.device.cuda
     with on_device(place):
-        paddle.zeros([1])  # An op makes this the thread's GPU, which is the one that the next calls ask.
-        paddle.device.cuda.empty_cache()
-        return int(paddle.base.core.gpu_memory_available())
+        paddle.zeros([1])  # An op makes this the thread's GPU, which is the one that the next call asks.
+        return int(paddle.base.core.gpu_memory_available() + cuda.memory_reserved(place) - cuda.memory_allocated(place))
 
 
 def device_zeros(shape: Sequence[int], dtype: str, place: Place, purpose: str, remedy: str) -> Tensor:

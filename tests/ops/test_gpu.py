@@ -68,3 +68,12 @@ def test_weights_are_replaced_only_after_the_queued_steps(second_gpu, events, mo
     monkeypatch.setattr(paddle.Tensor, "set_value", lambda tensor, values: events.append("overwrite"))
     copy_state({"weight": VALUES}, {"weight": paddle.zeros([2, 3])}, second_gpu)
     assert events == ["wait", "overwrite"]
+
+
+def test_free_memory_counts_idle_blocks_and_touches_no_other_card(second_gpu, monkeypatch):
+    monkeypatch.setattr(paddle.base.core, "gpu_memory_available", lambda: 1000, raising=False)
+    monkeypatch.setattr(paddle.device.cuda, "memory_reserved", lambda place: 300 if place is second_gpu else 0)
+    monkeypatch.setattr(paddle.device.cuda, "memory_allocated", lambda place: 100 if place is second_gpu else 0)
+    monkeypatch.setattr(paddle.device.cuda, "empty_cache", empty_cache := mock.Mock())
+    assert gpu.free_bytes(second_gpu) == 1200
+    empty_cache.assert_not_called()
