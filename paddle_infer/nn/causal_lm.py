@@ -24,7 +24,7 @@ from paddle_infer.nn.generation import Generated, generate_padded
 from paddle_infer.nn.padded_batch import check_one_input, checked_batch
 from paddle_infer.nn.padded_step import padded_logits
 from paddle_infer.nn.state import FUSED_PREFIX, copy_state, fused_name, is_fused, same_layout
-from paddle_infer.ops.gpu import on_device
+from paddle_infer.ops.backend import computing_on
 from paddle_infer.ops.selection import select_backend, select_place
 from paddle_infer.ops.transfers import to_device
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
@@ -193,7 +193,7 @@ def _logits(layer: FusedCausalLM, input_ids: Any, attention_mask: Any, inputs_em
         check_one_input(input_ids, inputs_embeds)
         layer._is_traced = True
     runner.backend.use_threads(runner.threads)
-    with on_device(runner.backend.place):
+    with computing_on(runner.backend):
         return padded_logits(runner.model, runner.card, input_ids, attention_mask, inputs_embeds)
 
 

@@ -1,7 +1,8 @@
 """The op set. A backend binds each op to its weights once, so that a step pays only for the call."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import paddle
@@ -10,6 +11,7 @@ from paddle import Tensor
 from paddle_infer.batch import Array, Draw, Step
 from paddle_infer.config import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 from paddle_infer.errors import CheckpointError
+from paddle_infer.ops import gpu
 
 EmbedOp = Callable[[Tensor, Tensor | None], Tensor]
 LinearOp = Callable[[Tensor], Tensor]
@@ -83,3 +85,17 @@ class Backend(Protocol):
 
     def draw(self, logits: Tensor, draws: Tensor) -> Tensor:
         """`sample` for a traced program: float64 [draws, the fields of a Draw] -> int32 [draws]."""
+
+
+def float32_products(backend: Backend) -> contextlib.AbstractContextManager[None]:
+    """Keeps TF32 out of the backend's products. Only the portable backend uses Paddle's matmul."""
+    if backend.name == "portable" and gpu.is_gpu(backend.place):
+        return gpu.exact_products()
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def computing_on(backend: Backend) -> Iterator[None]:
+    """Surrounds every eager call of a backend's ops."""
+    with gpu.on_device(backend.place), float32_products(backend):
+        yield

@@ -16,12 +16,8 @@ from paddle_infer.ops.host import CPU
 
 Place: TypeAlias = paddle.base.core.Place
 
-# Each lets Paddle's matmul keep fewer bits than its inputs' type, or sum in fewer than float32's.
-_INEXACT_PRODUCTS = (
-    "FLAGS_cublas_allow_tf32",
-    "FLAGS_enable_cublas_tensor_op_math",
-    "FLAGS_gemm_use_half_precision_compute_type",
-)
+# Each lets a float32 matmul keep fewer bits. Releases differ in which of them they have.
+_INEXACT_PRODUCT_FLAGS = ("FLAGS_cublas_allow_tf32", "FLAGS_enable_cublas_tensor_op_math")
 _default_place_lock = threading.RLock()
 
 
@@ -87,14 +83,6 @@ def find_gpu(device: str, asker: str, remedy: str) -> Place:
     )
 
 
-def require_exact_products() -> None:
-    """For the whole process: Paddle has no such setting for one product."""
-    flags = paddle.base.core.globals()
-    paddle.set_flags({name: False for name in _INEXACT_PRODUCTS if flags.is_public(name)})
-    if switch := getattr(paddle.base.core, "set_cublas_switch", None):  # TF32, in releases with no flag for it.
-        switch(False)
-
-
 def on_device(place: Place) -> contextlib.AbstractContextManager[None]:
     """Stock ops make their tensors on Paddle's default device, and run on its GPU, whatever their inputs'."""
     return _as_default(place) if gpu_count() else contextlib.nullcontext()
@@ -105,6 +93,25 @@ def _as_default(place: Place) -> Iterator[None]:
     # The default belongs to the process, so threads take turns.
     with _default_place_lock, paddle.base.framework._dygraph_place_guard(place):
         yield
+
+
+@contextlib.contextmanager
+def exact_products() -> Iterator[None]:
+    """Turns off TF32 for the matmuls queued inside, and then restores the caller's settings.
+
+    Paddle reads these settings as it queues each product. They belong to the process, so threads take turns.
+    """
+    core = paddle.base.core
+    with _default_place_lock:
+        flags, allowed_tf32 = core.globals(), core.get_cublas_switch()
+        turned_on = [name for name in _INEXACT_PRODUCT_FLAGS if flags.is_public(name) and flags[name]]
+        try:
+            core.set_cublas_switch(False)
+            paddle.set_flags(dict.fromkeys(turned_on, False))
+            yield
+        finally:
+            core.set_cublas_switch(allowed_tf32)
+            paddle.set_flags(dict.fromkeys(turned_on, True))
 
 
 def wait_for_stream(place: Place) -> None:

@@ -32,13 +32,10 @@ def select_place(backend: str, device: str) -> gpu.Place:
 
 def select_backend(name: str, device: str = "auto") -> Backend:
     place = select_place(name, device)
-    on_gpu = gpu.is_gpu(place)
-    if on_gpu:
-        gpu.require_exact_products()
     if name == "portable":
         return PortableBackend(place)
     try:
-        return CudaBackend(place) if on_gpu else CpuBackend()
+        return CudaBackend(place) if gpu.is_gpu(place) else CpuBackend()
     except (MissingLibraryError, MissingCudaError) as error:
         if name != "auto":
             raise

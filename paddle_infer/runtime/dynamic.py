@@ -8,8 +8,7 @@ from paddle_infer.batch import Step
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.config import WHOLE, Shard, WeightFormat
 from paddle_infer.models.loader import load_model
-from paddle_infer.ops.backend import Backend
-from paddle_infer.ops.gpu import on_device
+from paddle_infer.ops.backend import Backend, computing_on
 from paddle_infer.runtime.runner import Runner
 
 
@@ -28,10 +27,10 @@ class DynamicRunner(Runner):
         super().__init__(card, backend, threads)
 
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
-        with on_device(self.backend.place):
+        with computing_on(self.backend):
             return self.model.forward(step, cache, *memory)
 
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
         assert self.image_encoder is not None
-        with on_device(self.backend.place):
+        with computing_on(self.backend):
             return self.image_encoder(pixels)

@@ -9,7 +9,7 @@ from paddle_infer.batch import Step
 from paddle_infer.config import WHOLE, Shard
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.layers.cache import KVCache
-from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.backend import Backend, float32_products
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.selection import select_for_export
 from paddle_infer.runtime.manifest import (
@@ -44,6 +44,12 @@ def load_predictor(folder: Path, program: str, weights: str, backend: Backend, t
         raise
     except Exception as error:  # Paddle raises many kinds, with a C++ trace in the text.
         raise CheckpointError(f"Paddle Inference cannot load {folder}. Export the model again.") from error
+
+
+def run_predictor(predictor: "inference.Predictor", inputs: list[Tensor], backend: Backend) -> list[Tensor]:
+    with float32_products(backend):
+        outputs: list[Tensor] = predictor.run(inputs)
+    return outputs
 
 
 def open_export(
@@ -101,7 +107,7 @@ class PredictorRunner(Runner):
         return self._caches[-1]
 
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
-        return self._predictor.run([*step, cache, *memory])[0]
+        return run_predictor(self._predictor, [*step, cache, *memory], self.backend)[0]
 
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
-        return self._image_predictor.run([pixels])
+        return run_predictor(self._image_predictor, [pixels], self.backend)

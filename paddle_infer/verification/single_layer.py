@@ -9,8 +9,8 @@ from paddle import Tensor
 from paddle_infer.batch import Array, Step
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.transformer import FusedMultiTransformer
-from paddle_infer.ops.backend import Weights
-from paddle_infer.ops.gpu import on_device, part_of
+from paddle_infer.ops.backend import Weights, computing_on
+from paddle_infer.ops.gpu import part_of
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.ops.portable.weights import PlainWeights
@@ -60,6 +60,6 @@ def run_layer(
     for hidden, step in zip(inputs, steps, strict=True):
         every_row = step._replace(wanted_rows=np.arange(len(hidden), dtype=np.int32))
         tensors = Step(*[None if field is None else as_tensor(field, place) for field in every_row])
-        with on_device(place):
+        with computing_on(backend):
             outputs.append(run(as_tensor(hidden, place), tensors, cache.tensor).numpy())
     return outputs

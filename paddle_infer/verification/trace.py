@@ -15,7 +15,7 @@ from paddle import Tensor
 from paddle_infer.batch import Array, Step
 from paddle_infer.layers.fused import FusedLayer
 from paddle_infer.layers.transformer import FusedMultiTransformer
-from paddle_infer.ops.gpu import on_device
+from paddle_infer.ops.backend import computing_on
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.verification.parts import model_parts, part_name
@@ -82,7 +82,7 @@ def replay(runner: DynamicRunner, trace: Trace) -> Iterator[tuple[str, float]]:
                 given = expected
         else:
             place, measure = runner.backend.place, logit_difference if path == "head" else difference
-            with on_device(place):
+            with computing_on(runner.backend):
                 actual = [part(*[as_tensor(each, place) for each in call]).numpy() for call in own.arguments]
             yield part_name(path, part), measure(np.concatenate(actual), np.concatenate(own.outputs[0]))
 
@@ -99,6 +99,6 @@ def _tables(runner: DynamicRunner) -> dict[str, Array]:
         ids = np.arange(table.spec.outputs, dtype=np.int32)
         chunks = np.split(ids, range(_TABLE_ROWS_AT_ONCE, len(ids), _TABLE_ROWS_AT_ONCE))
         rows = (table.look_up(as_tensor(chunk, runner.backend.place)).numpy() for chunk in chunks)
-        with on_device(runner.backend.place):
+        with computing_on(runner.backend):
             sketches[name] = np.concatenate([each @ directions for each in rows])
     return sketches

@@ -7,6 +7,7 @@ import paddle
 
 from paddle_infer.ops import gpu, library
 from tests.cuda.emulated import build_emulated_library
+from tests.support.gpu_paddle import tf32_switch
 
 FREE_BYTES = 16 << 20
 
@@ -37,5 +38,6 @@ def emulated_gpu():
         mock.patch.object(library, "_FOLDER", build_emulated_library().parent),
         mock.patch.multiple(gpu, **card),
         mock.patch.object(paddle.inference.Config, "enable_use_gpu"),
+        tf32_switch(),
     ):
         yield

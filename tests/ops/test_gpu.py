@@ -10,6 +10,7 @@ import pytest
 from paddle_infer.nn.state import copy_state
 from paddle_infer.ops import gpu, transfers
 from paddle_infer.ops.host import as_tensor
+from tests.support.gpu_paddle import tf32_switch
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
 QUEUED_COPY = ("queued copy", "second GPU")
@@ -77,3 +78,19 @@ def test_free_memory_counts_idle_blocks_and_touches_no_other_card(second_gpu, mo
     monkeypatch.setattr(paddle.device.cuda, "empty_cache", empty_cache := mock.Mock())
     assert gpu.free_bytes(second_gpu) == 1200
     empty_cache.assert_not_called()
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_exact_products_restore_the_callers_settings_even_after_an_error(allowed, monkeypatch):
+    class Flags(dict):
+        is_public = dict.__contains__
+
+    core, flags = paddle.base.core, Flags(FLAGS_cublas_allow_tf32=allowed)
+    monkeypatch.setattr(core, "globals", lambda: flags)
+    monkeypatch.setattr(paddle, "set_flags", flags.update)
+    with tf32_switch():
+        core.set_cublas_switch(allowed)
+        with pytest.raises(ArithmeticError), gpu.exact_products():
+            assert (core.get_cublas_switch(), flags) == (False, {"FLAGS_cublas_allow_tf32": False})
+            raise ArithmeticError
+        assert (core.get_cublas_switch(), flags) == (allowed, {"FLAGS_cublas_allow_tf32": allowed})

@@ -1,6 +1,7 @@
-"""An environment in which paddlepaddle-gpu seems to be installed."""
+"""Stand-ins for paddlepaddle-gpu."""
 
 import venv
+from unittest import mock
 
 
 def environment_with_gpu_paddle(folder, version):
@@ -11,3 +12,11 @@ def environment_with_gpu_paddle(folder, version):
     record.mkdir()
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: paddlepaddle-gpu\nVersion: {version}\n")
     return folder / "bin" / "python", packages
+
+
+def tf32_switch():
+    """Patches in the switch that only a GPU build has. It starts on, as it does there."""
+    settings = [True]
+    return mock.patch.multiple(
+        "paddle.base.core", create=True, get_cublas_switch=lambda: settings[-1], set_cublas_switch=settings.append
+    )

@@ -16,8 +16,7 @@ from paddle_infer.layers.constants import Constants, LayerNorm
 from paddle_infer.layers.fused import fused_layers
 from paddle_infer.layers.loading import load_layers
 from paddle_infer.layers.sharding import if_shared
-from paddle_infer.ops.backend import Backend
-from paddle_infer.ops.gpu import on_device
+from paddle_infer.ops.backend import Backend, computing_on
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.ops.transfers import moved_to
@@ -134,7 +133,7 @@ class PerceiverResampler(paddle.nn.Layer):
         width = self._spec.width
         if context.ndim not in (2, 3) or context.shape[-1] != width or 0 in context.shape:
             raise RequestError(f"context must be [tokens, {width}] or [batch, tokens, {width}], not {context.shape}.")
-        with on_device(self._backend.place):
+        with computing_on(self._backend):
             context = moved_to(context, self._backend.place).astype("float32")
             if context.ndim == 2:
                 return self.perceiver(context)

@@ -9,7 +9,7 @@ from paddle_infer.ops.transfers import download, to_device
 from paddle_infer.processing.prompt_formats import FORMATS
 from paddle_infer.runtime.loop.inputs import LoopInputs
 from paddle_infer.runtime.manifest import LOOP_STEM, PROGRAM_STEM
-from paddle_infer.runtime.predictor import load_predictor
+from paddle_infer.runtime.predictor import load_predictor, run_predictor
 from paddle_infer.runtime.runner import Runner
 
 _NEW_TOKENS = 4
@@ -85,4 +85,4 @@ def _run(runner: Runner, folder: Path, inputs: LoopInputs[Array]) -> list[Array]
     predictor = load_predictor(folder, LOOP_STEM, PROGRAM_STEM, backend, runner.threads)
     backend.use_threads(runner.threads)
     tensors = [to_device(array, backend.place) for array in inputs if array is not None]
-    return [download(output) for output in predictor.run(tensors)]
+    return [download(output) for output in run_predictor(predictor, tensors, backend)]

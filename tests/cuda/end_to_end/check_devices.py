@@ -1,6 +1,9 @@
 """Choosing the device, its memory, and what the ops refuse there."""
 
+from unittest import mock
+
 import numpy as np
+import paddle
 import pytest
 
 from paddle_infer import BackendError, Engine, FusedCausalLM, RequestError
@@ -64,6 +67,35 @@ def test_the_size_of_a_step_suits_the_backend(tiny_folder, tiny_reference, backe
 def test_the_command_and_the_layer_take_the_backends_step_size(tiny_folder):
     engines = EngineFlags(model=str(tiny_folder)).load(), FusedCausalLM.from_pretrained(tiny_folder).engine()
     assert [engine._stepper.scheduler._step_tokens for engine in engines] == [4096, 4096]
+
+
+@pytest.mark.parametrize("backend", ["cuda", "portable"])
+def test_loading_leaves_paddles_matmul_settings_alone(tiny_folder, backend):
+    with mock.patch.object(paddle, "set_flags") as set_flags:
+        Engine.from_pretrained(tiny_folder, backend=backend)
+    assert paddle.base.core.get_cublas_switch() and not set_flags.called
+
+
+def test_portable_products_run_without_tf32(tiny_folder, tmp_path, monkeypatch):
+    allowed = []
+
+    def noting(function):
+        def call(*arguments, **options):
+            allowed.append(paddle.base.core.get_cublas_switch())
+            return function(*arguments, **options)
+
+        return call
+
+    loaded = Engine.from_pretrained(tiny_folder, backend="portable")
+    loaded.export(tmp_path / "export")
+    exported = Engine.from_pretrained(tmp_path / "export")
+    layer = FusedCausalLM.from_pretrained(tiny_folder, backend="portable")
+    monkeypatch.setattr(paddle, "matmul", noting(paddle.matmul))
+    monkeypatch.setattr(paddle.inference.Predictor, "run", noting(paddle.inference.Predictor.run))
+    for run in (loaded.logits, exported.logits, layer):
+        allowed.clear()
+        run([[1, 2]])
+        assert set(allowed) == {False} and paddle.base.core.get_cublas_switch()
 
 
 @pytest.mark.parametrize("layers", [1, 3])
