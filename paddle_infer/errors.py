@@ -23,6 +23,10 @@ class BackendError(PaddleInferError, RuntimeError):
     """The backend that was asked for cannot run here."""
 
 
+class OutOfMemoryError(BackendError, MemoryError):
+    """The device has too little free memory for the weights, the cache or a step."""
+
+
 class RankError(BackendError):
     """A tensor-parallel rank has died or failed. Its engine is of no more use: every later call raises this too."""
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import paddle
 from paddle import Tensor
 
-from paddle_infer.errors import BackendError, RequestError
+from paddle_infer.errors import BackendError, OutOfMemoryError, RequestError
 from paddle_infer.ops.host import CPU
 
 Place: TypeAlias = paddle.base.core.Place
@@ -133,7 +133,7 @@ def device_zeros(shape: Sequence[int], dtype: str, place: Place, purpose: str, r
         with on_device(place):
             zeros = paddle.zeros(shape, dtype)
     except MemoryError:
-        raise BackendError(f"{device_name(place)} has too little free memory for {purpose}. {remedy}.") from None
+        raise OutOfMemoryError(f"{device_name(place)} has too little free memory for {purpose}. {remedy}.") from None
     wait_for_stream(place)  # Or the zeros could overwrite what a plain copy or another stream writes next.
     return zeros
 

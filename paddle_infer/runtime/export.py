@@ -31,6 +31,10 @@ from paddle_infer.runtime.program import save_image_encoder, save_loop, save_pro
 
 # Relative to the largest logit. Both sides run the same kernels, so only a fault comes near it.
 _TOLERANCE = 1e-4
+_NO_ROOM_TO_CHECK = (
+    "The export was not kept: checking it takes a second copy of the weights, and the memory ran out. "
+    "Export smaller weights or, on a GPU, lower cache_bytes or export with the backend 'cpu'."
+)
 
 
 @runtime_checkable
@@ -165,10 +169,7 @@ def _verify(runner: DynamicRunner | ShardedRunner, folder: Path) -> None:
     except CheckpointError as error:
         raise ExportError("The export does not load, so it was not kept. Check the free disk space.") from error
     except MemoryError:
-        raise ExportError(
-            "The export was not kept: checking it takes a second copy of the weights, and the memory ran out. "
-            "Export smaller weights or, on a GPU, lower cache_bytes or export with the backend 'cpu'."
-        ) from None
+        raise ExportError(_NO_ROOM_TO_CHECK) from None
     expected = _probe(runner)
     if not np.isfinite(expected["logits"]).all():
         raise ExportError(
@@ -188,6 +189,8 @@ def _verify_loop(runner: DynamicRunner, folder: Path) -> None:
     advice = "so the export was not kept. Try other weights or another backend, and please report this."
     try:
         follows = loop_follows_model(runner, folder, _TOLERANCE)
+    except MemoryError:
+        raise ExportError(_NO_ROOM_TO_CHECK) from None
     except Exception as error:  # Paddle raises many kinds.
         raise ExportError(f"The loop program does not run, {advice}") from error
     if not follows:

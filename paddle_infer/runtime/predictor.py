@@ -7,8 +7,9 @@ from paddle import Tensor, inference
 
 from paddle_infer.batch import Step
 from paddle_infer.config import WHOLE, Shard
-from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.errors import CheckpointError, OutOfMemoryError, RequestError
 from paddle_infer.layers.cache import KVCache
+from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import Backend, float32_products
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.selection import select_for_export
@@ -24,12 +25,15 @@ from paddle_infer.runtime.manifest import (
 from paddle_infer.runtime.runner import Runner
 
 _FIRST_POOL_MEGABYTES = 100  # Paddle's allocator grows from there.
+_WEIGHTS_MARGIN = 1.02  # The allocator rounds sizes up, and cannot use every idle byte.
 
 
 def load_predictor(folder: Path, program: str, weights: str, backend: Backend, threads: int) -> "inference.Predictor":
     """`program` and `weights` are the stems of two files in the folder."""
     weights_file = folder / f"{weights}.pdiparams"
     try:
+        if gpu.is_gpu(backend.place):
+            _check_room(weights_file, backend.place)
         config = inference.Config(str(folder / f"{program}.json"), str(weights_file))
         config.disable_glog_info()
         # The program is fused already, and a pass could turn the cache's in-place update into a copy.
@@ -44,6 +48,16 @@ def load_predictor(folder: Path, program: str, weights: str, backend: Backend, t
         raise
     except Exception as error:  # Paddle raises many kinds, with a C++ trace in the text.
         raise CheckpointError(f"Paddle Inference cannot load {folder}. Export the model again.") from error
+
+
+def _check_room(weights_file: Path, place: gpu.Place) -> None:
+    """Paddle drops the error of an upload that fails, and leaves those weights empty."""
+    needed, free = int(weights_file.stat().st_size * _WEIGHTS_MARGIN), gpu.free_bytes(place)
+    if needed > free:
+        raise OutOfMemoryError(
+            f"The weights in {weights_file} need {needed} bytes, but {gpu.device_name(place)} has {free} free. "
+            "Free some of its memory, use another device, or export int8 or int4 weights."
+        )
 
 
 def run_predictor(predictor: "inference.Predictor", inputs: list[Tensor], backend: Backend) -> list[Tensor]:

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from paddle_infer import CheckpointError, Engine, ExportError, RequestError, SamplingParams
+from paddle_infer import BackendError, CheckpointError, Engine, ExportError, RequestError, SamplingParams
 from paddle_infer.runtime import manifest
 from paddle_infer.runtime.parallel import runner
 from tests.support import rank_faults
@@ -150,6 +150,12 @@ def test_the_warnings_of_ranks_reach_the_logger_once(group, caplog):
         assert caplog.messages == ["Rank 0 of 2: on both"]
         group.call(rank_faults.write_to_stderr, [warning + b"on both\n", b" writes \xff\n"])
     assert caplog.record_tuples[1:] == [("paddle_infer", logging.WARNING, "Rank 1 of 2: in two writes \ufffd")]
+
+
+def test_a_ranks_lack_of_memory_keeps_its_type(group):
+    with pytest.raises(BackendError, match="too little") as raised:
+        group.call(rank_faults.run_out_of_memory)
+    assert isinstance(raised.value, MemoryError)
 
 
 def test_threads_and_the_cache_are_totals(tiny_folder):

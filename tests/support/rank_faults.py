@@ -7,6 +7,7 @@ from unittest import mock
 
 import paddle
 
+from paddle_infer.errors import OutOfMemoryError
 from paddle_infer.runtime.parallel import commands
 
 
@@ -61,6 +62,10 @@ def forbid_the_eager_op(rank):
 
 def write_to_stderr(rank, texts):
     os.write(2, texts[rank.index])
+
+
+def run_out_of_memory(rank):
+    raise OutOfMemoryError("too little memory")
 
 
 def kill_the_engine_and_hang(rank):

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_infer import BackendError, Engine, FusedCausalLM, RequestError
+from paddle_infer import BackendError, Engine, ExportError, FusedCausalLM, RequestError
 from paddle_infer.batch import Run
 from paddle_infer.cli.options import EngineFlags
 from paddle_infer.config import CacheSpec, LinearSpec, TransformerSpec
@@ -96,6 +96,17 @@ def test_portable_products_run_without_tf32(tiny_folder, tmp_path, monkeypatch):
         allowed.clear()
         run([[1, 2]])
         assert set(allowed) == {False} and paddle.base.core.get_cublas_switch()
+
+
+def test_an_export_whose_weights_do_not_fit_is_refused(tiny_folder, tmp_path, monkeypatch):
+    engine = Engine.from_pretrained(tiny_folder)
+    engine.export(folder := tmp_path / "export")
+    free = (folder / "model.pdiparams").stat().st_size - 1
+    monkeypatch.setattr(gpu, "free_bytes", lambda place: free)
+    with pytest.raises(BackendError, match=rf"model\.pdiparams need \d+ bytes, but gpu:0 has {free} free.*int8"):
+        Engine.from_pretrained(folder)
+    with pytest.raises(ExportError, match="second copy of the weights"):
+        engine.export(folder)
 
 
 @pytest.mark.parametrize("layers", [1, 3])
