@@ -32,6 +32,11 @@ bool Matches(const phi::DDim& actual, const Shape& wanted) {
 
 }  // namespace
 
+std::string& LastOpError() {
+  thread_local std::string message;
+  return message;
+}
+
 const void* CheckedData(const Tensor& tensor, const std::string& name, DataType type, const Shape& shape) {
   Require(tensor.defined() && tensor.is_dense_tensor(), name, " must be a dense tensor");
   Require(tensor.dtype() == type, name, " must be ", type, ", not ", tensor.dtype());

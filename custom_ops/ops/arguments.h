@@ -27,12 +27,16 @@ void Require(bool condition, const Parts&... message) {
   throw std::invalid_argument(text.str());
 }
 
+// The message of the last op that failed on this thread. Paddle Inference drops it, so Python fetches it from here.
+std::string& LastOpError();
+
 // Paddle aborts the process on any exception that is not one of its own.
 template <typename Body>
 auto Guarded(const char* op, const Body& body) {
   try {
     return body();
   } catch (const std::exception& error) {
+    LastOpError() = std::string(op) + ": " + error.what();
     PD_THROW(op, ": ", error.what());
   }
 }

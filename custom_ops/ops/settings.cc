@@ -1,8 +1,10 @@
 // Settings of the process, not of a program, so they are C functions rather than ops.
 #include <exception>
 #include <string>
+#include <utility>
 
 #include "cpu/context.h"
+#include "ops/arguments.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
@@ -26,3 +28,10 @@ EXPORTED const char* paddle_infer_instruction_set() {
 EXPORTED const char* paddle_infer_supported_instruction_sets() { return paddle_infer::SupportedInstructionSets(); }
 
 EXPORTED void paddle_infer_set_threads(int threads) { paddle_infer::SetThreadCount(threads); }
+
+// Returns the message of the last op that failed on this thread, and forgets it. Null if there is none.
+EXPORTED const char* paddle_infer_take_op_error() {
+  thread_local std::string taken;
+  taken = std::exchange(paddle_infer::LastOpError(), {});
+  return taken.empty() ? nullptr : taken.c_str();
+}

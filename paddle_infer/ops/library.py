@@ -41,6 +41,12 @@ def require_cuda_ops(gpu: int) -> None:
         raise MissingCudaError(problem.decode(errors="replace"))
 
 
+def take_op_error() -> str | None:
+    """Returns the message of the last native op that failed on this thread, and forgets it."""
+    message = load_library().paddle_infer_take_op_error()
+    return message.decode(errors="replace") if message else None
+
+
 @functools.cache
 def load_library() -> ctypes.CDLL:
     """Registers the ops with Paddle, and returns the library's C functions."""
@@ -57,7 +63,7 @@ def load_library() -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise MissingLibraryError(f"The native ops do not load on this machine ({error})") from None
-    for name in ("startup_error", "instruction_set", "supported_instruction_sets"):
+    for name in ("startup_error", "instruction_set", "supported_instruction_sets", "take_op_error"):
         getattr(library, f"paddle_infer_{name}").restype = ctypes.c_char_p
     if message := library.paddle_infer_startup_error():
         raise BackendError(message.decode(errors="replace"))

@@ -1,5 +1,6 @@
 """Runs an exported folder on Paddle Inference."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,11 +8,12 @@ from paddle import Tensor, inference
 
 from paddle_infer.batch import Step
 from paddle_infer.config import WHOLE, Shard
-from paddle_infer.errors import CheckpointError, OutOfMemoryError, RequestError
+from paddle_infer.errors import BackendError, CheckpointError, OutOfMemoryError, RequestError
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import Backend, float32_products
 from paddle_infer.ops.host import CPU
+from paddle_infer.ops.library import take_op_error
 from paddle_infer.ops.selection import select_for_export
 from paddle_infer.runtime.manifest import (
     PROGRAM_STEM,
@@ -26,6 +28,8 @@ from paddle_infer.runtime.runner import Runner
 
 _FIRST_POOL_MEGABYTES = 100  # Paddle's allocator grows from there.
 _WEIGHTS_MARGIN = 1.02  # The allocator rounds sizes up, and cannot use every idle byte.
+# Running out of memory, in the words of Paddle's allocator, CUDA and C++.
+_OUT_OF_MEMORY = re.compile(r"ResourceExhausted|out of memory|bad_alloc", re.IGNORECASE)
 
 
 def load_predictor(folder: Path, program: str, weights: str, backend: Backend, threads: int) -> "inference.Predictor":
@@ -61,8 +65,24 @@ def _check_room(weights_file: Path, place: gpu.Place) -> None:
 
 
 def run_predictor(predictor: "inference.Predictor", inputs: list[Tensor], backend: Backend) -> list[Tensor]:
-    with float32_products(backend):
-        outputs: list[Tensor] = predictor.run(inputs)
+    """Raises a native op's own message, which Paddle Inference replaces with "std::exception"."""
+    native = backend.name != "portable"
+    if native:
+        take_op_error()  # An earlier call's error must not be blamed for this one.
+    try:
+        with float32_products(backend):
+            outputs: list[Tensor] = predictor.run(inputs)
+    except Exception as error:
+        if not (native and (cause := take_op_error())):
+            raise
+        if _OUT_OF_MEMORY.search(cause):
+            raise OutOfMemoryError(
+                f"{gpu.device_name(backend.place)} ran out of memory in a step. Lower step_tokens or cache_bytes. "
+                f"The op reported: {' '.join(cause.split())}"
+            ) from error
+        raise BackendError(
+            f"The exported program failed in {cause}. Export the model again, and please report this if it recurs."
+        ) from error
     return outputs
 
 

@@ -5,10 +5,13 @@ import re
 import sys
 from unittest import mock
 
+import numpy as np
 import paddle
 import pytest
 
-from paddle_infer import Engine
+from paddle_infer import BackendError, Engine
+from paddle_infer.batch import Run
+from paddle_infer.runtime import predictor
 from paddle_infer.runtime.predictor import PredictorRunner
 from tests.support.command import ROOT
 
@@ -48,3 +51,31 @@ def test_the_documented_predictors_run_no_pass_and_follow_their_inputs(quantized
     config.enable_custom_passes.assert_called_once_with([], True)
     config.delete_pass.assert_called_once_with("constant_folding_pass")
     assert config.enable_use_gpu.call_args_list == gpu_calls
+
+
+@pytest.fixture(scope="module")
+def native(tiny_folder, tmp_path_factory):
+    Engine.from_pretrained(tiny_folder, backend="cpu").export(folder := tmp_path_factory.mktemp("native"))
+    return PredictorRunner(folder, 1)
+
+
+def test_a_native_ops_error_keeps_its_cause(native):
+    cache = native.new_cache(1)
+    with pytest.raises(BackendError, match=r"failed in paddle_infer_transformer: .*block"):
+        native.run([Run([1], 0, [5], 1)], cache)
+    assert np.isfinite(native.run([Run([1], 0, [0], 1)], cache)).all()
+
+
+def test_an_earlier_error_is_not_blamed(native, tiny_folder):
+    eager = Engine.from_pretrained(tiny_folder, backend="cpu")._runner
+    with pytest.raises(OSError, match="block"):
+        eager.run([Run([1], 0, [5], 1)], eager.new_cache(1))
+    with pytest.raises(ValueError, match="of a stock op"):
+        predictor.run_predictor(mock.Mock(**{"run.side_effect": ValueError("of a stock op")}), [], native.backend)
+
+
+def test_an_op_that_runs_out_of_memory_says_what_to_lower(native, monkeypatch):
+    monkeypatch.setattr(predictor, "take_op_error", lambda: "paddle_infer_linear: ResourceExhaustedError:\n\nOn GPU 0")
+    with pytest.raises(MemoryError, match=r"Lower step_tokens.*ResourceExhaustedError: On GPU 0") as raised:
+        predictor.run_predictor(mock.Mock(**{"run.side_effect": RuntimeError("std::exception")}), [], native.backend)
+    assert isinstance(raised.value, BackendError)
