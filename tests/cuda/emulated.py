@@ -25,7 +25,12 @@ SANITIZERS = (
     "-fno-sanitize-address-use-after-scope",
     "-g1",
 )
-RUNTIME = [Unit(source, ("-O3",) if source.stem == "warp" else ()) for source in sorted(EMULATION.glob("*.cc"))]
+HOT = ("cublas", "tensor_cores", "warp")
+RUNTIME = [Unit(source, ("-O3",) if source.stem in HOT else ()) for source in sorted(EMULATION.glob("*.cc"))]
+# The emulation has a cuBLAS of its own.
+PLANNER = [source for source in CUDA_PLANNER if source.stem != "blas_library"]
+# What every choice of kernels needs.
+BASICS = ("blas.", "card.", "runtime.")
 LINK_FLAGS = (f"-Wl,-T,{EMULATION / 'shared.ld'}",)
 
 
@@ -44,10 +49,10 @@ def build_check_program(only=()):
     """tools/cuda_check, of all kernels and checks, or of the files whose names start with one of `only`."""
 
     def chosen(files):
-        return [file for file in files if file.name.startswith(tuple(only) or "")]
+        return [file for file in files if file.name.startswith((*only, *BASICS) if only else "")]
 
     device = Unit(sources.HERE / "device.cc", (*sources.FLAGS, f"-I{EMULATION}"))
-    others = [device, *map(Unit, chosen(CUDA_PLANNER)), *sources.host_units(chosen(sources.CHECKS))]
+    others = [device, *map(Unit, chosen(PLANNER)), *sources.host_units(chosen(sources.CHECKS))]
     return build_sanitized("-".join(["cuda-check-emulated", *only]), chosen(CUDA_KERNELS), others)
 
 
@@ -61,7 +66,7 @@ def build_emulated_library():
     units += [Unit(HERE / "emulated_device.cc", build.glue_flags(paddle))]
     units += [Unit(build.GPU_GLUE / "no_probe.cc", ("-DCUDA_PROBLEM=nullptr",))]
     units += [Unit(source, FLAGS) for source in CUDA_KERNELS] + RUNTIME
-    units += [*map(Unit, CUDA_PLANNER), *build.kernel_units(platform.machine())]
+    units += [*map(Unit, PLANNER), *build.kernel_units(platform.machine())]
     build.build(build.default_compiler(), units, [*LINK_FLAGS, *build.library_link_flags(paddle)], library, OBJECTS)
     return library
 

@@ -15,6 +15,7 @@
 #define __device__
 #define __host__
 #define __forceinline__ inline
+#define __noinline__  // Empty, because the C++ library has this word inside its attributes.
 #define __launch_bounds__(...)
 #define __grid_constant__
 
@@ -80,6 +81,9 @@ T __shfl_down_sync(unsigned mask, T value, unsigned distance, int width = 32, em
   const int lane = emulation::Lane(), source = lane + int(distance & 31);
   return Shuffle(site, mask, value, source <= (lane | (width - 1)) ? source : lane);
 }
+
+// Blocks run one after another, so a missing fence does not show.
+inline void __threadfence() {}
 
 // Fibers are never interrupted.
 template <typename T>

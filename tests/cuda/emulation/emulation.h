@@ -11,7 +11,7 @@ extern dim3 blockDim, gridDim;
 
 namespace emulation {
 
-constexpr int kLanes = 32;
+constexpr int kLanes = 32, kMostThreads = 1024;
 constexpr unsigned kWholeWarp = 0xffffffffu;
 
 // As a default argument, the caller's line.
@@ -22,10 +22,16 @@ struct Site {
   int line;
 };
 
+// What cp.async and ldmatrix move at once.
+struct Piece {
+  uint32_t words[4];
+};
+
 [[noreturn]] void Fail(Site site, const char* fault);
 
-void RunGrid(dim3 grid, dim3 block, const std::function<void()>& thread);
+void RunGrid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& thread);
 
+int ThreadNumber();  // In its block.
 int Lane();
 
 // Returns how many threads voted.
@@ -40,8 +46,5 @@ uint64_t Exchange(Site site, unsigned mask, uint64_t bits, int source);
 
 // The lanes that passed the bits `wanted`.
 unsigned LanesWith(Site site, unsigned mask, uint64_t bits, uint64_t wanted);
-
-// sums[m][n] += left[m][k] * right[k][n]
-void MultiplyAdd(const float* left, const float* right, float* sums, int m, int n, int k);
 
 }  // namespace emulation

@@ -5,18 +5,16 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "async_copies.h"
 #include "emulation.h"
 #include "fiber.h"
+#include "shared_memory.h"
 
 uint3 threadIdx, blockIdx;
 dim3 blockDim, gridDim;
 
-extern "C" __attribute__((visibility("hidden"))) char shared_memory_begin[], shared_memory_end[];  // See shared.ld.
-
 namespace emulation {
 namespace {
-
-constexpr int kMostThreads = 1024;
 
 struct Thread {
   void* stack = nullptr;
@@ -74,17 +72,9 @@ void ReleaseBlock() {
 void Serve() {
   for (;;) {
     (*kernel)();
+    RequireNoCopies();
     threads[current].finished = true;
     Wait();
-  }
-}
-
-// NaN in every float type. It is no memset, which the sanitizer would stop at the red zones between the variables.
-void SpoilSharedMemory() {
-  using Line = char __attribute__((vector_size(16)));
-  for (char* at = shared_memory_begin; at < shared_memory_end; at += 4 * sizeof(Line)) {
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) reinterpret_cast<volatile Line*>(at)[i] = ~Line{};
   }
 }
 
@@ -112,7 +102,8 @@ void Fail(Site site, const char* fault) {
   std::abort();
 }
 
-void RunGrid(dim3 grid, dim3 block, const std::function<void()>& thread) {
+void RunGrid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& thread) {
+  ResizeDynamicSharedMemory(shared_bytes);
   gridDim = grid;
   blockDim = block;
   kernel = &thread;
@@ -130,6 +121,7 @@ void RunGrid(dim3 grid, dim3 block, const std::function<void()>& thread) {
   }
 }
 
+int ThreadNumber() { return current; }
 int Lane() { return current % kLanes; }
 
 int MeetBlock(Site site, bool vote) {

@@ -38,13 +38,4 @@ unsigned LanesWith(Site site, unsigned mask, uint64_t bits, uint64_t wanted) {
   return parcel.result;
 }
 
-void MultiplyAdd(const float* __restrict left, const float* __restrict right, float* __restrict sums, int m, int n,
-                 int k) {
-  for (int row = 0; row < m; ++row) {
-    for (int i = 0; i < k; ++i) {
-      for (int column = 0; column < n; ++column) sums[row * n + column] += left[row * k + i] * right[i * n + column];
-    }
-  }
-}
-
 }  // namespace emulation
