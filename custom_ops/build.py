@@ -94,8 +94,10 @@ class Toolkit:
         """Machine code for each architecture, and the oldest one's PTX, which the driver compiles for any later GPU."""
         numbers = self.architectures()
         codes = ",".join([*(f"sm_{number}" for number in numbers), f"compute_{numbers[0]}"])
-        flags = ("-std=c++17", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden", f"-arch=compute_{numbers[0]}")
-        return [Unit(source, (*flags, f"-code={codes}"), self._nvcc) for source in sources]
+        flags = ("-std=c++17", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xptxas=-v")
+        return [
+            Unit(source, (*flags, f"-arch=compute_{numbers[0]}", f"-code={codes}"), self._nvcc) for source in sources
+        ]
 
 
 def default_compiler() -> list[str]:
@@ -123,8 +125,9 @@ def glue_units(paddle: Path) -> list[Unit]:
 
 
 def gpu_glue_units(paddle: Path) -> list[Unit]:
-    """The ops that have no CPU kernel."""
-    return [Unit(source, glue_flags(paddle)) for source in sorted(GPU_GLUE.glob("*_ops.cc"))]
+    """The ops that have no CPU kernel, and what ops keep on a GPU."""
+    sources = [*sorted(GPU_GLUE.glob("*_ops.cc")), GPU_GLUE / "lasting.cc", GPU_GLUE / "settings.cc"]
+    return [Unit(source, glue_flags(paddle)) for source in sources]
 
 
 def library_link_flags(paddle: Path) -> list[str]:
@@ -168,12 +171,15 @@ def build_gpu_paddle_library(paddle: Path, library: Path, objects: Path) -> Buil
 def build(
     compiler: Sequence[str], units: Sequence[Unit], link_flags: Sequence[str], output: Path, objects: Path
 ) -> None:
-    """Compiles the units whose object is not yet in the folder `objects`, and links `output`."""
-    objects.mkdir(parents=True, exist_ok=True)
     output.parent.mkdir(parents=True, exist_ok=True)
+    _run([*compiler, "-pthread", *map(str, compile_units(compiler, units, objects)), *link_flags], output)
+
+
+def compile_units(compiler: Sequence[str], units: Sequence[Unit], objects: Path) -> list[Path]:
+    """Compiles those whose object is not yet in the folder `objects`. A .log beside each has its messages."""
+    objects.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        compiled = list(pool.map(lambda unit: _compile(compiler, unit, objects), units))
-    _run([*compiler, "-pthread", *map(str, compiled), *link_flags], output)
+        return list(pool.map(lambda unit: _compile(compiler, unit, objects), units))
 
 
 def _compile(compiler: Sequence[str], unit: Unit, objects: Path) -> Path:
@@ -186,14 +192,15 @@ def _compile(compiler: Sequence[str], unit: Unit, objects: Path) -> Path:
     with target.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be compiling the same object.
         if not target.exists():
-            _run([*command, "-c"], target)
+            target.with_suffix(".log").write_text(_run([*command, "-c"], target))
     return target
 
 
-def _run(command: list[str], output: Path) -> None:
+def _run(command: list[str], output: Path) -> str:
     partial = output.with_name(f"{output.name}.{os.getpid()}.partial")
-    _output_of([*command, "-o", str(partial)])
+    messages = _output_of([*command, "-o", str(partial)])
     partial.replace(output)
+    return messages
 
 
 def _output_of(command: list[str]) -> str:

@@ -1,9 +1,11 @@
 // Attention over a paged cache, and to a given memory.
 #pragma once
 
+#include <optional>
+
 #include "cpu/cross_attention.h"
 #include "cpu/step.h"
-#include "cuda/types.h"
+#include "cuda/resources.h"
 
 namespace paddle_infer::cuda {
 
@@ -23,14 +25,30 @@ struct PagedAttention {
   int cache_blocks = 0;
   bool wanted_only = false;  // Rows that the step does not want are cached, but may be left without an output.
   Values output;             // [tokens, heads * head size]
-  void* scratch = nullptr;   // Of AttentionScratchBytes, in any state.
 };
 
-size_t AttentionScratchBytes(const AttentionShape& shape, const Step& step);
+// What one block of the tensor-core prefill takes. A head is padded with zeros to the least depth that holds it.
+struct PrefillTile {
+  int depth;
+  int rows;  // Queries: each token has one for each head that shares the KV head.
+};
+constexpr PrefillTile kPrefillTiles[] = {{64, 64},   {64, 128}, {96, 128},         {128, 64},
+                                         {128, 128}, {256, 64}, {kMaxHeadSize, 32}};
+constexpr int kMostAttentionSplits = 64;
+
+// The plain kernels compute in float32, for any cache and head. They run wherever a plan has no other.
+struct AttentionPlan {
+  std::optional<int> prefill_tile;   // Among kPrefillTiles.
+  std::optional<int> decode_splits;  // On tensor cores, with each token's keys split among up to so many blocks.
+};
+
+// Tensor cores for whatever the step has and they can do: 16-bit caches, and in decoding heads of up to 256.
+AttentionPlan PlanAttention(const Card& card, const PagedAttention& job);
 
 // Adds the bias, applies the norms and rotary, writes the step's keys and values to the cache, and attends.
 // A token gets NaN if its sequence's offsets or lengths make no sense, or if it sees a block outside the cache.
-void Attend(Stream stream, const PagedAttention& job);
+// A sequence must not read a block that another one writes in the same step.
+void Attend(const Resources& resources, const PagedAttention& job, const AttentionPlan& plan);
 
 // `scale` is on the device, and takes the place of `job.scale`. A span outside the memory gives NaN.
 void AttendToMemory(Stream stream, const CrossAttention& job, const float* scale, int memory_rows, float* output);

@@ -9,9 +9,9 @@ namespace paddle_infer::cuda::attention {
 constexpr int kSide = 16;
 constexpr int kFloatThreads = kSide * kSide;
 constexpr int kQuad = 4;
-constexpr int kTileKeys = kSide * kQuad;
+constexpr int kTileRows = kSide * kQuad;
+constexpr int kTileKeys = kTileRows;              // They are staged together.
 constexpr int kFloatColumns = 2 * kSide * kQuad;  // A wider head takes several blocks.
-static_assert(kTileRows == kTileKeys, "queries and keys are staged together");
 
 __device__ inline float4& QuadAt(float* first) { return *reinterpret_cast<float4*>(first); }
 

@@ -4,19 +4,16 @@
 #pragma once
 
 #include <cmath>
-#include <cstring>
 
 #include "cuda/attention.h"
-#include "cuda/common.cuh"
+#include "cuda/instructions.cuh"
+#include "cuda/runs.cuh"
 
 namespace paddle_infer::cuda::attention {
 
-constexpr int kTileRows = 64;  // Queries that a block takes together in prefill.
 // The largest score before any key is seen. It is finite, so that a masked score minus it is not NaN.
 constexpr float kNoScore = -1e38f;
 
-__device__ inline int Lesser(int a, int b) { return b < a ? b : a; }
-__device__ inline int Greater(int a, int b) { return a < b ? b : a; }
 __device__ inline bool Contains(Range range, int index) { return index >= range.begin && index < range.end; }
 
 // Turns a query's product with a key into a score, in powers of two.
@@ -29,38 +26,17 @@ class Scorer {
     return cap_ > 0 ? tanhf(product * factor_) * cap_ : product * factor_;
   }
 
+  // The two halves of it, for the tensor-core kernels, which choose once for many scores and are short of instructions.
+  __device__ bool caps() const { return cap_ > 0; }
+  __device__ float Uncapped(float product) const { return product * factor_; }
+  __device__ float Capped(float product) const {
+    return (1 - 2 * FastReciprocal(FastExp2(product * (factor_ * (2 * kLog2E))) + 1)) * cap_;
+  }
+
  private:
   static constexpr float kLog2E = 1.44269504088896341f;
   float factor_;
   float cap_;
-};
-
-// Eight neighbouring elements, moved 16 bytes at a time.
-constexpr int kPackSize = 8;
-
-template <typename T>
-struct Pack {
-  static constexpr int kVectors = kPackSize * sizeof(T) / sizeof(uint4);
-  uint4 vectors[kVectors];
-
-  __device__ static Pack At(const T* source) {
-    Pack pack;
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) pack.vectors[i] = reinterpret_cast<const uint4*>(source)[i];
-    return pack;
-  }
-
-  __device__ void StoreAt(T* target) const {
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) reinterpret_cast<uint4*>(target)[i] = vectors[i];
-  }
-
-  __device__ void WidenTo(float (&values)[kPackSize]) const {
-    T elements[kPackSize];
-    memcpy(static_cast<void*>(elements), vectors, sizeof(elements));
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) values[i] = Widen(elements[i]);
-  }
 };
 
 struct Sequence {
@@ -93,6 +69,33 @@ struct LoneToken {
   const int32_t* blocks = nullptr;  // Null: there is no such token.
 };
 
+// Deals the table entries that hold `keys` out to splits, in rounds of one for each of a block's warps. A short
+// sequence leaves the last splits unused.
+class SplitPlan {
+ public:
+  __device__ SplitPlan(Range keys, int splits, int warps)
+      : first_(keys.begin / kBlockTokens),
+        end_((keys.end - 1) / kBlockTokens + 1),
+        length_(((end_ - first_ - 1) / (splits * warps) + 1) * warps) {}
+
+  __device__ int Used() const { return (end_ - first_ - 1) / length_ + 1; }
+  __device__ Range Entries(int split) const {
+    return {first_ + split * length_, Lesser(end_, first_ + (split + 1) * length_)};
+  }
+
+ private:
+  int first_;
+  int end_;
+  int length_;
+};
+
+// As many splits as fill the card, but enough to keep one long sequence from holding up a batch of short ones.
+inline int SplitCount(int filling, int table_width, int warps) {
+  constexpr int kLongestSplit = 64;  // In table entries.
+  const int wanted = Max(filling, CeilDiv(table_width, kLongestSplit));
+  return Max(1, Min(Min(wanted, kMostAttentionSplits), CeilDiv(table_width, warps)));
+}
+
 // Which kernels a step needs. Every sequence has a token, so the shapes tell which kinds of sequence there may be.
 struct Route {
   // Up to so many tokens beyond one for each sequence, such as drafts to verify, are each decoded on their own:
@@ -118,9 +121,11 @@ struct Route {
 // One layer's work, as the kernels see it.
 struct Pass : PagedAttention {
   Route route;
-  int group = 0;        // Query heads for each KV head.
-  int padded_size = 0;  // Of a head. The padding is zeros.
-  Values queries;       // [kv heads][tokens][group][padded size], in the cache's type.
+  int group = 0;                  // Query heads for each KV head.
+  int padded_size = 0;            // Of a head. The padding is zeros.
+  bool inputs_hold_runs = false;  // As HoldsRuns says, of all that makes a head, and of each half of its rotary part.
+  bool output_holds_runs = false;
+  Values queries;  // [tokens][heads][padded size], in the cache's type. Absent if StoreHeads does not run.
 
   __device__ Sequence SequenceAt(int index) const {
     const int begin = step.offsets[index], end = step.offsets[index + 1];
@@ -157,16 +162,16 @@ struct Pass : PagedAttention {
   // Tiles are numbered as if every sequence began one more, so a sequence's first follows from its offset alone and
   // no kernel has to plan. The numbers left over, and those of sequences with a single token, give no rows.
   // Nor does a tile that nobody wants. Whole warps must call TileAt.
-  int TileCount() const { return step.tokens * group / kTileRows + step.sequences; }
+  int TileCount(int tile_rows) const { return step.tokens * group / tile_rows + step.sequences; }
 
-  __device__ QueryTile TileAt(int number) const {
-    const auto first_tile = [&](int index) { return int64_t{step.offsets[index]} * group / kTileRows + index; };
+  __device__ QueryTile TileAt(int number, int tile_rows) const {
+    const auto first_tile = [&](int index) { return int64_t{step.offsets[index]} * group / tile_rows + index; };
     const int index = Bisect(number, first_tile);
     const Sequence sequence = SequenceAt(index);
-    const int64_t first_row = (number - first_tile(index)) * kTileRows;
+    const int64_t first_row = (number - first_tile(index)) * tile_rows;
     const int rows = sequence.tokens * group;
     if (sequence.tokens < 2 || first_row < 0 || first_row >= rows) return {};
-    const int begin = static_cast<int>(first_row), end = Lesser(rows, begin + kTileRows);
+    const int begin = static_cast<int>(first_row), end = Lesser(rows, begin + tile_rows);
     const Range tokens = {sequence.first_token + begin / group, sequence.first_token + (end - 1) / group + 1};
     if (wanted_only && !WantsAny(tokens)) return {};
     return {sequence, begin, end - begin};
@@ -192,13 +197,15 @@ struct Pass : PagedAttention {
     return (static_cast<size_t>(block) * shape.kv_heads + kv_head) * 2 * BlockElements();
   }
 
-  // `row` counts on from the first of `token`'s, into later tokens.
-  __device__ size_t QueryIndex(int kv_head, int token, int row) const {
-    return ((static_cast<size_t>(kv_head) * step.tokens + token) * group + row) * padded_size;
+  // Among the step's [tokens][heads]. `row` counts on from the first of `token`'s, into later tokens.
+  __device__ size_t HeadIndex(int kv_head, int token, int row) const {
+    return static_cast<size_t>(token + row / group) * shape.heads + kv_head * group + row % group;
   }
-
+  __device__ size_t QueryIndex(int kv_head, int token, int row) const {
+    return HeadIndex(kv_head, token, row) * padded_size;
+  }
   __device__ size_t OutputIndex(int kv_head, int token, int row) const {
-    return (static_cast<size_t>(token + row / group) * shape.heads + kv_head * group + row % group) * shape.head_size;
+    return HeadIndex(kv_head, token, row) * shape.head_size;
   }
 };
 

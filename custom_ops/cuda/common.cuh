@@ -5,27 +5,49 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include <stdexcept>
-#include <string>
-
-#include "cuda/types.h"
+#include "cuda/runtime.h"
 
 namespace paddle_infer::cuda {
 
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
+// Of dynamic shared memory, for a block. It leaves 3 KB of static on the cards that have the least, such as sm_86.
+constexpr int kMostSharedBytes = 96 << 10;
+
+inline void Check(cudaError_t status) {
+  if (status != cudaSuccess) throw CudaError(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+// A kernel with the block that it is written for.
+template <typename... Parameters>
+struct SharedKernel {
+  void (*function)(Parameters...);
+  dim3 block;
+  size_t shared_bytes;  // For DynamicShared.
+};
 
 // A function call rather than <<< >>>, so that a host compiler can read the kernels too.
 template <typename... Parameters, typename... Arguments>
-void Launch(Stream stream, void (*kernel)(Parameters...), dim3 grid, dim3 block, const Arguments&... arguments) {
+void Launch(Stream stream, const SharedKernel<Parameters...>& kernel, dim3 grid, const Arguments&... arguments) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  if (kernel.shared_bytes > 0) {
+    Check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes));
+  }
   cudaLaunchConfig_t config = {};
   config.gridDim = grid;
-  config.blockDim = block;
+  config.blockDim = kernel.block;
+  config.dynamicSmemBytes = kernel.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
-  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
-  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+  Check(cudaLaunchKernelEx(&config, kernel.function, arguments...));
 }
+
+template <typename... Parameters, typename... Arguments>
+void Launch(Stream stream, void (*kernel)(Parameters...), dim3 grid, dim3 block, const Arguments&... arguments) {
+  Launch(stream, SharedKernel<Parameters...>{kernel, block, 0}, grid, arguments...);
+}
+
+__device__ inline int Lesser(int a, int b) { return b < a ? b : a; }
+__device__ inline int Greater(int a, int b) { return a < b ? b : a; }
 
 __device__ inline float Widen(float value) { return value; }
 __device__ inline float Widen(__half value) { return __half2float(value); }
@@ -89,6 +111,20 @@ __device__ T ReduceBlock(T value, Combine combine) {
   value = of_warps[0];
   for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) value = combine(value, of_warps[warp]);
   return value;
+}
+
+// True in the last of `count` blocks to get here, which then sees what the others wrote before. Every thread of the
+// block must call it. The counter is left at zero.
+__device__ inline bool IsLastToArrive(int32_t* counter, int count) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicAdd(counter, 1) == count - 1;
+    if (last) *counter = 0;
+    __threadfence();
+  }
+  return __syncthreads_or(last);
 }
 
 }  // namespace paddle_infer::cuda

@@ -1,25 +1,26 @@
 #include "cuda/linear.h"
 
-#include "cuda/products.h"
+#include "cuda/first_use.h"
 #include "cuda/rows.h"
 
 namespace paddle_infer::cuda {
 
-Rows Multiply(const Resources& resources, Values input, int rows, const Matrix& matrix, Storage storage) {
-  const int outputs = PlainRowCount(matrix);
-  const Element element = InputElementOf(matrix.format);
-  const auto multiply_dense = [&](Values weights) {
-    return Rows{resources.MultiplyDense(input, rows, weights, outputs, matrix.inputs), element};
-  };
-  if (storage == Storage::kPlain) return multiply_dense({const_cast<uint8_t*>(matrix.tiles), element});
-  if (rows <= kMostPackedProductRows) {
-    const Rows output = NewRows(resources, rows, outputs, Element::kFloat32);
-    MultiplyPacked(resources.stream(), input, rows, matrix, static_cast<float*>(output.memory.get()));
-    return output;
+void MultiplyAndActivate(const Resources& resources, const Linear& job) {
+  if (job.rows <= kMostWeightOnlyRows && CanMultiplyWeightOnly(job)) {
+    const ProductPlan plan = PlanProduct(resources.card(), job.matrix, job.rows);
+    if (TrustsProduct(resources, job.matrix.format, plan.tile)) return MultiplyWeightOnly(resources, job, plan);
   }
-  const Rows unpacked = NewRows(resources, outputs, matrix.inputs, element);
-  Unpack(resources.stream(), matrix, unpacked);
-  return multiply_dense(unpacked);
+  MultiplyDensely(resources, job);
+}
+
+Rows Multiply(const Resources& resources, Values input, int rows, const Matrix& matrix) {
+  // Float32 results cost a few rows nothing. Many rows would wait for the memory.
+  const bool wide = IsQuantized(matrix.format) && rows <= kMostWeightOnlyRows;
+  const Rows output = NewRows(resources, rows, matrix.outputs, wide ? Element::kFloat32 : input.element);
+  Linear job = {input, rows, matrix, Activation::kNone, output};
+  job.matrix.bias = nullptr;
+  MultiplyAndActivate(resources, job);
+  return output;
 }
 
 Rows Normalize(const Resources& resources, const float* input, int rows, const Norm& norm, const Matrix& matrix) {
@@ -34,17 +35,10 @@ Rows Normalize(const Resources& resources, const float* input, int rows, const N
   return normed;
 }
 
-void MultiplyAndActivate(const Resources& resources, Values input, int rows, const Matrix& matrix, Storage storage,
-                         Activation activation, Values output) {
-  const Rows product = Multiply(resources, input, rows, matrix, storage);
-  AddBiasAndActivate(resources.stream(),
-                     {rows, matrix.outputs, product, matrix.bias, activation, matrix.gated, output});
-}
-
 void RunLinear(const Resources& resources, const float* input, int rows, const Norm& norm, const Matrix& matrix,
-               Storage storage, Activation activation, float* output) {
+               Activation activation, float* output) {
   const Rows normed = Normalize(resources, input, rows, norm, matrix);
-  MultiplyAndActivate(resources, normed, rows, matrix, storage, activation, {output, Element::kFloat32});
+  MultiplyAndActivate(resources, {normed, rows, matrix, activation, {output, Element::kFloat32}});
 }
 
 }  // namespace paddle_infer::cuda

@@ -17,6 +17,7 @@ struct PackedMatrix {
   explicit PackedMatrix(const Matrix& matrix)
       : tiles(matrix.tiles),
         panel_bytes(PanelBytes(matrix)),
+        panels(PanelCount(matrix)),
         groups(GroupCount(matrix)),
         outputs(matrix.outputs),
         inputs(matrix.inputs),
@@ -40,6 +41,7 @@ struct PackedMatrix {
 
   const uint8_t* tiles;
   size_t panel_bytes;
+  int panels;
   int groups;
   int outputs;
   int inputs;

@@ -1,37 +1,46 @@
-// Kernels on packed matrices, in any format. The layout is that of the CPU ops, so one export serves both.
+// The two ways to multiply by a matrix: int4 and int8 on tensor cores as they are packed, or anything by cuBLAS.
 #pragma once
 
-#include "cuda/types.h"
+#include "cuda/resources.h"
 
 namespace paddle_infer::cuda {
 
-// A matrix's rows in plain order: if it is gated, all of the gate's and then all of the values'.
-constexpr int PlainRowCount(const Matrix& matrix) { return matrix.outputs * PanelsPerStrip(matrix); }
-
-// With more rows than this, unpack the matrix and use a dense product. The limit is reasoned, not measured. For each
-// int8 weight, that moves 5 bytes, which by the data sheets of an A100 or an H100 takes as long as 25 to 50
-// multiply-adds; the weight-only product spends about 1.5 instructions on each weight and row.
-constexpr int kMostPackedProductRows = 24;
-
-// output [rows, PlainRowCount] = input [rows, inputs] x the matrix, without its bias. Weights are widened in registers.
-// A row's result does not depend on the other rows. Here and below, the tiles must start at a multiple of 16 bytes.
-void MultiplyPacked(Stream stream, Values input, int rows, const Matrix& matrix, float* output);
-
-// Writes the matrix as [PlainRowCount, inputs].
-void Unpack(Stream stream, const Matrix& matrix, Values output);
-
-// The table's row for each id, times `factors` if there are any. The id -1 - n stands for row n of `overrides`, and
-// an id outside both gives a row of NaN.
-struct Lookup {
-  Matrix table;
-  bool plain = false;  // `table.tiles` is [outputs, inputs] of its float format, not packed.
-  const float* factors = nullptr;
-  const int32_t* ids = nullptr;
-  int count = 0;
-  const float* overrides = nullptr;
-  int override_rows = 0;
-  float* output = nullptr;
+// output [rows, outputs] = activation(input [rows, inputs] x matrix + bias)
+struct Linear {
+  Values input;  // Of the matrix's InputElementOf.
+  int rows = 0;
+  Matrix matrix;
+  Activation activation = Activation::kNone;  // Of the gate, if the matrix is gated.
+  Values output;
 };
-void LookUpRows(Stream stream, const Lookup& job);
+
+// The plain way. A quantised matrix is unpacked first, in slices if it is larger than the card's UnpackingBytes.
+void MultiplyDensely(const Resources& resources, const Linear& job);
+
+// What one block of the weight-only product takes. Each count of rows has a narrow tile and then a wide one.
+struct ProductTile {
+  int rows;
+  int outputs;
+};
+constexpr ProductTile kProductTiles[] = {{8, 64},   {8, 128},  {16, 64},  {16, 128},
+                                         {32, 128}, {32, 256}, {64, 128}, {64, 256}};
+constexpr int kMostProductSplits = 8;
+
+// With more rows, unpacking should pay. The limit is reasoned, not measured: on an H100, unpacking and multiplying
+// take about 11 ms of an 8B model's step, in which mma.sync at a fifth of the card's peak rate does 128 rows.
+constexpr int kMostWeightOnlyRows = 128;
+
+struct ProductPlan {
+  int tile = 0;    // Among kProductTiles.
+  int splits = 1;  // Of the inputs, among blocks.
+};
+
+// Whether the matrix is quantised, and the input's rows can be copied 16 bytes at a time.
+bool CanMultiplyWeightOnly(const Linear& job);
+
+ProductPlan PlanProduct(const Card& card, const Matrix& matrix, int rows);
+
+// The weights are exact, and the sums float32. Under one plan, a row's result does not depend on the other rows.
+void MultiplyWeightOnly(const Resources& resources, const Linear& job, ProductPlan plan);
 
 }  // namespace paddle_infer::cuda

@@ -1,3 +1,4 @@
+#include "cuda/activations.cuh"
 #include "cuda/rows.h"
 #include "cuda/runs.cuh"
 
@@ -5,14 +6,6 @@ namespace paddle_infer::cuda {
 namespace {
 
 constexpr int kMostNormThreads = 512;
-
-template <int kCount>
-__device__ Run<kCount> Plus(Run<kCount> run, const float* optional, size_t index) {
-  if (!optional) return run;
-  const Run<kCount> other = ReadRun<kCount>(optional + index);
-  for (int i = 0; i < kCount; ++i) run.at[i] += other.at[i];
-  return run;
-}
 
 // Calls write(column, run) for the normalised row that read(column) gives. A thread has the same columns in every
 // pass and every call, so it reads back only what it wrote itself. All passes but the first hit the cache.
@@ -68,28 +61,6 @@ __global__ void __launch_bounds__(kMostNormThreads) AddAndNormalizeKernel(const 
   }
 }
 
-// numerator * sigmoid(x), with the CPU kernels' cut-off, so that minus infinity gives 0 here too.
-__device__ float TimesSigmoid(float numerator, float x) { return x < -69.3f ? 0 : numerator / (1 + expf(-x)); }
-
-// All of them pass NaN through.
-__device__ float Activate(float x, Activation activation) {
-  switch (activation) {
-    case Activation::kNone:
-      return x;
-    case Activation::kRelu:
-      return x < 0 ? 0 : x;
-    case Activation::kGelu:
-      return 0.5f * x * erfcf(x * -0.70710678f);
-    case Activation::kGeluTanh:
-      return TimesSigmoid(x, x * fmaf(x * x, 1.59576912f * 0.044715f, 1.59576912f));
-    case Activation::kQuickGelu:
-      return TimesSigmoid(x, x * 1.702f);
-    case Activation::kSilu:
-      return TimesSigmoid(x, x);
-  }
-  return x;
-}
-
 template <int kCount>
 __global__ void AddBiasAndActivateKernel(const BiasActivation job) {
   const int column = ThreadInRow() * kCount;
@@ -114,15 +85,13 @@ __global__ void GatherRowsKernel(Values source, int source_rows, int width, cons
         exists ? Read(source, static_cast<size_t>(row) * width + column) : NotANumber());
 }
 
-bool NormHoldsRuns(const Norm& norm, int width) { return HoldsRuns(norm.weight, width) && HoldsRuns(norm.bias, width); }
-
 }  // namespace
 
 void AddAndNormalize(Stream stream, const ResidualNorm& job) {
   const int width = job.width;
   const bool runs = HoldsRuns(job.hidden, width) && HoldsRuns(job.addend, width) && HoldsRuns(job.bias, width) &&
-                    HoldsRuns(job.normed, width) && NormHoldsRuns(job.branch_norm, width) &&
-                    NormHoldsRuns(job.post_norm, width) && NormHoldsRuns(job.next_norm, width);
+                    HoldsRuns(job.normed, width) && HoldsRuns(job.branch_norm, width) &&
+                    HoldsRuns(job.post_norm, width) && HoldsRuns(job.next_norm, width);
   const int threads = Min(kMostNormThreads, RoundUp(Max(1, runs ? width / kLongestRun : width), kWarp));
   Launch(stream, runs ? AddAndNormalizeKernel<kLongestRun> : AddAndNormalizeKernel<1>, job.rows, threads, job);
 }

@@ -18,6 +18,9 @@ inline bool HoldsRuns(const Values& values, int width) {
          reinterpret_cast<uintptr_t>(values.data) % (kLongestRun * BytesOf(values.element)) == 0;
 }
 inline bool HoldsRuns(const float* values, int width) { return HoldsRuns(Values{const_cast<float*>(values)}, width); }
+inline bool HoldsRuns(const Norm& norm, int width) {
+  return HoldsRuns(norm.weight, width) && HoldsRuns(norm.bias, width);
+}
 
 template <int kCount, typename T>
 __device__ Run<kCount> ReadRun(const T* source) {
@@ -46,6 +49,24 @@ __device__ void WriteRun(const Values& values, size_t index, const Run<kCount>& 
   if (values.element == Element::kFloat32) return WriteRun(static_cast<float*>(values.data) + index, run);
   if (values.element == Element::kFloat16) return WriteRun(static_cast<__half*>(values.data) + index, run);
   WriteRun(static_cast<__nv_bfloat16*>(values.data) + index, run);
+}
+
+// Writes no more than `room` numbers, which must be positive. `aligned` is what HoldsRuns says of the values.
+__device__ inline void WriteRunWithin(const Values& values, size_t index, const Run<kLongestRun>& run, int room,
+                                      bool aligned) {
+  if (aligned) return WriteRun(values, index, run);
+#pragma unroll
+  for (int i = 0; i < kLongestRun; ++i) {
+    if (i < room) Write(values, index + i, run.at[i]);
+  }
+}
+
+template <int kCount>
+__device__ Run<kCount> Plus(Run<kCount> run, const float* optional, size_t index) {
+  if (!optional) return run;
+  const Run<kCount> other = ReadRun<kCount>(optional + index);
+  for (int i = 0; i < kCount; ++i) run.at[i] += other.at[i];
+  return run;
 }
 
 __device__ inline float NotANumber() { return __uint_as_float(0x7fc00000u); }

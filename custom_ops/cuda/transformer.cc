@@ -1,6 +1,7 @@
 #include "cuda/transformer.h"
 
 #include "cuda/attention.h"
+#include "cuda/first_use.h"
 #include "cuda/rows.h"
 
 namespace paddle_infer::cuda {
@@ -16,10 +17,10 @@ Values Floats(const float* data) { return {const_cast<float*>(data), Element::kF
 
 // A branch goes in three parts: its inner values (Attend or Expand), their Project, and its Add to the residual stream.
 Rows Attend(const Resources& resources, const Stack& stack, const Step& step, size_t index, const Rows& normed,
-            bool wanted_only, const Memory& scratch) {
+            bool wanted_only) {
   const Transformer& transformer = stack.transformer;
   const Layer& layer = transformer.layers[index];
-  const Rows qkv = Multiply(resources, normed, step.tokens, layer.attention.input, stack.storage);
+  const Rows qkv = Multiply(resources, normed, step.tokens, layer.attention.input);
   const Rows attended = NewRows(resources, step.tokens, layer.attention.output.inputs, normed.element);
   PagedAttention job;
   job.shape = transformer.attention;
@@ -36,14 +37,13 @@ Rows Attend(const Resources& resources, const Stack& stack, const Step& step, si
   job.cache_blocks = stack.cache_blocks;
   job.output = attended;
   job.wanted_only = wanted_only;
-  job.scratch = scratch.get();
-  cuda::Attend(resources.stream(), job);
+  cuda::Attend(resources, job, TrustedPlan(resources, job));
   return attended;
 }
 
 Rows Expand(const Resources& resources, const Stack& stack, const Branch& branch, const Rows& normed, int rows) {
   const Rows inner = NewRows(resources, rows, branch.input.outputs, normed.element);
-  MultiplyAndActivate(resources, normed, rows, branch.input, stack.storage, stack.transformer.activation, inner);
+  MultiplyAndActivate(resources, {normed, rows, branch.input, stack.transformer.activation, inner});
   return inner;
 }
 
@@ -65,8 +65,7 @@ class Pass {
         output_(output),
         rows_(step.tokens),
         all_rows_(DropsRows() ? resources.Allocate(sizeof(float) * rows_ * width_) : nullptr),
-        hidden_(DropsRows() ? static_cast<float*>(all_rows_.get()) : output),
-        scratch_(resources.Allocate(AttentionScratchBytes(transformer_.attention, step))) {
+        hidden_(DropsRows() ? static_cast<float*>(all_rows_.get()) : output) {
     // The caller's rows must stay as they are, so the residual stream starts as a copy.
     AddBiasAndActivate(stream_, {rows_, width_, Floats(input), nullptr, Activation::kNone, false, Floats(hidden_)});
     const Branch& first = transformer_.layers.front().attention;
@@ -76,7 +75,7 @@ class Pass {
   void RunLayer(size_t index) {
     const Layer& layer = transformer_.layers[index];
     const bool last = index + 1 == transformer_.layers.size();
-    Rows attended = Attend(resources_, stack_, step_, index, normed_, last && DropsRows(), scratch_);
+    Rows attended = Attend(resources_, stack_, step_, index, normed_, last && DropsRows());
     if (last && DropsRows()) {
       if (step_.wanted_count == 0) return;
       attended = WantedRows(resources_, step_, attended, layer.attention.output.inputs);
@@ -93,7 +92,7 @@ class Pass {
   bool DropsRows() const { return step_.wanted_count < step_.tokens; }
 
   Rows Project(const Branch& branch, const Rows& inner) const {
-    return Multiply(resources_, inner, rows_, branch.output, stack_.storage);
+    return Multiply(resources_, inner, rows_, branch.output);
   }
 
   // With a `next_norm`, the same kernel makes the next branch's input. Without one, the last input stays.
@@ -120,7 +119,6 @@ class Pass {
   int rows_;
   const Memory all_rows_;
   float* hidden_;
-  const Memory scratch_;
   Rows normed_;
 };
 
@@ -138,18 +136,15 @@ void SumAttention(const Resources& resources, const Stack& stack, const Part& pa
   const Layer& layer = transformer.layers[part.layer];
   const bool drop_unwanted = part.layer + 1u == transformer.layers.size() && step.wanted_count < step.tokens;
   const int rows = drop_unwanted ? step.wanted_count : step.tokens;
-  const Memory scratch = resources.Allocate(AttentionScratchBytes(transformer.attention, step));
   Rows normed = Normalize(resources, input, step.tokens, layer.attention.norm, layer.attention.input);
-  Rows attended = Attend(resources, stack, step, part.layer, normed, drop_unwanted, scratch);
+  Rows attended = Attend(resources, stack, step, part.layer, normed, drop_unwanted);
   if (rows == 0) return;
   if (drop_unwanted) attended = WantedRows(resources, step, attended, layer.attention.output.inputs);
-  MultiplyAndActivate(resources, attended, rows, layer.attention.output, stack.storage, Activation::kNone,
-                      Floats(output));
+  MultiplyAndActivate(resources, {attended, rows, layer.attention.output, Activation::kNone, Floats(output)});
   if (!part.feed_forward) return;
   if (drop_unwanted) normed = WantedRows(resources, step, normed, transformer.width);
   const Branch& branch = layer.feed_forward;
-  const Rows projected =
-      Multiply(resources, Expand(resources, stack, branch, normed, rows), rows, branch.output, stack.storage);
+  const Rows projected = Multiply(resources, Expand(resources, stack, branch, normed, rows), rows, branch.output);
   AddAndNormalize(resources.stream(), {rows, transformer.width, output, projected, branch.output.bias, {}, {}, {}, {}});
 }
 
@@ -158,8 +153,8 @@ void SumFeedForward(const Resources& resources, const Stack& stack, int index, c
   const Layer& layer = stack.transformer.layers[index];
   const Branch& reader = stack.transformer.parallel_residual ? layer.attention : layer.feed_forward;
   const Rows normed = Normalize(resources, input, rows, reader.norm, reader.input);
-  MultiplyAndActivate(resources, Expand(resources, stack, layer.feed_forward, normed, rows), rows,
-                      layer.feed_forward.output, stack.storage, Activation::kNone, Floats(output));
+  MultiplyAndActivate(resources, {Expand(resources, stack, layer.feed_forward, normed, rows), rows,
+                                  layer.feed_forward.output, Activation::kNone, Floats(output)});
 }
 
 }  // namespace paddle_infer::cuda

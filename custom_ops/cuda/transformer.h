@@ -8,7 +8,6 @@ namespace paddle_infer::cuda {
 
 struct Stack {
   Transformer transformer;
-  Storage storage = Storage::kPacked;
   int cache_blocks = 0;
   // One for each layer. The host cannot read them, so they take the place of the layers' own numbers.
   const float* attention_scales = nullptr;

@@ -26,4 +26,16 @@ constexpr Element InputElementOf(Format format) {
   return format == Format::kFloat16 ? Element::kFloat16 : Element::kBFloat16;
 }
 
+// On the device a quantised matrix is packed, and a float one is plain: its `tiles` are [PlainRowCount, inputs].
+// If it is gated, all of the gate's rows come first, and then all of the values'.
+constexpr int PlainRowCount(const Matrix& matrix) { return matrix.outputs * PanelsPerStrip(matrix); }
+
+constexpr size_t PlainRowBytes(const Matrix& matrix) {
+  return static_cast<size_t>(matrix.inputs) * BytesOf(InputElementOf(matrix.format));
+}
+
+constexpr size_t DeviceBytes(const Matrix& matrix) {
+  return IsQuantized(matrix.format) ? MatrixBytes(matrix) : PlainRowCount(matrix) * PlainRowBytes(matrix);
+}
+
 }  // namespace paddle_infer::cuda

@@ -1,6 +1,6 @@
 // Out of the packed layout: a whole matrix, or some rows of an embedding table.
 #include "cuda/pieces.cuh"
-#include "cuda/products.h"
+#include "cuda/unpacking.h"
 
 namespace paddle_infer::cuda {
 namespace {
@@ -26,8 +26,8 @@ __global__ void UnpackKernel(const PackedMatrix matrix, Values output, bool outp
       for (float& weight : weights.at) weight *= scale;
     }
     const size_t start = static_cast<size_t>(row) * matrix.inputs + first;
-    if (P::kRunLength == 1 || output_holds_runs) {
-      WriteRun(output, start, weights);
+    if constexpr (P::kRunLength == kLongestRun) {
+      WriteRunWithin(output, start, weights, matrix.inputs - first, output_holds_runs);
     } else {
 #pragma unroll
       for (int i = 0; i < P::kRunLength; ++i) {
@@ -42,20 +42,11 @@ struct TableReader {
     if (plain.data) return Read(plain, static_cast<size_t>(row) * packed.inputs + input);
     const int panel = row / kPanel, column = row % kPanel, k = input % kGroup;
     const uint8_t* tile = packed.Panel(panel) + static_cast<size_t>(input / kGroup) * tile_bytes;
-    switch (format) {
-      case Format::kFloat32:
-        return reinterpret_cast<const float*>(tile)[k * kPanel + column];
-      case Format::kFloat16:
-        return Widen(reinterpret_cast<const __half*>(tile)[k * kPanel + column]);
-      case Format::kBFloat16:
-        return Widen(reinterpret_cast<const __nv_bfloat16*>(tile)[(k / 2 * kPanel + column) * 2 + k % 2]);
-      case Format::kInt8:
-        return packed.Int8Scales(panel)[column] * (tile[(k / 4 * kPanel + column) * 4 + k % 4] - 128);
-      case Format::kInt4:
-        return Widen(reinterpret_cast<const __half*>(tile + tile_bytes - kTileScaleBytes)[column]) *
-               ((tile[(k % 16 / 4 * kPanel + column) * 4 + k % 4] >> (k / 16 * 4) & 15) - 8);
+    if (format == Format::kInt8) {
+      return packed.Int8Scales(panel)[column] * (tile[(k / 4 * kPanel + column) * 4 + k % 4] - 128);
     }
-    return NotANumber();
+    return Widen(reinterpret_cast<const __half*>(tile + tile_bytes - kTileScaleBytes)[column]) *
+           ((tile[(k % 16 / 4 * kPanel + column) * 4 + k % 4] >> (k / 16 * 4) & 15) - 8);
   }
 
   PackedMatrix packed;
@@ -92,8 +83,7 @@ void Unpack(Stream stream, const Matrix& matrix, Values output) {
 
 void LookUpRows(Stream stream, const Lookup& job) {
   const Format format = job.table.format;
-  if (job.plain && IsQuantized(format)) throw std::invalid_argument("a quantised table must be packed");
-  const Values plain = {job.plain ? const_cast<uint8_t*>(job.table.tiles) : nullptr, InputElementOf(format)};
+  const Values plain = {IsQuantized(format) ? nullptr : const_cast<uint8_t*>(job.table.tiles), InputElementOf(format)};
   const RowGrid shape(job.count, job.table.inputs);
   Launch(stream, LookUpRowsKernel, shape.grid, shape.block, job,
          TableReader{PackedMatrix(job.table), format, TileBytes(format), plain});

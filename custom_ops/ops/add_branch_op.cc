@@ -14,7 +14,7 @@ using Shapes = std::vector<Shape>;
 Tensors AddBranch(const Tensor& hidden, const Tensor& sums, const Tensors& tensors, const std::string& text) {
   return Guarded("paddle_infer_add_branch", [&] {
     const std::optional<Device> device = DeviceOf({&hidden, &sums}, tensors);
-    Options options(text, tensors, device.has_value());
+    Options options(text, tensors, device);
     const int layers = options.Size("layers");
     const int layer = options.Index("layer", layers);
     const int width = options.Size("width");

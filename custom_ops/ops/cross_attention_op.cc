@@ -13,7 +13,7 @@ std::vector<Tensor> Attend(const Tensor& queries, const Tensor& memory, const Te
                            const std::vector<Tensor>& tensors, const std::string& text) {
   return Guarded(kOpName, [&] {
     const std::optional<Device> device = DeviceOf({&queries, &memory, &spans}, tensors);
-    Options options(text, tensors, device.has_value());
+    Options options(text, tensors, device);
     CrossAttention attention;
     attention.heads = options.Size("heads");
     attention.head_size = options.Size("head_size");

@@ -3,7 +3,7 @@
 
 #include "cpu/linear.h"
 #include "cpu/weights.h"
-#include "cuda/products.h"
+#include "cuda/unpacking.h"
 #include "ops/gpu/device.h"
 #include "ops/options.h"
 
@@ -51,7 +51,7 @@ Tensors Embed(const Tensor& ids, const paddle::optional<Tensor>& overrides, cons
               const std::string& text) {
   return Guarded("paddle_infer_embed", [&] {
     const std::optional<Device> device = DeviceOf({&ids, overrides.get_ptr()}, tensors);
-    Options options(text, tensors, device.has_value());
+    Options options(text, tensors, device);
     const Matrix table = options.StackedMatrix("matrix", 1, options.Size("outputs"), options.Size("inputs"));
     const Tensor* row_factors = options.OptionalTensor("row_factors");
     const float* factors = row_factors ? Floats(*row_factors, "row_factors", {1, table.inputs}) : nullptr;
@@ -64,8 +64,7 @@ Tensors Embed(const Tensor& ids, const paddle::optional<Tensor>& overrides, cons
       const int count = ids.numel();
       Tensor output = device->NewTensor({count, table.inputs});
       if (count == 0) return Tensors{output};
-      const bool plain = options.storage() == cuda::Storage::kPlain;
-      cuda::LookUpRows(device->stream(), {table, plain, factors, rows, count, given, given_rows, output.data<float>()});
+      cuda::LookUpRows(device->stream(), {table, factors, rows, count, given, given_rows, output.data<float>()});
       return Tensors{output};
     }
 
@@ -95,7 +94,7 @@ Tensors Embed(const Tensor& ids, const paddle::optional<Tensor>& overrides, cons
 Tensors Linear(const Tensor& input, const Tensors& tensors, const std::string& text) {
   return Guarded("paddle_infer_linear", [&] {
     const std::optional<Device> device = DeviceOf({&input}, tensors);
-    Options options(text, tensors, device.has_value());
+    Options options(text, tensors, device);
     const Matrix matrix =
         options.StackedMatrix("matrix", 1, options.Size("outputs"), options.Size("inputs"), options.Flag("gated"));
     const Norm norm = options.StackedNorm("norm", 1, matrix.inputs);
@@ -106,7 +105,7 @@ Tensors Linear(const Tensor& input, const Tensors& tensors, const std::string& t
     Tensor output = device ? device->NewTensor({rows, matrix.outputs}) : NewTensor({rows, matrix.outputs});
     if (rows == 0) return Tensors{output};
     if (device) {
-      cuda::RunLinear(*device, values, rows, norm, matrix, options.storage(), activation, output.data<float>());
+      cuda::RunLinear(*device, values, rows, norm, matrix, activation, output.data<float>());
       return Tensors{output};
     }
     Context context;

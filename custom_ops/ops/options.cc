@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "cpu/memory.h"
-#include "cuda/products.h"
+#include "ops/gpu/lasting.h"
 
 namespace paddle_infer {
 namespace {
@@ -24,11 +24,9 @@ int ParseSize(std::string_view key, std::string_view value) {
   return size;
 }
 
-int64_t PlainRowBytes(const Matrix& matrix) { return int64_t{matrix.inputs} * ValueBits(matrix.format) / 8; }
-
 const uint8_t* PlainBytes(const Tensor& tensor, const std::string& name, const Matrix& matrix, int64_t count) {
   Require(!IsQuantized(matrix.format), "the option plain is only for float formats");
-  const Shape shape = {count, cuda::PlainRowCount(matrix), PlainRowBytes(matrix)};
+  const Shape shape = {count, cuda::PlainRowCount(matrix), static_cast<int64_t>(cuda::PlainRowBytes(matrix))};
   return static_cast<const uint8_t*>(CheckedData(tensor, name, DataType::UINT8, shape));
 }
 
@@ -42,8 +40,9 @@ Options::Options(const std::string& text) {
   }
 }
 
-Options::Options(const std::string& text, const std::vector<Tensor>& tensors, bool on_device) : Options(text) {
-  on_device_ = on_device;
+Options::Options(const std::string& text, const std::vector<Tensor>& tensors, const std::optional<Device>& device)
+    : Options(text) {
+  if (device) device_ = &*device;
   const Entry* entry = Find("tensors", false);
   std::string_view names = entry ? entry->value : "";
   for (const Tensor& tensor : tensors) {
@@ -51,8 +50,8 @@ Options::Options(const std::string& text, const std::vector<Tensor>& tensors, bo
     entries_.push_back({TakeWord(names, ','), {}, &tensor, false});
   }
   Require(names.empty(), "there are no tensors for the names '", names, "'");
-  storage_ = Flag("plain") ? cuda::Storage::kPlain : cuda::Storage::kPacked;
-  Require(on_device || storage_ == cuda::Storage::kPacked,
+  stored_plain_ = Flag("plain");
+  Require(device_ || !stored_plain_,
           "the weights are stored for a GPU, but are on the CPU; enable the GPU, or export with the backend 'cpu'");
 }
 
@@ -135,10 +134,11 @@ Norm Options::StackedNorm(const std::string& name, int64_t count, int width) {
 Matrix Options::StackedMatrix(const std::string& name, int64_t count, int outputs, int inputs, bool gated) {
   Matrix matrix = {nullptr, nullptr, WeightFormat(), outputs, inputs, gated};
   const std::string weight = name + ".weight";
-  const bool plain = storage_ == cuda::Storage::kPlain;
-  matrix.tiles = (plain ? PlainBytes : PackedTiles)(RequiredTensor(weight), weight, matrix, count);
-  if (on_device_) {
-    RequireAligned(matrix.tiles, weight, plain ? ValueBits(matrix.format) / 8 : kDeviceAlignment);
+  const Tensor& stored = RequiredTensor(weight);
+  matrix.tiles = (stored_plain_ ? PlainBytes : PackedTiles)(stored, weight, matrix, count);
+  if (device_) {
+    RequireAligned(matrix.tiles, weight, stored_plain_ ? ValueBits(matrix.format) / 8 : kDeviceAlignment);
+    if (!stored_plain_ && !IsQuantized(matrix.format)) matrix.tiles = UnpackedOnce(*device_, stored, matrix, count);
   } else {
     PreferHugePages(matrix.tiles, count * MatrixBytes(matrix));
   }
@@ -148,14 +148,16 @@ Matrix Options::StackedMatrix(const std::string& name, int64_t count, int output
   return matrix;
 }
 
+Matrix Options::AtLayer(Matrix first, size_t layer) const {
+  first.tiles += layer * (device_ ? cuda::DeviceBytes(first) : MatrixBytes(first));
+  if (first.bias) first.bias += layer * first.outputs * PanelsPerStrip(first);
+  return first;
+}
+
 void Options::RequireAllRead() const {
   for (const Entry& entry : entries_) {
     Require(entry.read, "unknown or repeated ", entry.tensor ? "tensor '" : "option '", entry.key, "'");
   }
-}
-
-size_t StoredBytes(const Matrix& matrix, cuda::Storage storage) {
-  return storage == cuda::Storage::kPlain ? cuda::PlainRowCount(matrix) * PlainRowBytes(matrix) : MatrixBytes(matrix);
 }
 
 }  // namespace paddle_infer

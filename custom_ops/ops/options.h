@@ -5,21 +5,18 @@
 
 #include <string_view>
 
-#include "cuda/linear.h"
-#include "ops/arguments.h"
+#include "ops/gpu/device.h"
 
 namespace paddle_infer {
 
 class Options {
  public:
-  // Both arguments must outlive this object.
-  Options(const std::string& text, const std::vector<Tensor>& tensors, bool on_device = false);
+  // The arguments must outlive this object.
+  Options(const std::string& text, const std::vector<Tensor>& tensors,
+          const std::optional<Device>& device = std::nullopt);
 
   // For shape inference, which has no tensors.
   explicit Options(const std::string& text);
-
-  // Of all matrices. The option `plain` is for float matrices on a GPU, which Paddle's matmul reads.
-  cuda::Storage storage() const { return storage_; }
 
   int Size(std::string_view key);              // Required and positive.
   int Index(std::string_view key, int count);  // Required, and from 0 to count - 1.
@@ -35,8 +32,10 @@ class Options {
 
   // The first of `count` stacked norms, from NAME.weight and NAME.bias; no norm if there is no weight.
   Norm StackedNorm(const std::string& name, int64_t count, int width);
-  // The first of `count` stacked matrices, from NAME.weight and NAME.bias.
+  // The first of `count` stacked matrices, from NAME.weight and NAME.bias. On a device, float ones come out plain.
   Matrix StackedMatrix(const std::string& name, int64_t count, int outputs, int inputs, bool gated = false);
+  // Another matrix of the same stack.
+  Matrix AtLayer(Matrix first, size_t layer) const;
 
   void RequireAllRead() const;
 
@@ -51,8 +50,8 @@ class Options {
   const Entry* Find(std::string_view key, bool tensor);
 
   std::vector<Entry> entries_;
-  bool on_device_ = false;
-  cuda::Storage storage_ = cuda::Storage::kPacked;
+  const Device* device_ = nullptr;
+  bool stored_plain_ = false;  // The option `plain`, for float matrices that were stored for a GPU.
 };
 
 // CUDA kernels read packed matrices and the cache this many bytes at a time.
@@ -67,8 +66,5 @@ inline Norm AtLayer(Norm norm, size_t layer, int width) {
   if (norm.bias) norm.bias += layer * width;
   return norm;
 }
-
-// The distance between stacked matrices.
-size_t StoredBytes(const Matrix& matrix, cuda::Storage storage);
 
 }  // namespace paddle_infer

@@ -1,8 +1,7 @@
 // The op that runs a whole stack of layers. Each weight is one tensor, stacked over the layers.
 // With the options `branches` and `layer`, it runs only that part, and returns a tensor-parallel rank's partial sums.
 #include "cpu/transformer.h"
-#include "cuda/transformer.h"
-#include "ops/gpu/device.h"
+#include "ops/gpu/lasting.h"
 #include "ops/options.h"
 
 namespace paddle_infer {
@@ -13,18 +12,9 @@ using Shapes = std::vector<Shape>;
 
 constexpr const char* kOpName = "paddle_infer_transformer";
 
-using paddle_infer::AtLayer;
-
-Matrix AtLayer(Matrix matrix, size_t layer, cuda::Storage storage) {
-  matrix.tiles += layer * StoredBytes(matrix, storage);
-  if (matrix.bias) matrix.bias += layer * matrix.outputs * PanelsPerStrip(matrix);
-  return matrix;
-}
-
-Branch AtLayer(const Branch& branch, size_t layer, int width, cuda::Storage storage) {
-  return {AtLayer(branch.norm, layer, width), AtLayer(branch.input, layer, storage),
-          AtLayer(branch.output, layer, storage), AtLayer(branch.branch_norm, layer, width),
-          AtLayer(branch.post_norm, layer, width)};
+Branch BranchAt(const Options& options, const Branch& first, size_t layer, int width) {
+  return {AtLayer(first.norm, layer, width), options.AtLayer(first.input, layer), options.AtLayer(first.output, layer),
+          AtLayer(first.branch_norm, layer, width), AtLayer(first.post_norm, layer, width)};
 }
 
 Branch ReadBranch(Options& options, const std::string& name, int layers, int width, int input_outputs,
@@ -54,7 +44,6 @@ void ReadAttention(Options& options, Transformer& transformer) {
 // Reads no tensor's contents, so the layers do not have their scales and windows yet.
 cuda::Stack ReadStack(Options& options, Tensor& cache) {
   cuda::Stack stack;
-  stack.storage = options.storage();
   Transformer& transformer = stack.transformer;
   const int layers = options.Size("layers");
   const int width = transformer.width = options.Size("width");
@@ -94,7 +83,7 @@ cuda::Stack ReadStack(Options& options, Tensor& cache) {
   transformer.layers.reserve(layers);
   for (int layer = 0; layer < layers; ++layer) {
     transformer.layers.push_back(
-        {AtLayer(attention, layer, width, stack.storage), AtLayer(feed_forward, layer, width, stack.storage),
+        {BranchAt(options, attention, layer, width), BranchAt(options, feed_forward, layer, width),
          AtLayer(query_norm, layer, shape.head_size), AtLayer(key_norm, layer, shape.head_size), 1, 0,
          static_cast<uint8_t*>(const_cast<void*>(blocks)) + (first_cache_layer + layer * cache_stride) * layer_bytes});
   }
@@ -172,7 +161,7 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
   return Guarded(kOpName, [&] {
     const std::optional<Device> device = DeviceOf(
         {&hidden, &positions, &offsets, &past_lengths, &prefix_lengths, &block_tables, &wanted_rows, &cache}, tensors);
-    Options options(text, tensors, device.has_value());
+    Options options(text, tensors, device);
     cuda::Stack stack = ReadStack(options, cache);
     const Transformer& transformer = stack.transformer;
     const int layers = transformer.layers.size();
@@ -204,7 +193,7 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
       if (part) {
         cuda::SumAttention(*device, stack, *part, step, input, values);
       } else {
-        cuda::RunTransformer(*device, stack, step, input, values);
+        RunWithGraphs(*device, {text, tensors, cache}, stack, step, input, values);
       }
       return Tensors{output};
     }

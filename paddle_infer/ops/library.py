@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import paddle
@@ -39,6 +41,20 @@ def require_cuda_ops(gpu: int) -> None:
     find_problem.restype = ctypes.c_char_p
     if problem := find_problem(gpu):
         raise MissingCudaError(problem.decode(errors="replace"))
+    find_setting_error = load_library().paddle_infer_cuda_setting_error
+    find_setting_error.restype = ctypes.c_char_p
+    if message := find_setting_error():
+        raise BackendError(f"{message.decode(errors='replace')}.")
+
+
+@contextmanager
+def private_weights() -> Iterator[None]:
+    """Tells this thread's CUDA ops that nothing else reads their weights, so they may unpack them in place."""
+    load_library().paddle_infer_set_weights_private(True)
+    try:
+        yield
+    finally:
+        load_library().paddle_infer_set_weights_private(False)
 
 
 def take_op_error() -> str | None:

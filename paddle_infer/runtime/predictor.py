@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from paddle import Tensor, inference
@@ -13,7 +14,7 @@ from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import Backend, float32_products
 from paddle_infer.ops.host import CPU
-from paddle_infer.ops.library import take_op_error
+from paddle_infer.ops.library import private_weights, take_op_error
 from paddle_infer.ops.selection import select_for_export
 from paddle_infer.runtime.manifest import (
     PROGRAM_STEM,
@@ -70,7 +71,7 @@ def run_predictor(predictor: "inference.Predictor", inputs: list[Tensor], backen
     if native:
         take_op_error()  # An earlier call's error must not be blamed for this one.
     try:
-        with float32_products(backend):
+        with float32_products(backend), private_weights() if backend.name == "cuda" else nullcontext():
             outputs: list[Tensor] = predictor.run(inputs)
     except Exception as error:
         if not (native and (cause := take_op_error())):

@@ -21,8 +21,11 @@ DEVICE = _EmulatedPlace()
 
 
 @contextlib.contextmanager
-def emulated_gpu():
-    """Only what asks Paddle about real cards is replaced. Every native op in this process then runs CUDA kernels."""
+def emulated_gpu(built=None):
+    """Only what asks Paddle about real cards is replaced. Every native op in this process then runs CUDA kernels.
+
+    `built` is the folder of an emulated library that is known to be up to date.
+    """
     assert not library.load_library.cache_info().currsize, "The real op library is loaded. Run these tests alone."
     card = {
         "gpu_count": lambda: 1,
@@ -35,7 +38,7 @@ def emulated_gpu():
         "describe": lambda place: gpu.device_name(place),
     }
     with (
-        mock.patch.object(library, "_FOLDER", build_emulated_library().parent),
+        mock.patch.object(library, "_FOLDER", built or build_emulated_library().parent),
         mock.patch.multiple(gpu, **card),
         mock.patch.object(paddle.inference.Config, "enable_use_gpu"),
         tf32_switch(),

@@ -1,6 +1,7 @@
 """Builds with nvcc, where there is one. No GPU is needed, but the check program runs on one if it is there."""
 
 import os
+import re
 import subprocess
 import sysconfig
 
@@ -12,7 +13,8 @@ from paddle_infer.ops.gpu import gpu_count
 from tests.cuda.emulated import paddle_folder
 from tests.support.command import ROOT, run_python
 from tests.support.gpu_paddle import environment_with_gpu_paddle
-from tools.cuda_check.sources import build_program
+from tools.cuda_check.libraries import environment
+from tools.cuda_check.sources import BUILD, build_program
 
 # All that the CUDA ops need of Paddle and that its CPU wheel lacks.
 GPU_ONLY = """
@@ -78,7 +80,19 @@ def test_the_check_program_passes_on_a_gpu_and_says_if_there_is_none():
     result = subprocess.run([program], env={"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True, check=False)
     assert result.returncode == 2 and "no usable CUDA GPU" in result.stderr
     if gpu_count():
-        subprocess.run([program, "--checks"], check=True)
+        subprocess.run([program, "--checks"], env=environment(), check=True)
+
+
+def test_no_kernel_spills_registers(toolkit):
+    objects = build.compile_units(build.default_compiler(), toolkit.units(build.CUDA_KERNELS), BUILD / "objects")
+    report = "".join(each.with_suffix(".log").read_text() for each in objects)
+    functions = re.findall(
+        r"Function properties for (\S+)\n.*, (\d+) bytes spill stores, (\d+) bytes spill loads", report
+    )
+    for kernel in ("WeightOnlyKernel", "PrefillKernel", "DecodeKernel", "StoreHeads"):
+        assert any(kernel in name for name, _, _ in functions)
+    assert set(re.findall(r"for 'sm_(\d+)'", report)) == set(map(str, toolkit.architectures()))
+    assert [name for name, *spilled in functions if spilled != ["0", "0"]] == []
 
 
 def test_the_cuda_ops_build_and_load(install):

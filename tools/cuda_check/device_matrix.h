@@ -1,8 +1,10 @@
 // A matrix that the CPU ops packed, on the device.
 #pragma once
 
+#include <optional>
+
 #include "cpu/weights.h"
-#include "cuda/products.h"
+#include "cuda/unpacking.h"
 #include "tools/cuda_check/harness.h"
 
 namespace paddle_infer::check {
@@ -36,6 +38,15 @@ struct DeviceMatrix {
     }
   }
 
+  // As the products and the embedding take it: float weights are plain.
+  Matrix Usable() const {
+    if (IsQuantized(matrix.format)) return matrix;
+    if (!plain_) plain_.emplace(weights, cuda::InputElementOf(matrix.format));
+    Matrix usable = matrix;
+    usable.tiles = static_cast<const uint8_t*>(plain_->values().data);
+    return usable;
+  }
+
   static std::vector<uint8_t> Pack(const Matrix& shape, const float* source) {
     std::vector<uint8_t> packed(MatrixBytes(shape));
     if (!PackMatrix(Cpu(), {source, Format::kFloat32}, shape, packed.data())) Expect(false, NameOf(shape) + " fits");
@@ -45,6 +56,9 @@ struct DeviceMatrix {
   Matrix matrix;
   Buffer<uint8_t> tiles;
   std::vector<float> weights;  // [PlainRowCount, inputs], as the CPU ops read them.
+
+ private:
+  mutable std::optional<ValuesBuffer> plain_;
 };
 
 }  // namespace paddle_infer::check

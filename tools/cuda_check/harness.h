@@ -4,7 +4,7 @@
 #include <functional>
 #include <memory>
 
-#include "cuda/types.h"
+#include "cuda/resources.h"
 #include "tests/kernels/checks.h"
 
 // Each defines a function that main() finds. Its random numbers do not depend on which others run.
@@ -36,6 +36,19 @@ Context& Cpu();
 std::shared_ptr<void> Allocate(size_t bytes);
 void CopyToDevice(void* target, const void* source, size_t bytes);
 void CopyToHost(void* target, const void* source, size_t bytes);
+
+// As one op has them.
+class OpResources final : public cuda::Resources {
+ public:
+  explicit OpResources(cuda::Card& card = cuda::CardAt(0)) : card_(card) {}
+
+  cuda::Card& card() const override { return card_; }
+  cuda::Stream stream() const override { return TheStream(); }
+  cuda::Memory Allocate(size_t bytes) const override { return check::Allocate(bytes); }
+
+ private:
+  cuda::Card& card_;
+};
 
 // Device memory. That of an empty one is null.
 template <typename T>

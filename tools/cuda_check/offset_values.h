@@ -29,6 +29,11 @@ class OffsetValues {
   ValuesBuffer buffer_;
 };
 
+// The most that rounding to the type can change a number. Below float16's normal range, that stops shrinking with it.
+inline double RoundingErrorOf(double value, Element element) {
+  return std::fmax(RoundingOf(element) * std::fabs(value), element == Element::kFloat16 ? 0x1p-25 : 0);
+}
+
 inline std::vector<float> Unwritten(size_t count) { return std::vector<float>(count, NAN); }
 
 inline Element RandomElement() { return kElements[RandomInt(0, 2)]; }

@@ -1,10 +1,9 @@
 // Takes the place of the device and of the CUDA kernels, in a build that has neither.
 #include "cuda/attention.h"
-#include "cuda/products.h"
 #include "cuda/readout.h"
 #include "cuda/rows.h"
-#include "cuda/transformer.h"
-#include "ops/gpu/device.h"
+#include "cuda/unpacking.h"
+#include "ops/gpu/lasting.h"
 
 namespace paddle_infer {
 namespace {
@@ -20,19 +19,20 @@ namespace {
 bool Device::Holds(const Tensor& tensor) { return tensor.is_gpu(); }
 Device::Device(const Tensor&) { Refuse(); }
 Tensor Device::NewTensor(const Shape&, DataType) const { Refuse(); }
-cuda::Memory Device::MultiplyDense(cuda::Values, int, cuda::Values, int, int) const { Refuse(); }
 
 // With no Device these cannot be reached, but the linker needs them.
+const uint8_t* UnpackedOnce(const Device&, const Tensor&, const Matrix&, int64_t) { Refuse(); }
+void RunWithGraphs(const Device&, const StackArguments&, const cuda::Stack&, const Step&, const float*, float*) {
+  Refuse();
+}
+
 namespace cuda {
 
 void LookUpRows(Stream, const Lookup&) { Refuse(); }
 void AttendToMemory(Stream, const CrossAttention&, const float*, int, float*) { Refuse(); }
 void DrawTokens(Stream, const ScoreRows&, const DrawFields*, int, int32_t*) { Refuse(); }
 void ReadOut(Stream, const Readout&) { Refuse(); }
-void RunLinear(const Resources&, const float*, int, const Norm&, const Matrix&, Storage, Activation, float*) {
-  Refuse();
-}
-void RunTransformer(const Resources&, const Stack&, const Step&, const float*, float*) { Refuse(); }
+void RunLinear(const Resources&, const float*, int, const Norm&, const Matrix&, Activation, float*) { Refuse(); }
 void SumAttention(const Resources&, const Stack&, const Part&, const Step&, const float*, float*) { Refuse(); }
 void SumFeedForward(const Resources&, const Stack&, int, const float*, int, float*) { Refuse(); }
 void AddAndNormalize(Stream, const ResidualNorm&) { Refuse(); }

@@ -19,6 +19,7 @@ class Device final : public cuda::Resources {
   // Makes the device that holds the tensor the calling thread's current one, as Paddle's own ops do.
   explicit Device(const Tensor& resident);
 
+  cuda::Card& card() const override { return *card_; }
   cuda::Stream stream() const override { return stream_; }
 
   // Uninitialised, from Paddle's allocator.
@@ -28,14 +29,13 @@ class Device final : public cuda::Resources {
     return bytes ? MemoryOf(NewTensor({static_cast<int64_t>(bytes)}, DataType::UINT8)) : nullptr;
   }
 
-  cuda::Memory MultiplyDense(cuda::Values input, int rows, cuda::Values matrix, int outputs, int inputs) const override;
-
  private:
   static cuda::Memory MemoryOf(Tensor tensor) {
     return {tensor.data(), [tensor](void*) {}};
   }
 
   phi::Place place_;
+  cuda::Card* card_ = nullptr;
   cuda::Stream stream_ = nullptr;
 };
 

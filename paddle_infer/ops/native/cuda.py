@@ -13,7 +13,7 @@ from paddle_infer.ops.native.weights import PackedWeights
 
 
 class DeviceWeights(PackedWeights):
-    """Float matrices are plain [outputs, inputs], as bytes, for Paddle's matmul. Quantised ones are packed.
+    """Float matrices are plain [outputs, inputs], as bytes, for cuBLAS. Quantised ones are packed.
 
     The host holds one matrix at a time.
     """

@@ -1,17 +1,21 @@
 """Exports on the device, through Paddle Inference."""
 
 import json
+from contextlib import nullcontext
 
 import paddle
 import pytest
 
 from paddle_infer import BackendError, Engine, RequestError, SamplingParams
 from paddle_infer.ops import gpu, library
+from paddle_infer.runtime import predictor
+from tests.cuda.emulation_counts import kernel_launches
 from tests.support.command import run_command
 from tests.support.oracle import random_prompts, reference_greedy, reference_logits, relative_error
 
 PROMPTS = random_prompts([5, 1])
 UNDEFINED_PLACE = 0
+UNPACKING = "PackedMatrix"  # A type that only that kernel takes.
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +38,28 @@ def test_an_export_runs_on_the_device(exports, tiny_reference, exported_with):
     for prompt, logits, result in zip(PROMPTS, engine.logits(PROMPTS), results, strict=True):
         assert relative_error(logits, reference_logits(tiny_reference, prompt)) < 2e-5
         assert result.token_ids == reference_greedy(tiny_reference, prompt, 3)
+
+
+@pytest.mark.parametrize("private", [True, False], ids=["in place", "into a copy"])
+def test_packed_floats_are_unpacked_once(exports, tiny_reference, monkeypatch, private):
+    """A script that runs the export with Paddle alone does not say that the weights are private."""
+    if not private:
+        monkeypatch.setattr(predictor, "private_weights", nullcontext)
+    before = kernel_launches(UNPACKING)
+    engine = Engine.from_pretrained(exports / "cpu", prefix_caching=False)
+    for prompt in random_prompts([40, 1, 3]):
+        assert relative_error(engine.logits([prompt])[0], reference_logits(tiny_reference, prompt)) < 2e-5
+        assert kernel_launches(UNPACKING) - before == 2 * 4 + 2  # The layers' matrices, the embedding and the head.
+
+
+@pytest.mark.parametrize("private", [True, False])
+def test_only_private_weights_are_overwritten(tiny_folder, private):
+    engine = Engine.from_pretrained(tiny_folder, "float32", "cpu")  # Packed, and on the emulated device all the same.
+    packed = engine._runner.model.state_dict()["head.weights.matrix_weight"]
+    before = packed.numpy().copy()
+    with library.private_weights() if private else nullcontext():
+        engine.logits(PROMPTS)
+    assert (packed.numpy() != before).any() == private
 
 
 def ops_of(block):

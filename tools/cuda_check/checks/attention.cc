@@ -8,9 +8,11 @@ namespace {
 constexpr int kTiled = 17;
 
 void Check(const PagedCase& c) {
-  PagedTrial trial(c);
-  trial.Run();
-  trial.Compare();
+  for (Kernels kernels : KernelsFor(c.element)) {
+    PagedTrial trial(c);
+    trial.Run(kernels);
+    trial.Compare();
+  }
 }
 
 Element AnyElement() { return kElements[RandomInt(0, 2)]; }
@@ -26,6 +28,8 @@ KERNEL_CHECK(AttentionHeadSizes) {
       c.norms = AnyNorm();
       c.biased = RandomInt(0, 1);
       Check(c);
+      c.sequences = {{1, 37}, {1, 0}, {1, 128}};  // The decode kernel then stores the heads too.
+      Check(c);
     }
   }
 }
@@ -35,6 +39,7 @@ KERNEL_CHECK(AttentionGroups) {
   for (Element element : {Element::kFloat32, Element::kFloat16}) {
     for (int group : {3, 4, 7}) Check({{2 * group, 2, 8, 4}, {{1, 3}, {kTiled, 2}, {2}}, element});
     Check({{71, 1, 8, 8}, {{1, 33}, {2, 1}}, element});
+    for (int group : {7, 16, 17}) Check({{2 * group, 2, 8, 4}, {{1, 33}, {1, 160}}, element});
   }
   Check({{71, 1, 8, 8}, {{kTiled}}, Element::kBFloat16});
 }
@@ -42,10 +47,11 @@ KERNEL_CHECK(AttentionGroups) {
 KERNEL_CHECK(AttentionMasks) {
   // A prefix that ends within the step, with it, and before it; and ends of sequences on both sides of a block's.
   const std::vector<SequenceLengths> tiled = {{70, 0, 37}, {1, 63}, {20, 45, 65}, {1, 64, 65}, {30, 98, 10}, {1, 0}};
-  const std::vector<SequenceLengths> lone = {{4, 62, 64}, {1, 31}, {3, 95, 5}};
+  const std::vector<SequenceLengths> lone = {{4, 62, 64}, {1, 31}, {3, 95, 5}},
+                                     decoding = {{1, 31}, {1, 160, 161}, {1, 64}};
   for (Element element : {Element::kFloat32, Element::kBFloat16}) {
     for (int window : {0, 1, 2, 32, 33, 34, 50, INT32_MAX}) {
-      for (const auto& sequences : {tiled, lone}) {
+      for (const auto& sequences : {tiled, lone, decoding}) {
         PagedCase c = {{1, 1, 4}, sequences, element, window, Scores::kEqual};
         c.float_rows = true;
         Check(c);
@@ -95,22 +101,26 @@ KERNEL_CHECK(AttentionWantedRows) {
       PagedTrial trial(c);
       trial.Run();
       trial.Compare();
-      if (wanted.empty() || wanted[0] != 43)
+      if (wanted.empty() || wanted[0] != 43) {
         Expect(trial.actual_output[50 * 3 * 4] == kUnwritten, "an unwanted tile is skipped");
+      }
     }
   }
 }
 
 KERNEL_CHECK(AttentionBadIndices) {
   const std::vector<SequenceLengths> tiled = {{1, 140}, {2, 3}, {kTiled, 60}}, lone = {{3, 140}, {1, 3}, {4, 62}};
+  const std::vector<SequenceLengths> decoding = {{1, 140}, {1, 3}, {1, 70}};
   for (const PagedCase& c :
        {PagedCase{{1, 1, 4}, tiled, Element::kFloat32}, PagedCase{{1, 1, 4}, tiled, Element::kFloat16},
-        PagedCase{{1, 1, 4}, lone, Element::kBFloat16, 40}}) {
+        PagedCase{{1, 1, 4}, lone, Element::kBFloat16, 40}, PagedCase{{1, 1, 4}, decoding, Element::kFloat16}}) {
     const auto check = [&](const std::vector<int>& unsound, void (*spoil)(StepIndices&)) {
-      PagedTrial trial(c);
-      spoil(trial.indices);
-      trial.Run();
-      trial.Compare(unsound);
+      for (Kernels kernels : KernelsFor(c.element)) {
+        PagedTrial trial(c);
+        spoil(trial.indices);
+        trial.Run(kernels);
+        trial.Compare(unsound);
+      }
     };
     check({}, [](StepIndices& s) { s.tables[1] = -1, s.tables[2 * s.width + 2] = s.blocks; });
     check({}, [](StepIndices& s) { s.tables[4] = INT32_MAX, s.tables[2 * s.width] = INT32_MIN; });
@@ -119,27 +129,31 @@ KERNEL_CHECK(AttentionBadIndices) {
     check({0, 2}, [](StepIndices& s) { s.offsets[0] = -1, s.offsets[3] += 1; });
     check({1, 2}, [](StepIndices& s) { s.prefixes[1] = -1, s.offsets[3] = INT32_MIN; });
   }
-  // An empty sequence hides from the shapes that another has two tokens.
-  PagedTrial hidden({{1, 1, 4}, {{0}, {2}}});
-  hidden.Run();
-  hidden.Compare({1});
-  // And offsets that end early hide that a sequence has one.
-  PagedTrial cut({{1, 1, 4}, {{kTiled}}});
-  cut.indices.offsets[1] = 1;
-  cut.Run();
-  cut.Compare({0});
+  for (Element element : {Element::kFloat32, Element::kBFloat16}) {
+    // An empty sequence hides from the shapes that another has two tokens.
+    PagedTrial hidden({{1, 1, 4}, {{0}, {2}}, element});
+    hidden.Run();
+    hidden.Compare({1});
+    // And offsets that end early hide that a sequence has one.
+    PagedTrial cut({{1, 1, 4}, {{kTiled}}, element});
+    cut.indices.offsets[1] = 1;
+    cut.Run();
+    cut.Compare({0});
+  }
 }
 
 // Whatever the answers, the kernels must stay within their memory, and out of blocks that no table names.
 KERNEL_CHECK(AttentionWildIndices) {
-  for (int round = 0; round < 24; ++round) {
-    PagedTrial trial({{2, 1, 4, 4}, {{1, 130}, {RandomInt(1, 30), 5}, {1}, {2, 31}}, AnyElement(), RandomInt(-9, 9)});
+  for (int round = 0; round < 36; ++round) {
+    const int most = round % 3 ? 30 : 1;
+    PagedTrial trial(
+        {{2, 1, 4, 4}, {{1, 130}, {RandomInt(1, most), 5}, {1}, {Min(2, most), 31}}, AnyElement(), RandomInt(-9, 9)});
     StepIndices& s = trial.indices;
     for (std::vector<int32_t>* numbers : {&s.offsets, &s.offsets, &s.pasts, &s.prefixes, &s.positions}) {
       const int wild[] = {INT32_MIN, INT32_MAX, RandomInt(-2, 40), RandomInt(-2, 40), RandomInt(0, 300)};
       (*numbers)[RandomInt(0, numbers->size() - 1)] = wild[RandomInt(0, 4)];
     }
-    trial.Run();
+    trial.Run(static_cast<Kernels>(RandomInt(0, 2)));
     const auto spare = trial.actual_cache.begin() + s.spare_block * trial.BlockSize();
     Expect(std::all_of(spare, spare + trial.BlockSize(), [](float value) { return std::isnan(value); }),
            "wild indices leave a spare block alone");
@@ -185,8 +199,10 @@ void TimePaged(const char* kind, AttentionShape shape, int sequences, SequenceLe
                 shape.head_size, sequences, lengths.past, lengths.tokens);
   const double numbers = 2.0 * tokens * width + 1.0 * cached_width * (sequences * lengths.past + 2 * tokens);
   const double pairs = tokens * (lengths.past + (lengths.tokens + 1) / 2.0);
+  const OpResources resources;
+  const cuda::AttentionPlan plan = cuda::PlanAttention(resources.card(), paged.job);
   Time(NameOf(element) + what, numbers * BytesOf(element), 4 * pairs * width,
-       [&] { cuda::Attend(TheStream(), paged.job); });
+       [&] { cuda::Attend(resources, paged.job, plan); });
 }
 
 KERNEL_TIMING(Attention) {

@@ -107,8 +107,6 @@ class PagedJob {
     job.rotary_frequencies = floats_.emplace_back(frequencies).data();
     job.rotary_scale = 1.125f;
     job.scale = floats_.emplace_back(std::vector<float>{c.Scale()}).data();
-    scratch_ = Allocate(cuda::AttentionScratchBytes(job.shape, job.step));
-    job.scratch = scratch_.get();
   }
 
   cuda::PagedAttention job;
@@ -117,7 +115,6 @@ class PagedJob {
  private:
   std::vector<Buffer<int32_t>> integers_;
   std::vector<Buffer<float>> floats_;
-  std::shared_ptr<void> scratch_;
 };
 
 }  // namespace paddle_infer::check

@@ -5,6 +5,31 @@
 
 namespace paddle_infer::check {
 
+enum class Kernels {
+  kPlanned,
+  kOtherPlan,  // The other tile of the same depth, if there is one, and any number of splits.
+  kPlain,
+};
+
+inline cuda::AttentionPlan PlanOf(Kernels kernels, const cuda::PagedAttention& job) {
+  if (kernels == Kernels::kPlain) return {};
+  cuda::AttentionPlan plan = cuda::PlanAttention(cuda::CardAt(0), job);
+  if (kernels == Kernels::kPlanned) return plan;
+  if (plan.decode_splits) plan.decode_splits = RandomInt(0, 3) ? RandomInt(1, 5) : cuda::kMostAttentionSplits;
+  const std::optional<int> planned = plan.prefill_tile;
+  for (int tile = 0; planned && tile < static_cast<int>(std::size(cuda::kPrefillTiles)); ++tile) {
+    if (tile != planned && cuda::kPrefillTiles[tile].depth == cuda::kPrefillTiles[*planned].depth)
+      plan.prefill_tile = tile;
+  }
+  return plan;
+}
+
+// A float32 cache has only the plain kernels.
+inline std::vector<Kernels> KernelsFor(Element cache) {
+  if (cache == Element::kFloat32) return {Kernels::kPlanned};
+  return {Kernels::kPlanned, Kernels::kOtherPlan, Kernels::kPlain};
+}
+
 class PagedTrial {
  public:
   explicit PagedTrial(const PagedCase& c)
@@ -32,7 +57,7 @@ class PagedTrial {
   // Callers may spoil these before Run.
   StepIndices indices;
 
-  void Run() {
+  void Run(Kernels kernels = Kernels::kPlanned) {
     PagedJob paged(case_, indices);
     cuda::PagedAttention& job = paged.job;
     const ValuesBuffer qkv(qkv_, case_.RowElement()), cache(cache_, case_.element);
@@ -45,7 +70,8 @@ class PagedTrial {
     job.key_norm = key_norm_.OnDevice();
     job.cache = cache.values();
     job.output = output.values();
-    cuda::Attend(TheStream(), job);
+    cuda::Attend(OpResources(), job, PlanOf(kernels, job));
+    name_ = case_.Name() + ", kernels " + std::to_string(static_cast<int>(kernels));
     actual_cache = cache.Download();
     actual_output = output.Download();
     frequencies_ = paged.frequencies;
@@ -56,7 +82,7 @@ class PagedTrial {
   void Compare(const std::vector<int>& unsound = {}) {
     const bool exact = case_.scores == Scores::kEqual && case_.float_rows;
     // The weights and the outputs are rounded, and a query on the edge may round the other way.
-    HeadComparison comparison(case_.Name(), 2e-5 + (exact ? 0 : 3 * RoundingOf(case_.element)));
+    HeadComparison comparison(name_, 2e-5 + (exact ? 0 : 3 * RoundingOf(case_.element)));
     for (int sequence = 0, token = 0; sequence < static_cast<int>(case_.sequences.size()); ++sequence) {
       const SequenceLengths lengths = case_.sequences[sequence];
       const bool sound = !std::count(unsound.begin(), unsound.end(), sequence);
@@ -70,7 +96,7 @@ class PagedTrial {
         }
       }
     }
-    ExpectClose(actual_cache, cache_, 1e-6 + 2 * RoundingOf(case_.element), "the cache after " + case_.Name());
+    ExpectClose(actual_cache, cache_, 1e-6 + 2 * RoundingOf(case_.element), "the cache after " + name_);
     comparison.Report();
   }
 
@@ -140,6 +166,7 @@ class PagedTrial {
   const HeadNorm query_norm_, key_norm_;
   std::vector<float> bias_, cache_, qkv_, frequencies_;
   float rotary_scale_ = 1;
+  std::string name_;
 };
 
 }  // namespace paddle_infer::check

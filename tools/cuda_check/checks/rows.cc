@@ -2,6 +2,7 @@
 #include "cuda/rows.h"
 
 #include <climits>
+#include <limits>
 
 #include "tools/cuda_check/offset_values.h"
 
@@ -46,6 +47,7 @@ struct NormCase {
   bool adds = true, biased = true, writes_normed = true;
   int misaligned = -1;  // Which of the ten arrays.
   float mean = 0, deviation = 1;
+  Element element = RandomElement();  // Of the normed rows.
 };
 
 void ExpectNormalized(const NormCase& test) {
@@ -53,7 +55,7 @@ void ExpectNormalized(const NormCase& test) {
   const auto misaligned = [&](int array) { return test.misaligned == array; };
   std::vector<float> start = RandomFloats(count, test.deviation);
   for (float& value : start) value += test.mean;
-  const Element element = RandomElement();
+  const Element element = test.element;
   const Mirrored hidden(start, kFloat, misaligned(0));
   const Mirrored addend(RandomFloats(test.adds ? count : 0), RandomElement(), misaligned(1));
   const Mirrored bias(RandomFloats(test.biased ? width : 0), kFloat, misaligned(2));
@@ -83,7 +85,10 @@ void ExpectNormalized(const NormCase& test) {
   // A float32 mean is only good to a rounding of its own size.
   const double tolerance = 2e-6 + 2 * RoundingOf(kFloat) * test.mean;
   ExpectClose(hidden.device.Download(), expected_hidden, test.adds ? tolerance : 0, "residual of " + what);
-  ExpectClose(normed.Download(), expected_normed, tolerance + RoundingOf(element), NameOf(element) + " of " + what);
+  double largest = std::numeric_limits<float>::min();
+  for (double value : expected_normed) largest = std::fmax(largest, std::fabs(value));
+  ExpectClose(normed.Download(), expected_normed, tolerance + RoundingErrorOf(largest, element) / largest,
+              NameOf(element) + " of " + what);
 }
 
 NormKind RandomNorm() { return static_cast<NormKind>(RandomInt(0, 3)); }
@@ -108,7 +113,9 @@ KERNEL_CHECK(NormEdges) {
     // A variance taken as the mean square less the squared mean would be lost in the first.
     ExpectNormalized({2, 200, kNone, kNone, kind, false, false, true, -1, 1000, 1});
     for (float deviation : {1e-30f, 1e15f, INFINITY}) {
-      ExpectNormalized({2, 200, kNone, kNone, kind, false, false, true, -1, 0, deviation});
+      for (Element element : kElements) {
+        ExpectNormalized({2, 200, kNone, kNone, kind, false, false, true, -1, 0, deviation, element});
+      }
     }
   }
 }

@@ -25,10 +25,9 @@ KERNEL_CHECK(Unpack) {
   }
 }
 
-void ExpectLookedUp(const Matrix& shape, bool plain, bool scaled, int override_rows) {
+void ExpectLookedUp(const Matrix& shape, bool scaled, int override_rows) {
   const int width = shape.inputs;
   const DeviceMatrix table(shape);
-  const ValuesBuffer plain_table(table.weights, cuda::InputElementOf(shape.format));
   const std::vector<float> factors = RandomFloats(scaled ? width : 0), overrides = RandomFloats(override_rows * width);
   std::vector<int32_t> ids = {0, shape.outputs - 1, shape.outputs, -1, -override_rows, -1 - override_rows};
   ids.insert(ids.end(), {INT_MAX, INT_MIN, RandomInt(0, shape.outputs - 1), RandomInt(0, shape.outputs - 1)});
@@ -46,27 +45,18 @@ void ExpectLookedUp(const Matrix& shape, bool plain, bool scaled, int override_r
   const Buffer<int32_t> device_ids(ids);
   // Zeros, so that NaN has to be written.
   const Buffer<float> device_factors(factors), device_overrides(overrides), output(std::vector<float>(expected.size()));
-  cuda::Lookup job = {table.matrix,
-                      plain,
-                      device_factors.data(),
-                      device_ids.data(),
-                      static_cast<int>(ids.size()),
-                      device_overrides.data(),
-                      override_rows,
-                      output.data()};
-  if (plain) job.table.tiles = static_cast<const uint8_t*>(plain_table.values().data);
+  const cuda::Lookup job = {
+      table.Usable(),          device_factors.data(), device_ids.data(), static_cast<int>(ids.size()),
+      device_overrides.data(), override_rows,         output.data()};
   cuda::LookUpRows(TheStream(), job);
-  ExpectClose(output.Download(), expected, 0, (plain ? "rows of plain " : "rows of packed ") + NameOf(shape));
+  ExpectClose(output.Download(), expected, 0, "rows of " + NameOf(shape));
 }
 
 KERNEL_CHECK(Embedding) {
   for (Format format : kFormats) {
-    for (bool plain : {false, true}) {
-      if (plain && IsQuantized(format)) continue;
-      ExpectLookedUp(ShapeOf(format, RandomInt(33, 100), RandomInt(33, 100)), plain, false, 0);
-      ExpectLookedUp(ShapeOf(format, 64, RandomInt(257, 300)), plain, true, 3);
-      ExpectLookedUp(ShapeOf(format, 1, 1), plain, false, 1);
-    }
+    ExpectLookedUp(ShapeOf(format, RandomInt(33, 100), RandomInt(33, 100)), false, 0);
+    ExpectLookedUp(ShapeOf(format, 64, RandomInt(257, 300)), true, 3);
+    ExpectLookedUp(ShapeOf(format, 1, 1), false, 1);
   }
 }
 
@@ -91,7 +81,7 @@ KERNEL_TIMING(Embedding) {
   for (int32_t& id : ids) id = RandomInt(0, table.outputs - 1);
   const Buffer<int32_t> device_ids(ids);
   const Buffer<float> output(count * table.inputs);
-  const cuda::Lookup job = {table, false, nullptr, device_ids.data(), count, nullptr, 0, output.data()};
+  const cuda::Lookup job = {table, nullptr, device_ids.data(), count, nullptr, 0, output.data()};
   Time(std::to_string(count) + " rows of " + NameOf(table), output.size() * (1 + sizeof(float)), 0,
        [&] { cuda::LookUpRows(TheStream(), job); });
 }

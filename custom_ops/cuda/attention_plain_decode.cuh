@@ -1,18 +1,43 @@
-// Attention for one token at a time. It is bound by reading the cache, so query heads that share a KV head
-// share the reads, and a sequence's keys are split among blocks whose results a second kernel combines.
+// Attention for one token at a time without tensor cores: for float32, for heads too wide for them, and to check them.
+// Query heads that share a KV head share the reads, and a sequence's keys are split among blocks whose results a second
+// kernel combines.
 #pragma once
+
+#include <cstring>
 
 #include "cuda/attention_pass.cuh"
 
 namespace paddle_infer::cuda::attention {
+
+// Eight neighbouring elements, moved 16 bytes at a time.
+constexpr int kPackSize = 8;
+
+template <typename T>
+struct Pack {
+  static constexpr int kVectors = kPackSize * sizeof(T) / sizeof(uint4);
+  uint4 vectors[kVectors];
+
+  __device__ static Pack At(const T* source) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) pack.vectors[i] = reinterpret_cast<const uint4*>(source)[i];
+    return pack;
+  }
+
+  __device__ void WidenTo(float (&values)[kPackSize]) const {
+    T elements[kPackSize];
+    memcpy(static_cast<void*>(elements), vectors, sizeof(elements));
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) values[i] = Widen(elements[i]);
+  }
+};
 
 constexpr int kDecodeWarps = 4;
 constexpr int kDecodeThreads = kDecodeWarps * kWarp;
 constexpr int kDecodeColumns = kWarp * kPackSize;  // Of the values. A wider head takes several blocks.
 // More would spill registers. The blocks of a larger group run side by side, and share their reads through L2.
 constexpr int kMostDecodeHeads = 4;
-constexpr int kMostSplits = 64;
-static_assert(kMostSplits <= kDecodeThreads, "a thread stands for a split when they are combined");
+static_assert(kMostAttentionSplits <= kDecodeThreads, "a thread stands for a split when they are combined");
 static_assert(kBlockTokens == kWarp, "a lane stands for a token of a cache block");
 
 // What the splits leave for each [lone token][head][split]. With a single split there is nothing.
@@ -20,36 +45,6 @@ struct Splits {
   int count = 1;
   float* sums = nullptr;        // [padded size] of weighted values.
   float2* softmaxes = nullptr;  // The largest score, and the total weight.
-};
-
-inline int DecodeHeads(int group) { return group == 1 ? 1 : kMostDecodeHeads; }
-
-// Enough splits to fill a large card, and to keep one long sequence from holding up a batch of short ones.
-inline int SplitCount(const AttentionShape& shape, int lone_tokens, int table_width) {
-  constexpr int kWantedBlocks = 1024, kLongestSplit = 32;
-  const int group = shape.heads / shape.kv_heads;
-  const int blocks = Max(1, lone_tokens * shape.kv_heads * CeilDiv(group, DecodeHeads(group)));
-  const int wanted = Max(CeilDiv(kWantedBlocks, blocks), CeilDiv(table_width, kLongestSplit));
-  return Max(1, Min(Min(wanted, kMostSplits), CeilDiv(table_width, kDecodeWarps)));
-}
-
-// Deals the table entries that hold `keys` out to splits. A short sequence leaves the last splits unused.
-class SplitPlan {
- public:
-  __device__ SplitPlan(Range keys, int splits)
-      : first_(keys.begin / kBlockTokens),
-        end_((keys.end - 1) / kBlockTokens + 1),
-        length_(((end_ - first_ - 1) / (splits * kDecodeWarps) + 1) * kDecodeWarps) {}
-
-  __device__ int Used() const { return (end_ - first_ - 1) / length_ + 1; }
-  __device__ Range Entries(int split) const {
-    return {first_ + split * length_, Lesser(end_, first_ + (split + 1) * length_)};
-  }
-
- private:
-  int first_;
-  int end_;
-  int length_;
 };
 
 // Gives each lane the products of its key of a cache block. Four lanes read four keys together, 64 bytes or more of
@@ -131,7 +126,7 @@ __global__ void __launch_bounds__(kDecodeThreads, kHeads == 1 ? 5 : 3)
   if (!lone.blocks) return;
   const Range visible = lone.visible;
   const int split = blockIdx.z % splits.count, first_column = blockIdx.z / splits.count * kDecodeColumns;
-  const Range entries = SplitPlan(visible, splits.count).Entries(split);
+  const Range entries = SplitPlan(visible, splits.count, kDecodeWarps).Entries(split);
   if (entries.begin >= entries.end) return;
 
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, padded_size = pass.padded_size;
@@ -229,7 +224,7 @@ __global__ void __launch_bounds__(kDecodeThreads) CombineSplits(const Pass pass,
   __shared__ float shares[kDecodeThreads];
   const LoneToken lone = pass.LoneTokenAt(blockIdx.x);
   if (!lone.blocks) return;
-  const int used = SplitPlan(lone.visible, splits.count).Used();
+  const int used = SplitPlan(lone.visible, splits.count, kDecodeWarps).Used();
   const size_t first = (static_cast<size_t>(blockIdx.x) * pass.shape.heads + blockIdx.y) * splits.count;
   const size_t output = pass.OutputIndex(blockIdx.y / pass.group, lone.token, blockIdx.y % pass.group);
   const int own = threadIdx.x;
@@ -246,8 +241,16 @@ __global__ void __launch_bounds__(kDecodeThreads) CombineSplits(const Pass pass,
   }
 }
 
-inline void Decode(Stream stream, const Pass& pass, const Splits& splits) {
-  const int heads = DecodeHeads(pass.group);
+inline void DecodePlainly(const Resources& resources, const Pass& pass) {
+  const Stream stream = resources.stream();
+  const int heads = pass.group == 1 ? 1 : kMostDecodeHeads;
+  const int blocks = pass.route.lone_tokens * pass.shape.kv_heads * CeilDiv(pass.group, heads);
+  const int count =
+      SplitCount(CeilDiv(8 * resources.card().multiprocessors, blocks), pass.step.table_width, kDecodeWarps);
+  const size_t slots = count > 1 ? static_cast<size_t>(pass.route.lone_tokens) * pass.shape.heads * count : 0;
+  const Rows partials = NewRows(resources, slots, pass.padded_size + 2, Element::kFloat32);
+  const Splits splits = {count, partials.floats(),
+                         reinterpret_cast<float2*>(partials.floats() + slots * pass.padded_size)};
   const dim3 grid(pass.route.lone_tokens * CeilDiv(pass.group, heads), pass.shape.kv_heads,
                   CeilDiv(pass.padded_size, kDecodeColumns) * splits.count);
   WithType(pass.cache.element, [&](auto element) {

@@ -1,4 +1,4 @@
-// Prefill attention without tensor cores: for float32, which they would round, and for heads too wide for them.
+// Prefill attention without tensor cores: for float32, which they would round, and to check them.
 #pragma once
 
 #include "cuda/attention_float_tile.cuh"
@@ -43,7 +43,7 @@ struct PagedSource {
 
 // The grid is [tiles, kv heads, slices of columns]. Later tiles see more keys, so they start first.
 __global__ void __launch_bounds__(kFloatThreads, 2) PrefillInFloats(const Pass pass) {
-  const QueryTile tile = pass.TileAt(gridDim.x - 1 - blockIdx.x);
+  const QueryTile tile = pass.TileAt(gridDim.x - 1 - blockIdx.x, kTileRows);
   if (tile.rows == 0) return;
   const int kv_head = blockIdx.y;
   const Range keys = pass.VisibleKeys(tile, 0, tile.rows - 1);
@@ -51,8 +51,8 @@ __global__ void __launch_bounds__(kFloatThreads, 2) PrefillInFloats(const Pass p
                  Scorer(*pass.scale, pass.shape.soft_cap));
 }
 
-inline void PrefillWithFloats(Stream stream, const Pass& pass) {
-  const dim3 grid(pass.TileCount(), pass.shape.kv_heads, CeilDiv(pass.shape.head_size, kFloatColumns));
+inline void PrefillPlainly(Stream stream, const Pass& pass) {
+  const dim3 grid(pass.TileCount(kTileRows), pass.shape.kv_heads, CeilDiv(pass.shape.head_size, kFloatColumns));
   Launch(stream, PrefillInFloats, grid, dim3(kFloatThreads), pass);
 }
 

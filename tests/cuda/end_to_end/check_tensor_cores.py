@@ -1,0 +1,76 @@
+"""The tensor-core kernels in whole models, against Transformers, and on a card where they are wrong."""
+
+import numpy as np
+import pytest
+import torch
+
+from paddle_infer import Engine
+from paddle_infer.ops import library
+from tests.cuda.emulation_counts import kernel_launches
+from tests.support.command import run_python
+from tests.support.oracle import TINY_LLAMA, random_model, random_prompts, reference_logits, relative_error
+
+# Together they take the prefill kernel, and the last one alone takes the decode kernel.
+PROMPTS = random_prompts([70, 1, 4])
+PRODUCT, DECODE = "3Job", "Splits"  # Types among those kernels' parameters.
+
+ON_A_FAULTY_CARD = """
+import pathlib, sys
+import numpy as np
+from paddle_infer import Engine
+from tests.cuda.emulated_gpu import emulated_gpu
+
+with emulated_gpu(pathlib.Path(sys.argv[3])):
+    engine = Engine.from_pretrained(sys.argv[1], "int4", cache_bytes=1 << 20, prefix_caching=False)
+    for _ in range(2):
+        logits = [*engine.logits({prompts}), *engine.logits({prompts}[-1:])]
+        print("done", file=sys.stderr, flush=True)
+    np.save(sys.argv[2], np.concatenate(logits))
+"""
+
+
+def save_levels(folder, weights):
+    """Saves a model that the format holds exactly, so that Transformers is its oracle. Returns Transformers' logits."""
+    model = random_model("llama", **TINY_LLAMA | {"hidden_size": 96, "intermediate_size": 64, "head_dim": 16})
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2:
+            lowest, unit = (-8, 1 / 32) if weights == "int4" and ".layers." in name else (-127, 1 / 512)
+            levels = torch.randint(lowest + 1, -lowest, parameter.shape, generator=generator)
+            levels[:, ::32] = lowest
+            parameter.data = levels * unit
+    model.model.norm.weight.data.fill_(1)  # Quantising moves part of it into the head.
+    model.save_pretrained(folder)
+    return np.concatenate([reference_logits(model, prompt) for prompt in [*PROMPTS, PROMPTS[-1]]])
+
+
+@pytest.mark.parametrize("exported", [False, True], ids=["loaded", "exported"])
+@pytest.mark.parametrize(
+    ("weights", "tolerance"), [("float16", 3e-3), ("bfloat16", 3e-2), ("int8", 3e-2), ("int4", 3e-2)]
+)
+def test_each_format_gives_transformers_logits(tmp_path, capfd, weights, tolerance, exported):
+    expected = save_levels(folder := tmp_path / "model", weights)
+    if exported:
+        Engine.from_pretrained(folder, weights, "cpu").export(folder := tmp_path / "export")
+    engine = Engine.from_pretrained(folder, weights, cache_bytes=1 << 20, prefix_caching=False)
+    assert (engine.info.backend, engine.info.exported) == ("cuda", exported)
+    logits = np.concatenate([*engine.logits(PROMPTS), *engine.logits(PROMPTS[-1:])])
+    assert relative_error(logits, expected) < tolerance
+    # Counted in a later step, since the first-use checks launch these kernels too.
+    products, decodes = kernel_launches(PRODUCT), kernel_launches(DECODE)
+    engine.logits(PROMPTS[-1:])
+    assert kernel_launches(DECODE) - decodes == 2
+    assert kernel_launches(PRODUCT) - products == (2 * 4 + 1 if weights.startswith("int") else 0)
+    assert "warning" not in capfd.readouterr().err
+
+
+def test_on_a_card_whose_tensor_cores_are_wrong_the_plain_kernels_answer(tmp_path):
+    expected = save_levels(folder := tmp_path / "model", "int4")
+    program = ON_A_FAULTY_CARD.format(prompts=PROMPTS)
+    outcome = run_python("-c", program, folder, tmp_path / "logits.npy", library._FOLDER, CUDA_EMULATION_FAULT="mma")
+    assert outcome.code == 0, outcome.err
+    assert relative_error(np.load(tmp_path / "logits.npy"), expected) < 3e-2
+    first, second, _ = outcome.err.split("done\n")
+    for kernel in ("int4 products", "int8 products", "prefill attention", "decode attention"):
+        assert f"paddle-infer: warning: On Emulated GPU (GPU 0, sm_80), the tensor-core kernel for {kernel}" in first
+    assert "warning" not in second
