@@ -55,6 +55,13 @@ bool OnHardware() { return false; }
 
 std::string DescribeDevice() { return "Emulation on the host"; }
 
+// Room for tiny models only.
+size_t FreeBytes() { return 4 << 20; }
+
+size_t CacheBytes() { return 0; }
+
+double SecondsOnDevice(const std::function<void()>& queue) { return queue(), NAN; }
+
 void Time(const std::string& what, double, double, const std::function<void()>& queue) {
   queue();
   std::printf("  %-56s not timed\n", what.c_str());
@@ -68,6 +75,12 @@ int Attribute(cudaDeviceAttr attribute) {
   int value;
   Try(cudaDeviceGetAttribute(&value, attribute, 0));
   return value;
+}
+
+cudaEvent_t NewEvent() {
+  cudaEvent_t event;
+  Try(cudaEventCreate(&event));
+  return event;
 }
 
 // Bytes a second. The clock is in kHz, and the bus moves its bits twice a cycle.
@@ -90,26 +103,36 @@ std::string DescribeDevice() {
          std::to_string(std::lround(Bandwidth() / 1e9)) + " GB/s";
 }
 
+size_t FreeBytes() {
+  size_t free, total;
+  Try(cudaMemGetInfo(&free, &total));
+  return free;
+}
+
+size_t CacheBytes() { return Attribute(cudaDevAttrL2CacheSize); }
+
+double SecondsOnDevice(const std::function<void()>& queue) {
+  static const cudaEvent_t start = NewEvent(), stop = NewEvent();
+  Try(cudaEventRecord(start, Queue()));
+  queue();
+  Try(cudaEventRecord(stop, Queue()));
+  Synchronize();
+  float milliseconds;
+  Try(cudaEventElapsedTime(&milliseconds, start, stop));
+  return milliseconds / 1e3;
+}
+
 void Time(const std::string& what, double bytes, double operations, const std::function<void()>& queue) {
   // Overwriting it empties the cache, and keeps the card busy while the host queues the work.
-  const Buffer<uint8_t> filler(std::max<size_t>(4ull * Attribute(cudaDevAttrL2CacheSize), 256 << 20));
-  cudaEvent_t start, stop;
-  Try(cudaEventCreate(&start));
-  Try(cudaEventCreate(&stop));
+  const Buffer<uint8_t> filler(std::max<size_t>(4 * CacheBytes(), 256 << 20));
   queue();  // The first launch loads the kernel.
-  std::vector<float> milliseconds(21);
-  for (float& elapsed : milliseconds) {
+  std::vector<double> times(21);
+  for (double& elapsed : times) {
     Try(cudaMemsetAsync(filler.data(), 0, filler.size(), Queue()));
-    Try(cudaEventRecord(start, Queue()));
-    queue();
-    Try(cudaEventRecord(stop, Queue()));
-    Synchronize();
-    Try(cudaEventElapsedTime(&elapsed, start, stop));
+    elapsed = SecondsOnDevice(queue);
   }
-  Try(cudaEventDestroy(start));
-  Try(cudaEventDestroy(stop));
-  std::sort(milliseconds.begin(), milliseconds.end());
-  const double seconds = milliseconds[milliseconds.size() / 2] / 1e3;
+  std::sort(times.begin(), times.end());
+  const double seconds = times[times.size() / 2];
   std::printf("  %-56s %9.1f us %7.0f GB/s %4.0f%%", what.c_str(), seconds * 1e6, bytes / seconds / 1e9,
               100 * bytes / seconds / Bandwidth());
   if (operations > 0) std::printf(" %7.2f TFLOP/s", operations / seconds / 1e12);

@@ -1,6 +1,7 @@
-// What main() needs of the device.
+// What main() and the modes need of the device.
 #pragma once
 
+#include <functional>
 #include <string>
 
 namespace paddle_infer::check {
@@ -10,5 +11,13 @@ std::string DescribeDevice();
 
 // Waits for all work, and throws if any failed.
 void Synchronize();
+
+size_t FreeBytes();
+
+// Of the L2 cache.
+size_t CacheBytes();
+
+// The card's time for the work that `queue` queues. NaN in the emulation.
+double SecondsOnDevice(const std::function<void()>& queue);
 
 }  // namespace paddle_infer::check
