@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+import resource
 from pathlib import Path
 
 from paddle_infer.validation import check_integer
@@ -12,7 +14,7 @@ _MOST_THREADS = 256  # As in custom_ops/cpu/thread_pool.h.
 
 def _read_words(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return path.read_text(errors="replace").split()
     except OSError:
         return []
 
@@ -54,3 +56,22 @@ def memory_bytes() -> int:
     files = [group / name for group in _control_groups("memory") for name in ("memory.max", "memory.limit_in_bytes")]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for file in files for limit in _read_words(file) if limit.isdigit())])
+
+
+def mappable_bytes() -> int | None:
+    """How much more this process may map, used or not, under `ulimit -v`, `ulimit -d` or strict overcommit."""
+    status, system = _kilobyte_fields("proc/self/status"), _kilobyte_fields("proc/meminfo")
+    rooms = [
+        limit - status.get(field, 0)
+        for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"))
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+    if _read_words(_ROOT / "proc/sys/vm/overcommit_memory") == ["2"]:
+        rooms.append(system["CommitLimit"] - system["Committed_AS"])
+    return max(0, min(rooms)) if rooms else None
+
+
+def _kilobyte_fields(path: str) -> dict[str, int]:
+    """The sizes in a file of lines such as "VmSize: 120 kB", in bytes."""
+    fields = re.findall(r"(\w+): (\d+) kB", " ".join(_read_words(_ROOT / path)))
+    return {name: int(size) << 10 for name, size in fields}

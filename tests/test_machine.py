@@ -1,4 +1,5 @@
 import os
+import resource
 
 import pytest
 
@@ -51,3 +52,13 @@ def test_threads_are_physical_cores_within_the_quota(describe, group, limits, th
 def test_memory_is_the_tightest_limit(describe, group, limits):
     describe(group, limits)
     assert machine.memory_bytes() == 1000
+
+
+@pytest.mark.parametrize(("policy", "room"), [(0, None), (2, 300 << 10)])
+def test_strict_overcommit_limits_what_can_be_mapped(tmp_path, monkeypatch, policy, room):
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (resource.RLIM_INFINITY,) * 2)
+    (tmp_path / "proc/sys/vm").mkdir(parents=True)
+    (tmp_path / "proc/sys/vm/overcommit_memory").write_text(f"{policy}\n")
+    (tmp_path / "proc/meminfo").write_text("MemTotal:  900 kB\nCommitLimit:   500 kB\nCommitted_AS:  200 kB\n")
+    assert machine.mappable_bytes() == room

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.blocks import BlockManager
 from paddle_infer.engine.scheduler import Scheduler
-from paddle_infer.errors import BackendError, RequestError
-from paddle_infer.machine import memory_bytes
+from paddle_infer.errors import BackendError, OutOfMemoryError, RequestError
+from paddle_infer.machine import mappable_bytes, memory_bytes
 from paddle_infer.ops import gpu
 from paddle_infer.ops.host import CPU
 from paddle_infer.runtime.interface import RunnerLike
@@ -45,10 +45,7 @@ def new_scheduler(
 def _budget(runner: RunnerLike, asked: int | None) -> int:
     place = runner.backend.place
     if place is CPU:
-        memory = memory_bytes()
-        if asked is not None and asked > memory:
-            raise RequestError(f"cache_bytes is {asked}, but this machine has {memory} bytes of memory. Lower it.")
-        return memory // 4 if asked is None else asked
+        return _host_budget(asked, runner.block_bytes)
     if not gpu.is_gpu(place):
         return _OTHER_DEVICE_CACHE_BYTES if asked is None else asked
     # It is all allocated at once, so by default half stays free for the activations and for other models.
@@ -61,6 +58,21 @@ def _budget(runner: RunnerLike, asked: int | None) -> int:
             "or use the device 'cpu'."
         )
     return free // 2 if asked is None else asked
+
+
+def _host_budget(asked: int | None, block_bytes: int) -> int:
+    memory, mappable = memory_bytes(), mappable_bytes()
+    if asked is not None and asked > memory:
+        raise RequestError(f"cache_bytes is {asked}, but this machine has {memory} bytes of memory. Lower it.")
+    if mappable is None:
+        return memory // 4 if asked is None else asked
+    # The whole cache is mapped at once, so by default half of the room stays for threads and activations.
+    limit = f"this process may map only {mappable} more bytes, under `ulimit -v`, `ulimit -d` or strict overcommit"
+    if asked is not None and asked > mappable:
+        raise RequestError(f"cache_bytes is {asked}, but {limit}. Lower it, or raise that limit.")
+    if asked is None and mappable // 2 < block_bytes:
+        raise OutOfMemoryError(f"There is no room for a cache: {limit}. Raise that limit, or load smaller weights.")
+    return min(memory // 4, mappable // 2) if asked is None else asked
 
 
 def check_fits(tokens: int, runner: RunnerLike, scheduler: Scheduler) -> None:

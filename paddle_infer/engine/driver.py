@@ -1,8 +1,10 @@
 """Lets any number of threads share one engine, with no thread of its own."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enum lookups that cost 20 times the call
+import os
 import signal
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -11,6 +13,9 @@ from typing import Any
 from paddle_infer.engine.request import Request
 from paddle_infer.engine.stepper import Stepper
 from paddle_infer.errors import PaddleInferError
+from paddle_infer.forking import fork_safe_lock
+
+_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 
 class Driver:
@@ -22,8 +27,12 @@ class Driver:
         self._cancellations: deque[Request[Any]] = deque()
         self._turn = threading.Lock()
         self._turn_ended = threading.Condition()
+        self._no_fork = fork_safe_lock()
+        self._submitted: weakref.WeakSet[Request[Any]] = weakref.WeakSet()
+        _drivers.add(self)
 
     def submit(self, request: Request[Any]) -> None:
+        self._submitted.add(request)
         self._arrivals.append(request)
 
     def cancel(self, requests: Iterable[Request[Any]]) -> None:
@@ -43,7 +52,7 @@ class Driver:
     def step(self, afterwards: Callable[[], None]) -> None:
         """Runs one step, and then `afterwards` before any other thread can run the next."""
         try:
-            with self._turn:
+            with self._turn, self._no_fork:
                 self._update_scheduler()
                 self._stepper.step()
                 afterwards()
@@ -60,9 +69,10 @@ class Driver:
             if not self._turn.acquire(blocking=False):
                 return False
             try:
-                self._update_scheduler()
-                if not is_ready():
-                    self._stepper.step()
+                with self._no_fork:
+                    self._update_scheduler()
+                    if not is_ready():
+                        self._stepper.step()
             finally:
                 self._turn.release()
                 self._announce_end_of_turn()
@@ -76,6 +86,21 @@ class Driver:
             request = self._arrivals.popleft()
             if request.outcome is None:
                 scheduler.add(request.root)
+
+    def _start_afresh(self) -> None:
+        """In a forked child, which has none of the threads that held the turn or waited for requests."""
+        self._turn, self._turn_ended = threading.Lock(), threading.Condition()
+        error = PaddleInferError("The request belongs to the process that was forked. Send it again in this one.")
+        for request in list(self._submitted):
+            request.finish(error, self._stepper.scheduler)
+
+
+def _start_all_afresh() -> None:
+    for driver in _drivers:
+        driver._start_afresh()
+
+
+os.register_at_fork(after_in_child=_start_all_afresh)
 
 
 class _DeferredInterrupt:

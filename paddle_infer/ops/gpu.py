@@ -3,8 +3,9 @@
 import contextlib
 import math
 import operator
+import functools
+import os
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
@@ -12,13 +13,14 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.errors import BackendError, OutOfMemoryError, RequestError
+from paddle_infer.forking import fork_safe_lock
 from paddle_infer.ops.host import CPU
 
 Place: TypeAlias = paddle.base.core.Place
 
 # Each lets a float32 matmul keep fewer bits. Releases differ in which of them they have.
 _INEXACT_PRODUCT_FLAGS = ("FLAGS_cublas_allow_tf32", "FLAGS_enable_cublas_tensor_op_math")
-_default_place_lock = threading.RLock()
+_default_place_lock = fork_safe_lock()
 
 
 def check_device(device: object) -> str:
@@ -85,7 +87,17 @@ def find_gpu(device: str, asker: str, remedy: str) -> Place:
 
 def on_device(place: Place) -> contextlib.AbstractContextManager[None]:
     """Stock ops make their tensors on Paddle's default device, and run on its GPU, whatever their inputs'."""
+    if is_gpu(place) and _first_process_on_a_gpu() != os.getpid():
+        raise BackendError(
+            "CUDA cannot run in a process that was forked after its parent used a GPU. "
+            "Start it with multiprocessing's method 'spawn', and load the model there."
+        )
     return _as_default(place) if gpu_count() else contextlib.nullcontext()
+
+
+@functools.cache
+def _first_process_on_a_gpu() -> int:
+    return os.getpid()
 
 
 @contextlib.contextmanager

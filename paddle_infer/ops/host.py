@@ -10,6 +10,7 @@ import paddle
 from numpy.typing import DTypeLike
 
 from paddle_infer.batch import Array
+from paddle_infer.errors import OutOfMemoryError
 
 CPU = paddle.CPUPlace()
 
@@ -33,7 +34,13 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         memory = np.zeros(size + alignment, np.uint8)
     else:
-        mapping = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
+        try:
+            mapping = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise OutOfMemoryError(
+                f"Cannot map {size} bytes for the weights or the cache ({error.strerror}). Load smaller weights, "
+                "lower cache_bytes, or raise the limit of `ulimit -v`."
+            ) from None
         with contextlib.suppress(OSError):  # A kernel without huge pages.
             mapping.madvise(mmap.MADV_HUGEPAGE)
         memory = np.frombuffer(mapping, np.uint8)

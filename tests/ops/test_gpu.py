@@ -1,12 +1,14 @@
 """Calls that only a real GPU would answer, on mocks of Paddle. Host tensors stand for the card's."""
 
 import contextlib
+import os
 from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
 
+from paddle_infer import BackendError
 from paddle_infer.nn.state import copy_state
 from paddle_infer.ops import gpu, transfers
 from paddle_infer.ops.host import as_tensor
@@ -94,3 +96,11 @@ def test_exact_products_restore_the_callers_settings_even_after_an_error(allowed
             assert (core.get_cublas_switch(), flags) == (False, {"FLAGS_cublas_allow_tf32": False})
             raise ArithmeticError
         assert (core.get_cublas_switch(), flags) == (allowed, {"FLAGS_cublas_allow_tf32": allowed})
+
+
+def test_a_child_of_a_process_that_used_a_gpu_is_told_to_spawn(second_gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "is_gpu", lambda place: place is second_gpu)
+    gpu.on_device(second_gpu)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(BackendError, match=r"forked.*'spawn'"):
+        gpu.on_device(second_gpu)
