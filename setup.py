@@ -1,5 +1,6 @@
 """Builds the native ops at install time. If they cannot be built, the package installs without them."""
 
+import re
 import runpy
 import shutil
 import site
@@ -27,19 +28,20 @@ def import_folders() -> list[str]:
 
 def find_paddle() -> metadata.Distribution | None:
     for folder in import_folders():
-        for found in metadata.distributions(name="paddlepaddle-gpu", path=[folder]):
-            if found.version.startswith(
-                ("1.", "2.")
-            ):  # To require a later one would have pip look where there is none.
-                sys.exit(
-                    f"paddle-infer needs Paddle {OLDEST_PADDLE} or later, and will not replace paddlepaddle-gpu "
-                    f"{found.version}. Upgrade that first, as Paddle's install guide says."
-                )
-            return found
-        for found in metadata.distributions(name="paddlepaddle", path=[folder]):
-            if found.version.startswith("3."):
+        for name in ("paddlepaddle-gpu", "paddlepaddle"):
+            for found in metadata.distributions(name=name, path=[folder]):
+                # A build from source is numbered 0.0.0. For the GPU, pip could not even find a later release.
+                if (0, 0, 0) < release(found.version) < release(OLDEST_PADDLE):
+                    sys.exit(
+                        f"paddle-infer needs Paddle {OLDEST_PADDLE} or later, and will not replace {name} "
+                        f"{found.version}. Upgrade that first, as Paddle's install guide says."
+                    )
                 return found
     return None
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 PADDLE = find_paddle()
@@ -56,19 +58,32 @@ class BuildOps(build_ext):
         """A plain shared library, not a Python extension."""
         return str(Path(*fullname.split("."))) + f"-{PADDLE.version if PADDLE else ''}.so"
 
+    def run(self) -> None:
+        """pip hides a build's warnings, so the package gets a log of what failed, for its own messages."""
+        self.failure = ""
+        # For an editable install this is the source tree's, into which the library is copied.
+        folder = Path(self.get_ext_fullpath(self.extensions[0].name)).parent
+        for stale in [*folder.glob("libpaddle_infer_ops-*.so"), *folder.glob("build.log")]:
+            stale.unlink()
+        super().run()
+        if self.failure:
+            self.warn(self.failure)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "build.log").write_text(self.failure, "utf-8")
+
     def build_extension(self, extension: Extension) -> None:
         library = Path(self.get_ext_fullpath(extension.name))
-        for stale in library.parent.glob("libpaddle_infer_ops-*.so"):
-            stale.unlink()
+        library.unlink(missing_ok=True)
         if not CAN_COMPILE or PADDLE is None:
             self.warn("The native ops need Linux and a C++ compiler; installing the portable backend only.")
             return
         build = builder["build_library" if PADDLE.name == "paddlepaddle" else "build_gpu_paddle_library"]
         try:
-            if cuda_error := build(Path(str(PADDLE.locate_file("paddle"))), library, Path("build/objects")):
-                self.warn(f"The CUDA ops did not build; installing the CPU ops only.\n{cuda_error}")
-        except builder["BuildError"] as error:
-            self.warn(f"The native ops did not compile; installing the portable backend only.\n{error}")
+            error = build(Path(str(PADDLE.locate_file("paddle"))), library, Path("build/objects"))
+        except builder["BuildError"] as raised:
+            error = raised
+        if error:
+            self.failure = f"{error.cause()}\n\n{error}\n"
 
 
 setup(
@@ -89,5 +104,6 @@ setup(
         "setuptools",  # Paddle imports it without declaring it.
         "tokenizers>=0.20,<1",
         "typer>=0.15",
+        "xxhash>=3.0",
     ],
 )

@@ -50,6 +50,12 @@ _REINSTALL = "reinstall paddle-infer with `pip install --force-reinstall --no-de
 class BuildError(Exception):
     """The compiler failed."""
 
+    def cause(self) -> str:
+        """The line of its output that tells the most."""
+        command, *output = str(self).strip().splitlines()
+        errors = (line for line in output if re.search(r"error\b.*:|fatal|undefined ref", line))
+        return next(errors, output[-1] if output else command).strip().rstrip(".")[-300:]
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -162,9 +168,7 @@ def build_gpu_paddle_library(paddle: Path, library: Path, objects: Path) -> Buil
     try:
         return build_cuda_library(paddle, library, objects)
     except BuildError as error:
-        lines = str(error).splitlines()
-        cause = next((line for line in lines if re.search(r"error\b.*:|fatal|undefined ref", line)), lines[-1])
-        build_library(paddle, library, objects, cause.strip().rstrip(".")[-300:])
+        build_library(paddle, library, objects, error.cause())
         return error
 
 
@@ -209,5 +213,6 @@ def _output_of(command: list[str]) -> str:
     except OSError as error:
         raise BuildError(f"{command[0]} does not run ({error})") from None
     if result.returncode:
-        raise BuildError(f"{shlex.join(command)}\n{result.stdout}{result.stderr}")
+        output = result.stdout + result.stderr or f"{command[0]} ended with status {result.returncode} and no message"
+        raise BuildError(f"{shlex.join(command)}\n{output}")
     return result.stdout + result.stderr

@@ -86,8 +86,30 @@ def test_pip_keeps_paddlepaddle_gpu_although_it_hides_it_from_the_build(dist, tm
     assert [line for line in required if line.startswith("paddlepaddle")] == ["paddlepaddle-gpu==3.3.0"]
 
 
-def test_a_paddlepaddle_gpu_that_is_too_old_is_not_replaced(tmp_path):
-    python, _ = environment_with_gpu_paddle(tmp_path, "2.6.2")
+@pytest.mark.parametrize(
+    ("name", "version"), [("paddlepaddle-gpu", "2.6.2"), ("paddlepaddle-gpu", "3.1.1"), ("paddlepaddle", "3.2.1")]
+)
+def test_a_paddle_that_is_too_old_is_refused_and_not_replaced(tmp_path, name, version):
+    python, _ = environment_with_gpu_paddle(tmp_path, version, name)
     environment = os.environ | {"PYTHONPATH": str(distribution("setuptools").locate_file(""))}
     result = subprocess.run([python, ROOT / "setup.py"], env=environment, capture_output=True, text=True, check=False)
-    assert result.returncode == 1 and "will not replace paddlepaddle-gpu 2.6.2" in result.stderr
+    assert result.returncode == 1 and f"3.2.2 or later, and will not replace {name} {version}" in result.stderr
+
+
+@pytest.mark.parametrize("editable", [False, True])
+def test_a_build_that_fails_keeps_the_compiler_s_message(dist, tmp_path, editable):
+    compiler = tmp_path / "c++"
+    compiler.write_text("#!/bin/sh\necho 'In file included from a.cc:1:'; echo 'a.h:7:1: error: no DDim' >&2; exit 1\n")
+    compiler.chmod(0o755)
+    source = shutil.copytree(dist.parent, tmp_path / "source", ignore=shutil.ignore_patterns("dist", "build"))
+    site = source if editable else tmp_path / "site"
+    if editable:
+        (source / "paddle_infer" / "ops" / f"libpaddle_infer_ops-{distribution('paddlepaddle').version}.so").touch()
+    flags = ["build_ext", "--inplace"] if editable else ["build", "--build-lib", site]
+    assert run_python("setup.py", *flags, cwd=source, CXX=str(compiler)).code == 0
+    log = site / "paddle_infer" / "ops" / "build.log"
+    assert "In file included from a.cc" in log.read_text()
+    outcome = run_python("-c", COMMAND, site, "info", cwd=tmp_path, PYTHONPATH=str(site))
+    assert outcome.code == 0 and "portable" in outcome.out, outcome
+    for text in (outcome.out, outcome.err):
+        assert "a.h:7:1: error: no DDim" in text and str(log) in text

@@ -25,7 +25,7 @@ def info(
     import paddle
 
     from paddle_infer.ops import gpu
-    from paddle_infer.ops.library import load_library
+    from paddle_infer.ops.library import build_failure, load_library
     from paddle_infer.ops.selection import select_backend
 
     loaded = ModelFlags(model, weights, backend, threads, device, tensor_parallel).load().info if model else None
@@ -40,6 +40,8 @@ def info(
         facts["instruction set"] = selected.instruction_set or "chosen by Paddle"
     if selected.instruction_set:
         facts["supported sets"] = load_library().paddle_infer_supported_instruction_sets().decode()
+    if failure := build_failure():
+        facts["build failed"] = failure
     facts["threads"] = threads = checked_threads(threads)
     if (ranks := loaded.tensor_parallel if loaded else tensor_parallel or 1) > 1:
         facts["threads"] = f"{threads_of_a_rank(threads, ranks)} in each rank"

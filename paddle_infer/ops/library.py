@@ -18,9 +18,9 @@ _STEM = "libpaddle_infer_ops-"
 class MissingLibraryError(BackendError):
     """There is no library that this Paddle can load."""
 
-    def __init__(self, cause: str) -> None:
+    def __init__(self, cause: str, remedy: str = "install a C++17 compiler (g++ 11 or later)") -> None:
         super().__init__(
-            f"{cause}. To build them, install a C++17 compiler (g++ 11 or later) and reinstall paddle-infer with "
+            f"{cause}. To build them, {remedy} and reinstall paddle-infer with "
             "`pip install --force-reinstall --no-deps --no-cache-dir`."
         )
 
@@ -63,6 +63,14 @@ def take_op_error() -> str | None:
     return message.decode(errors="replace") if message else None
 
 
+def build_failure() -> str | None:
+    """The compiler's message, if the install could not build the native ops or their CUDA kernels."""
+    log = _FOLDER / "build.log"
+    if not log.exists():
+        return None
+    return f"{log.read_text('utf-8').splitlines()[0]} (the compiler's whole output is in {log})"
+
+
 @functools.cache
 def load_library() -> ctypes.CDLL:
     """Registers the ops with Paddle, and returns the library's C functions."""
@@ -70,6 +78,8 @@ def load_library() -> ctypes.CDLL:
     path = _FOLDER / f"{_STEM}{paddle.__version__}.so"
     if not path.exists():
         others = [other.stem.removeprefix(_STEM) for other in _FOLDER.glob(f"{_STEM}*.so")]
+        if not others and (failure := build_failure()):
+            raise MissingLibraryError(f"The native ops did not compile: {failure}", "mend that")
         raise MissingLibraryError(
             f"The native ops were built for Paddle {', '.join(others)}, but this is Paddle {paddle.__version__}"
             if others

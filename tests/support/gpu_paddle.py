@@ -4,13 +4,13 @@ import venv
 from unittest import mock
 
 
-def environment_with_gpu_paddle(folder, version):
+def environment_with_gpu_paddle(folder, version, name="paddlepaddle-gpu"):
     """Returns its interpreter and its site-packages."""
     venv.create(folder, symlinks=True)
     [packages] = folder.glob("lib/*/site-packages")
-    record = packages / f"paddlepaddle_gpu-{version}.dist-info"
+    record = packages / f"{name.replace('-', '_')}-{version}.dist-info"
     record.mkdir()
-    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: paddlepaddle-gpu\nVersion: {version}\n")
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     return folder / "bin" / "python", packages
 
 
