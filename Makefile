@@ -7,6 +7,8 @@ BUILD_INPUTS := setup.py pyproject.toml custom_ops/build.py $(NATIVE_SOURCES)
 CXX_FILES := $(NATIVE_SOURCES) $(call native_files,tests tools)
 # An oracle of the tests. Its own requirements conflict with Transformers'.
 PADDLENLP := paddlenlp==2.8.1
+# The tests also build the ops for the oldest Paddle that setup.py accepts.
+OLDEST_PADDLE := paddlepaddle==3.2.2
 
 # Few of the dependencies' modules are ever imported, so each is compiled on first use rather than by pip. Without that
 # cache, every process would take three times as long to import Paddle.
@@ -20,7 +22,7 @@ run: $(VENV)/.installed
 	$(BIN)/paddle-infer export --model HuggingFaceTB/SmolLM2-135M-Instruct --output build/smollm2
 	$(BIN)/paddle-infer generate --model build/smollm2 --chat --max-new-tokens 64 --input examples/prompts.txt
 
-test: lint
+test: lint $(VENV)/oldest-paddle
 	$(BIN)/pytest --numprocesses auto
 
 lint: $(VENV)/.installed-dev
@@ -40,6 +42,9 @@ bench: $(VENV)/.installed-bench
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/oldest-paddle: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ $(OLDEST_PADDLE)
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .

@@ -1,9 +1,9 @@
 """Paddle's devices. What asks a real GPU here has not run on one."""
 
 import contextlib
+import functools
 import math
 import operator
-import functools
 import os
 import re
 from collections.abc import Iterator, Sequence

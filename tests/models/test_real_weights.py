@@ -1,6 +1,7 @@
 """Published weights against Transformers."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ TEXTS = [
     "Hi",
 ]
 TOLERANCE = 2e-5
+PHI = "microsoft/phi-1_5"
 
 
 def assert_matches(engine, reference, name, as_text=True):
@@ -46,6 +48,13 @@ def test_smollm2(smollm2, device):
 
 def test_gpt2(gpt2):
     assert_matches(Engine.from_pretrained(GPT2, "float32", native()), gpt2, GPT2)
+
+
+@pytest.mark.skipif(
+    not os.environ.get("PADDLE_INFER_TEST_LARGE"), reason="set PADDLE_INFER_TEST_LARGE=1: 2.8 GB to get"
+)
+def test_phi_1_5():
+    assert_matches(Engine.from_pretrained(PHI, "float32", native()), load_reference(PHI), PHI)
 
 
 def test_gpt2_rekeyed_as_opt(gpt2, tmp_path):
