@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from paddle_infer.generation.continuation import Progress
-from paddle_infer.serving.fields import ChatFields, CompletionFields, Fields
+from paddle_infer.serving.fields import ChatFields, CompletionFields, Fields, StreamOptions
 from paddle_infer.serving.jobs import Job, PromptJob
 from paddle_infer.serving.logprobs import Offsets, Scored, Vocabulary, chat_logprobs, completion_logprobs
 
@@ -49,14 +49,15 @@ class _Choice(ABC):
         echoed = len(self._prompt.token_ids) if self._prompt.scoring and not self._started else 0
         return echoed + samples[self._sample % len(samples)].tokens - self._tokens
 
+    def usage(self) -> Json:
+        """Of its own prompt, and of the tokens that the client has been given."""
+        return _usage(len(self._prompt.token_ids), self._tokens)
+
     def _scored(self, progress: Progress) -> list[Scored]:
-        """A token that ends the text is no part of it."""
-        end, tops, generation = progress.tokens, progress.top_logprobs, self._prompt.generation
-        if generation and progress.token_ids[end - 1] in generation.goal.stop_ids:
-            end -= 1
+        tops = progress.top_logprobs
         return [
             Scored(progress.token_ids[at], progress.logprobs[at], tops[at] if tops else {})
-            for at in range(self._tokens, end)
+            for at in range(self._tokens, progress.tokens)
         ]
 
     @abstractmethod
@@ -64,6 +65,12 @@ class _Choice(ABC):
 
 
 class _ChatChoice(_Choice):
+    def _scored(self, progress: Progress) -> list[Scored]:
+        """A chat's entries spell its content, of which the token that ends the turn is no part."""
+        scored, generation = super()._scored(progress), self._prompt.generation
+        assert generation
+        return [each for each in scored if each.token not in generation.goal.stop_ids]
+
     def _write(self, text: str, scored: list[Scored] | None, finish: str | None, streamed: bool) -> list[Json]:
         logprobs = None if scored is None else chat_logprobs(scored, self._vocabulary)
         if not streamed:
@@ -120,9 +127,10 @@ class Answer:
             "created": int(time.time()),
             "model": fields.model,
         }
-        self._streams_usage = bool(fields.stream_options and fields.stream_options.include_usage)
+        options = fields.stream_options or StreamOptions()
+        self._streams_usage = bool(options.include_usage)
+        self._usage_in_each_event = self._streams_usage and bool(options.continuous_usage_stats)
         self._event_start = f'data: {_to_json(self._head)[:-1]},"choices":['
-        self._event_end = '],"usage":null}\n\n' if self._streams_usage else "]}\n\n"
 
     def logprobs_due(self) -> int:
         """How many the next writing will hold. They are what makes it slow."""
@@ -131,23 +139,29 @@ class Answer:
     def whole(self) -> bytes:
         # Choice by choice, since the encoder holds the GIL.
         choices = ",".join(_to_json(choice.take(streamed=False)[0]) for choice in self._choices)
-        return f'{_to_json(self._head)[:-1]},"choices":[{choices}],"usage":{_to_json(self._usage())}}}'.encode()
+        return f'{_to_json(self._head)[:-1]},"choices":[{choices}],"usage":{_to_json(self._total_usage())}}}'.encode()
 
     def events(self) -> bytes:
         """All that is new."""
-        start, end = self._event_start, self._event_end
-        events = [start + _to_json(new) + end for choice in self._choices for new in choice.take(streamed=True)]
-        return "".join(events).encode()
+        return "".join(
+            self._event(_to_json(new), choice.usage() if self._usage_in_each_event else None)
+            for choice in self._choices
+            for new in choice.take(streamed=True)
+        ).encode()
 
     def last_events(self) -> bytes:
-        usage = f'{self._event_start}],"usage":{_to_json(self._usage())}}}\n\n' if self._streams_usage else ""
+        usage = self._event("", self._total_usage()) if self._streams_usage else ""
         return f"{usage}data: [DONE]\n\n".encode()
 
-    def _usage(self) -> Json:
+    def _event(self, choice: str, usage: Json | None) -> str:
+        tail = f',"usage":{_to_json(usage)}' if self._streams_usage else ""
+        return f"{self._event_start}{choice}]{tail}}}\n\n"
+
+    def _total_usage(self) -> Json:
         fields, job = self._fields, self._job
         completion = job.generated * ((fields.best_of or fields.n) if fields.repeats_one_answer else 1)
-        return {
-            "prompt_tokens": job.prompt_tokens,
-            "completion_tokens": completion,
-            "total_tokens": job.prompt_tokens + completion,
-        }
+        return _usage(job.prompt_tokens, completion)
+
+
+def _usage(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

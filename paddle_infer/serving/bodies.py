@@ -1,6 +1,7 @@
 """Reads a request's body as a JSON object, in bounded time and memory."""
 
 import asyncio
+import codecs
 from typing import Any
 
 from pydantic_core import from_json
@@ -51,7 +52,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
     if len(body) > _MOST_VALUES and sum(map(body.count, b",[{")) > _MOST_VALUES:
         raise _too_large(f"The body has over {_MOST_VALUES:,} commas and opening brackets.")
     try:
-        value = from_json(body, allow_inf_nan=False, cache_strings=False)
+        value = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(value, dict):

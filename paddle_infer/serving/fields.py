@@ -5,43 +5,13 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from paddle_infer.generation.params import SamplingParams
-from paddle_infer.serving.errors import ApiError, unsupported
+from paddle_infer.serving.errors import ApiError
+from paddle_infer.serving.extra_fields import check_extra_field
 from paddle_infer.serving.settings import ServerSettings
 
-# Fields that cannot be honoured, each with the values that ask for nothing.
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "audio": (),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "logit_bias": ({},),
-    "modalities": (["text"],),
-    "moderation": (),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
-_WITHOUT_EFFECT_ON_THE_ANSWER = frozenset(
-    (
-        "metadata",
-        "parallel_tool_calls",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-        "user",
-    )
-)
 _SAME_IN_SAMPLING_PARAMS = (
     "frequency_penalty",
     "ignore_eos",
-    "length_penalty",
     "min_p",
     "num_beams",
     "presence_penalty",
@@ -63,12 +33,14 @@ class StreamOptions(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None
 
 
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
     default_tokens: ClassVar[int | None] = None  # None is as many as fit.
+    adds_special_tokens: ClassVar[bool] = False  # A chat template writes its own.
 
     model: str
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -97,18 +69,15 @@ class Fields(BaseModel):
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: object) -> object:
-        return [] if stop == "" else [stop] if isinstance(stop, str) else stop
+        listed = [stop] if isinstance(stop, str) else stop
+        return [each for each in listed if each != ""] if isinstance(listed, list) else listed
 
     @classmethod
     def read(cls: type[F], body: dict[str, Any], settings: ServerSettings) -> F:
-        known = cls.model_fields
-        given = {name: value for name, value in body.items() if value is not None}
+        given = {name: _plain(value) for name, value in body.items() if value is not None}
         for name, value in given.items():
-            if name in _NEUTRAL_VALUES:
-                if value not in _NEUTRAL_VALUES[name]:
-                    raise unsupported(name)
-            elif name not in known and name not in _WITHOUT_EFFECT_ON_THE_ANSWER:
-                raise ApiError(f"This endpoint has no field {name!r}. Leave it out.", name, code="unknown_parameter")
+            if name not in cls.model_fields and (name, value) != ("add_special_tokens", cls.adds_special_tokens):
+                check_extra_field(name, value)
         try:
             fields: F = cls.model_validate(given)
         except ValidationError as error:
@@ -152,6 +121,8 @@ class Fields(BaseModel):
             top_k=max(self.top_k, 0),
             n=1 if self.repeats_one_answer else self.n,
             best_of=None if self.repeats_one_answer or self.best_of == self.n else self.best_of,
+            # Clients of vLLM and Transformers send their default of 1 even without beams.
+            length_penalty=0.0 if self.num_beams == self.length_penalty == 1 else self.length_penalty,
             logprobs=self.top_count is not None,
             top_logprobs=self.top_count or 0,
             **{name: getattr(self, name) for name in _SAME_IN_SAMPLING_PARAMS},
@@ -160,6 +131,7 @@ class Fields(BaseModel):
 
 class CompletionFields(Fields):
     default_tokens: ClassVar[int | None] = 16
+    adds_special_tokens: ClassVar[bool] = True
 
     prompt: Any
     max_tokens: Annotated[int, Field(ge=0)] | None = None
@@ -168,8 +140,8 @@ class CompletionFields(Fields):
 
     @field_validator("logprobs", mode="before")
     @classmethod
-    def _false_is_none(cls, logprobs: object) -> object:
-        return None if logprobs is False else logprobs
+    def _flag_as_count(cls, logprobs: object) -> object:
+        return None if logprobs is False else 1 if logprobs is True else logprobs
 
     @property
     def top_count(self) -> int | None:
@@ -208,6 +180,13 @@ class ChatFields(Fields):
     @property
     def top_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+
+def _plain(value: object) -> object:
+    """A field's value without what JSON writers add: null members, and the point in a whole number."""
+    if isinstance(value, dict):
+        return {name: member for name, member in value.items() if member is not None}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def check_model(name: str, settings: ServerSettings) -> None:

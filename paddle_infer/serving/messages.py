@@ -4,18 +4,17 @@ They are built anew from what has been checked. An image leaves here as bytes or
 which the engine would take for a path.
 """
 
-import base64
-import re
 from typing import Any
 
 from paddle_infer.errors import RequestError
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.images import image_size, load_image
-from paddle_infer.serving.errors import ApiError, unsupported
+from paddle_infer.serving.data_urls import read_data_url
+from paddle_infer.serving.errors import ApiError
+from paddle_infer.serving.extra_fields import check_extra_message_key
 from paddle_infer.serving.settings import ServerSettings
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _DETAILS = (None, "auto", "low", "high", "original")
 _LOW_DETAIL_SIZE = (512, 512)
 
@@ -53,13 +52,14 @@ def _message(message: object, param: str, settings: ServerSettings) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise ApiError(f"{param}.role must be one of {', '.join(_ROLES)}, not {role!r}.", f"{param}.role")
     for key, value in message.items():
-        # Clients send an answer back as they got it, with empty tool_calls and the like.
-        if key not in ("role", "content", "name") and value not in (None, [], ""):
-            raise unsupported(f"{param}.{key}")
+        if key not in ("role", "content", "name"):
+            check_extra_message_key(key, value, param)
     if not isinstance(name, str | None):
         raise ApiError(f"{param}.name must be a string.", f"{param}.name")
     if isinstance(content, list) and content:
         content = [_part(part, f"{param}.content[{index}]", settings) for index, part in enumerate(content)]
+    elif role == "assistant" and content in (None, []):  # How clients send back an answer that was empty.
+        content = ""
     elif not isinstance(content, str):
         raise ApiError(f"{param}.content must be a string or a non-empty list of parts.", f"{param}.content")
     return {"role": _ROLES[role], "content": content} | ({"name": name} if name else {})
@@ -79,18 +79,9 @@ def _part(part: Any, param: str, settings: ServerSettings) -> dict[str, object]:
 
 def _image(given: object, param: str, settings: ServerSettings) -> object:
     url, detail = (given.get("url"), given.get("detail")) if isinstance(given, dict) else (given, None)
-    if not isinstance(url, str) or not (header := _DATA_URL.match(url)):
-        raise ApiError(
-            f"{param} must be a data URL, data:image/png;base64,... This server fetches no URL and opens no file.",
-            param,
-            code="invalid_image_url",
-        )
+    file = read_data_url(url, param)
     if detail not in _DETAILS:
         raise ApiError(f"{param}.detail must be auto, low, high or original.", f"{param}.detail")
-    try:
-        file = base64.b64decode(url[header.end() :].replace("\n", "").replace("\r", ""), validate=True)
-    except ValueError:
-        raise ApiError(f"{param} is not valid base64. Encode it again.", param, code="invalid_image") from None
     try:
         width, height = image_size(file)
         if width * height > settings.max_image_pixels:

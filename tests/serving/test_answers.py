@@ -1,11 +1,14 @@
 """What the `openai` client gets, against Transformers and against the engine alone."""
 
 import json
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from paddle_infer import Engine, SamplingParams
@@ -162,7 +165,54 @@ def test_offsets_count_from_the_prompts_start(complete):
     assert len(whole) > 10 and all(text[offset] == token for token, offset in whole)
 
 
-def test_the_token_that_stops_is_counted_but_not_scored(chat):
+def test_lm_evals_score_is_whole_when_the_next_token_is_eos(client, engine, reference):
+    texts = random_prompts([60] * 40, VOCAB_SIZE)
+    ends = (
+        text[: at + 1] for text in texts for at in np.flatnonzero(reference_logits(reference, text).argmax(-1) == 2)
+    )
+    prompts = [next(prompt for prompt in ends if len(prompt) > 3), texts[0]]
+    answer = client.completions.create(model=MODEL, prompt=prompts, temperature=0, max_tokens=1, logprobs=1, echo=True)
+    assert [choice.finish_reason for choice in answer.choices] == ["stop", "length"]
+    assert answer.choices[0].logprobs.tokens[-1] == "</s>"
+    for choice, prompt in zip(answer.choices, prompts, strict=True):
+        scores = choice.logprobs.token_logprobs[2:-1]  # It drops the context, and the one new token.
+        rows = true_logprobs(reference, prompt)[1:-1]
+        assert scores == pytest.approx(rows[range(len(rows)), prompt[2:]], abs=1e-4)
+        assert scores == pytest.approx(engine.score(prompt[:2], prompt[2:])[0], abs=1e-4)
+
+
+@settings(max_examples=40)
+@given(
+    prompt=st.sampled_from(["ab é", [5], [[1, 40, 41], [7, 2]], ["a", "日本 b"]]),
+    search=st.sampled_from(
+        [{}, {"n": 3}, {"n": 2, "temperature": 0}, {"n": 2, "best_of": 4}, {"n": 2, "num_beams": 3}]
+    ),
+    ending=st.sampled_from([{"stop_token_ids": list(range(0, 256, 4))}, {"stop": list("abcdefghijklmnop")}, {}]),
+    options=st.fixed_dictionaries({"echo": st.booleans(), "stream": st.booleans(), "seed": st.integers(0, 99)}),
+)
+def test_every_token_of_a_completion_has_its_entry(running_server, reference, prompt, search, ending, options):
+    streamed = options["stream"] and search.keys().isdisjoint(("best_of", "num_beams"))
+    body = {"prompt": prompt, "max_tokens": 8, "logprobs": 1, "return_token_ids": True} | search | ending | options
+    _, reply = running_server.ask(COMPLETIONS, body | {"stream": streamed, "stream_options": {"include_usage": True}})
+    events = events_of(reply)[:-1] if streamed else [json.loads(reply)]
+    prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+    prompts = [TOKENIZER.encode(each) if isinstance(each, str) else each for each in prompts]
+    generated = 0
+    for index, ids in enumerate(each for each in prompts for _ in range(search.get("n", 1))):
+        pieces = [choice for event in events for choice in event["choices"] if choice["index"] == index]
+        tokens = ids + [token for piece in pieces for token in piece["token_ids"]]
+        expected = [None, *true_logprobs(reference, tokens[:-1])[range(len(tokens) - 1), tokens[1:]]]
+        expected = expected if options["echo"] else expected[len(ids) :]
+        found = {name: [each for piece in pieces for each in piece["logprobs"][name]] for name in pieces[0]["logprobs"]}
+        assert found["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+        assert {len(values) for values in found.values()} == {len(expected)}
+        assert found["text_offset"] == sorted(found["text_offset"])
+        generated += len(tokens) - len(ids)
+    counted = events[-1]["usage"]["completion_tokens"]
+    assert counted > generated if "best_of" in search else counted == generated
+
+
+def test_a_chat_scores_its_content_and_not_the_token_that_ends_it(chat):
     ask = partial(chat, messages=user("a"), max_tokens=5, seed=1, logprobs=True)
     last = ask().choices[0].token_ids[2]
     answer = ask(extra_body={"stop_token_ids": [last]})
@@ -196,6 +246,25 @@ def test_a_completion_stream_adds_up_to_the_whole_answer(complete):
         assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
         for name, expected in choice.logprobs:
             assert [value for piece in pieces for value in getattr(piece.logprobs, name)] == expected
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+def test_continuous_usage_counts_each_choice_so_far(server, path):
+    texts = ["a", "?" * 9] if path == COMPLETIONS else ["<s>user:a\n<s>assistant:"]
+    body = {"prompt": texts} if path == COMPLETIONS else {"messages": user("a")}
+    body |= {"stream": True, "n": 2, "max_tokens": 6, "seed": 1, "stop": None} | IDS
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *events, last, _ = events_of(server.ask(path, body | {"stream_options": options})[1])
+    lengths, sent = [len(TOKENIZER.encode(text)) for text in texts], Counter()
+    for event in events:
+        (choice,) = event["choices"]
+        sent[choice["index"]] += len(choice.get("token_ids", []))
+        given, made = lengths[choice["index"] // 2], sent[choice["index"]]
+        assert event["usage"] == {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
+    assert (last["choices"], last["usage"]["total_tokens"]) == ([], sum(lengths) + 12 * len(texts))
+    # As in vLLM, it needs include_usage.
+    *events, _ = events_of(server.ask(path, body | {"stream_options": {"continuous_usage_stats": True}})[1])
+    assert events and not any("usage" in event for event in events)
 
 
 def test_a_token_is_sent_before_the_next_is_computed(server, engine):

@@ -87,6 +87,8 @@ def test_bad_images_and_too_many_are_refused(vision, server):
         ([image_part(good)] * 3, "--max-images"),
         ([image_part(data_url(Image.new("1", (1000, 601))))], "--max-image-pixels"),
         ([image_part(good + "é")], "base64"),
+        ([image_part(good.replace(",", ",b'") + "'")], "not valid base64"),
+        ([image_part(good.replace(";base64", ""))], "data:image/png;base64,"),
         ([image_part("data:image/png;base64,")], "damaged"),
         ([image_part(good[: good.index(",") + 201])], "cut off"),
         ([image_part(good, detail="fine")], "detail"),

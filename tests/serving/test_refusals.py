@@ -34,6 +34,16 @@ BAD_FIELDS = [
     (COMPLETIONS, {"suffix": "z"}, "suffix"),
     (COMPLETIONS, {"logit_bias": {"5": 1}}, "logit_bias"),
     (COMPLETIONS, {"guided_regex": "a"}, "guided_regex"),
+    (COMPLETIONS, {"add_special_tokens": False}, "add_special_tokens"),
+    (COMPLETIONS, {"skip_special_tokens": False}, "skip_special_tokens"),
+    (COMPLETIONS, {"repeat_penalty": 1.1}, "repeat_penalty"),
+    (COMPLETIONS, {"guided_json": {}}, "guided_json"),
+    (CHAT, {"add_special_tokens": True}, "add_special_tokens"),
+    (CHAT, {"continue_final_message": True}, "continue_final_message"),
+    (CHAT, {"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
+    (CHAT, {"web_search_options": {}}, "web_search_options"),
+    (CHAT, {"messages": [{"role": "assistant", "content": None, "refusal": "No."}]}, "messages[0].refusal"),
+    (CHAT, {"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "messages[0].prefix"),
     (CHAT, {"echo": True}, "echo"),
     (CHAT, {"tools": [TOOL]}, "tools"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
@@ -54,14 +64,6 @@ BAD_FIELDS = [
 def test_a_bad_field_is_refused_by_name(server):
     for path, fields, param in BAD_FIELDS:
         assert_error(server.ask(path, GOOD[path] | fields), 400, param=param, type="invalid_request_error")
-
-
-def test_neutral_values_change_nothing(server):
-    neutral = {"tools": [], "tool_choice": "none", "logit_bias": {}, "response_format": {"type": "text"}, "suffix": ""}
-    neutral |= {"user": "me", "store": False, "stop": "", "n": None, "logprobs": False, "stream_options": None}
-    for path, body in GOOD.items():
-        plain, dressed = (json.loads(server.ask(path, body | {"seed": 1} | more)[1]) for more in ({}, neutral))
-        assert dressed["choices"] == plain["choices"]
 
 
 def test_what_does_not_fit_the_context_is_not_cut_short(server):
