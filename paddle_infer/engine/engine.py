@@ -1,6 +1,7 @@
 """The package's front door."""
 
 import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, TypeVar
@@ -52,6 +53,8 @@ class Engine:
         scheduler: Scheduler,
     ) -> None:
         """Not for direct use: see `from_pretrained`."""
+        if tokenizer and (shortfall := tokenizer.shortfall(runner.card.vocab_size)):
+            warnings.warn(shortfall, stacklevel=3)
         self._runner = runner
         self._tokenizer = tokenizer
         self._encoder = PromptEncoder(runner.card, tokenizer, image_processor)

@@ -20,6 +20,7 @@ from paddle_infer.processing.tokenizer_settings import TokenizerSettings
 
 _QUOTE = "\ud800"  # Half a character, which no valid text has.
 _LONG_TEXT = 10_000  # Characters, which take a few milliseconds.
+_MOST_PADDING = 64  # Of a small vocabulary.
 
 
 def check_unicode(text: str) -> None:
@@ -124,6 +125,16 @@ class Tokenizer:
         """The token as the vocabulary spells it, if it has it."""
         piece: str | None = self._model.id_to_token(token_id)
         return piece
+
+    def shortfall(self, vocab_size: int) -> str | None:
+        """What to tell the user, if the model's vocabulary is larger than any padding explains."""
+        size = self._model.get_vocab_size()
+        if vocab_size - size <= max(_MOST_PADDING, vocab_size // 4):
+            return None
+        return (
+            f"The tokenizer has {size} tokens, but the model's vocabulary has {vocab_size}, so it is likely to be "
+            "another model's, and the other ids give no text. Copy the model's own tokenizer files into its folder."
+        )
 
     def _frame_with_bos_and_eos(self, settings: TokenizerSettings) -> None:
         added = {
