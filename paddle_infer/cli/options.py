@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -71,6 +71,13 @@ class EngineFlags(ModelFlags):
         Option(help="The most tokens in one step; longer prompts are chunked. By default 512, or 4096 on cuda."),
     ] = None
     prefix_caching: Annotated[bool, Option(help="Reuse the cache of prefixes seen before.")] = True
+    special_tokens_in_messages: Annotated[
+        bool,
+        Option(
+            "--special-tokens-in-messages",
+            help="Read text such as <|im_end|> in a chat message as that token. By default it stays text.",
+        ),
+    ] = field(default=False, kw_only=True)
 
     def load(self, **others: Any) -> "Engine":
         cache_bytes = None if self.cache_bytes is None else parse_bytes("--cache-bytes", self.cache_bytes)
@@ -78,6 +85,7 @@ class EngineFlags(ModelFlags):
             cache_bytes=cache_bytes,
             step_tokens=self.step_tokens,
             prefix_caching=self.prefix_caching,
+            special_tokens_in_messages=self.special_tokens_in_messages,
             **others,
         )
 

@@ -1,6 +1,6 @@
 """The forms in which the Engine's methods take prompts and parameters."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, KeysView, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,10 +11,14 @@ from paddle_infer.generation.params import SamplingParams
 T = TypeVar("T")
 
 
-def each_prompt(prompts: Any) -> Iterable[Any]:
-    """A lone string, Prompt or list of ids counts as a list of one. So does what has no order, to be refused."""
-    if isinstance(prompts, str | bytes | bytearray | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
+def each_prompt(prompts: Any, name: str = "prompts") -> Iterable[Any]:
+    """A lone string, Prompt or list of ids counts as a list of one."""
+    if advice := _advice(prompts, name):
+        raise RequestError(f"Expected a string or a list of {name}, not {type(prompts).__name__}. {advice}")
+    if isinstance(prompts, str | bytes | bytearray) or not isinstance(prompts, Iterable):
         return [prompts]
+    if isinstance(prompts, range):
+        return [prompts] if prompts else []
     if hasattr(prompts, "ndim") and hasattr(prompts, "tolist"):  # An array or a tensor.
         prompts = prompts.tolist()
         if not isinstance(prompts, list):
@@ -23,8 +27,19 @@ def each_prompt(prompts: Any) -> Iterable[Any]:
     return [prompts] if is_ids else prompts
 
 
-def as_list(prompts: Any) -> list[Any]:
-    return list(each_prompt(prompts))
+def _advice(given: object, name: str) -> str | None:
+    """The right form of a collection that would yield its keys or its columns, or yield in no order."""
+    if any(hasattr(type(given), attribute) for attribute in ("columns", "column_names")):
+        return f'Give the column that holds the {name}, such as table["text"].'
+    if isinstance(given, Mapping):
+        return "Give its values, or the list under one key; messages go in a list to chat."
+    if isinstance(given, Set) and not isinstance(given, KeysView):
+        return "A set has no order by which to match the results, so make a list of it."
+    return None
+
+
+def as_list(prompts: Any, name: str = "prompts") -> list[Any]:
+    return list(each_prompt(prompts, name))
 
 
 def as_params(params: object) -> SamplingParams:

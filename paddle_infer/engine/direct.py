@@ -50,8 +50,11 @@ class DirectEngine:
         """Its length is final, but its images have not been through the model yet."""
         return self.engine._encoder.encode(prompt)
 
-    def generation(self, prompt: EncodedPrompt, params: SamplingParams, streamed: bool) -> GenerationRequest:
-        request = self.engine._request_to_continue(prompt, params, streamed)
+    def generation(
+        self, prompt: EncodedPrompt, params: SamplingParams, streamed: bool, echoed: bool = False
+    ) -> GenerationRequest:
+        """`echoed` says that the answer follows the prompt's text, less any character that it leaves unfinished."""
+        request = self.engine._request_to_continue(prompt, params, streamed, echoed)
         self.engine._checked(request)
         return request
 

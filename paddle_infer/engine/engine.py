@@ -51,13 +51,14 @@ class Engine:
         tokenizer: Tokenizer | None,
         image_processor: ImageProcessor | None,
         scheduler: Scheduler,
+        special_tokens_in_messages: bool = False,
     ) -> None:
         """Not for direct use: see `from_pretrained`."""
         if tokenizer and (shortfall := tokenizer.shortfall(runner.card.vocab_size)):
             warnings.warn(shortfall, stacklevel=3)
         self._runner = runner
         self._tokenizer = tokenizer
-        self._encoder = PromptEncoder(runner.card, tokenizer, image_processor)
+        self._encoder = PromptEncoder(runner.card, tokenizer, image_processor, special_tokens_in_messages)
         self._images = ImageFeatures(runner)
         self._side_files = {
             name: content for part in (tokenizer, image_processor) if part for name, content in part.files.items()
@@ -79,12 +80,14 @@ class Engine:
         prefix_caching: bool = True,
         max_tiles: int | None = None,
         tensor_parallel: int | None = None,
+        special_tokens_in_messages: bool = False,
     ) -> "Engine":
         """Loads a Hugging Face name, a checkpoint folder or an exported folder. See docs/python.md."""
+        check_flag("special_tokens_in_messages", special_tokens_in_messages)
         loader = Loader(
             weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles, device, tensor_parallel
         )
-        return cls(*loader.from_source(source))
+        return cls(*loader.from_source(source), special_tokens_in_messages)
 
     @classmethod
     def from_model(
@@ -101,12 +104,14 @@ class Engine:
         prefix_caching: bool = True,
         max_tiles: int | None = None,
         tensor_parallel: int | None = None,
+        special_tokens_in_messages: bool = False,
     ) -> "Engine":
         """Copies a live PaddleNLP model, with its tokenizer or processor, and leaves them unchanged."""
+        check_flag("special_tokens_in_messages", special_tokens_in_messages)
         loader = Loader(
             weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles, device, tensor_parallel
         )
-        return cls(*loader.from_model(model, tokenizer))
+        return cls(*loader.from_model(model, tokenizer), special_tokens_in_messages)
 
     def generate(
         self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Sequence[ParamsLike] = None
@@ -157,7 +162,9 @@ class Engine:
     ) -> list[list[float]]:
         """For each prompt, the log-probability of each token of its continuation."""
         listed = as_list(prompts)
-        return self._run(self._score_request, listed, one_each("continuations", as_list(continuations), listed))
+        return self._run(
+            self._score_request, listed, one_each("continuations", as_list(continuations, "continuations"), listed)
+        )
 
     def export(self, folder: str | os.PathLike[str], *, loop: bool = False) -> None:
         """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
@@ -201,12 +208,15 @@ class Engine:
         params = as_params(params)
         return self._request_to_continue(self._encoder.encode(prompt), params, streamed)
 
-    def _request_to_continue(self, encoded: EncodedPrompt, params: SamplingParams, streamed: bool) -> GenerationRequest:
+    def _request_to_continue(
+        self, encoded: EncodedPrompt, params: SamplingParams, streamed: bool, echoed: bool = False
+    ) -> GenerationRequest:
         if params.stop:
             self._encoder.tokenizer("stop")
         goal = Goal(params, self._runner.card, encoded.token_ids, streamed)
         encoded = self._images.resolve(encoded)
-        start = Continuation(goal, Detokenizer(self._tokenizer, encoded.token_ids) if self._tokenizer else None)
+        continued = () if encoded.opens_turn else encoded.token_ids
+        start = Continuation(goal, Detokenizer(self._tokenizer, continued, echoed) if self._tokenizer else None)
         if params.num_beams > 1:
             return BeamRequest(encoded, goal, start)
         return SamplingRequest(encoded, goal, start)

@@ -11,6 +11,7 @@ from paddle_infer.config import ModelCard
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import FinishReason, Result
+from paddle_infer.generation.stop_strings import StopSearch
 from paddle_infer.processing.detokenizer import Detokenizer
 
 
@@ -62,6 +63,11 @@ class Continuation:
         self._detokenizer = detokenizer
         self._decoded = 0
         self._text = ""
+        specials = detokenizer.tokenizer.specials.values() if detokenizer else ()
+        spelling = [stop for stop in goal.stop_strings if any(special in stop for special in specials)]
+        self._in_text = StopSearch(goal.stop_strings) if goal.stop_strings else None
+        # Special tokens give no text, so they are searched apart, and only for a stop string that spells a whole one.
+        self._with_specials = StopSearch(spelling) if spelling else None
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
         self.token_ids: list[int] = []
@@ -71,6 +77,7 @@ class Continuation:
     def fork(self) -> "Continuation":
         twin = copy.copy(self)
         twin._detokenizer = copy.copy(self._detokenizer)
+        twin._in_text, twin._with_specials = copy.copy(self._in_text), copy.copy(self._with_specials)
         twin._logprobs, twin._top_logprobs = self._logprobs[:], self._top_logprobs[:]
         twin.token_ids = self.token_ids[:]
         return twin
@@ -92,25 +99,30 @@ class Continuation:
             end = len(self.token_ids) - (token in goal.stop_ids)
             self._extend_text(self._detokenizer.push(self.token_ids[self._decoded : end]))
             self._decoded = end
+            if self._with_specials and (special := self._detokenizer.tokenizer.specials.get(token)):
+                self._stop_at([self._with_specials.add(special, len(self._text), hidden=True)])
+
+    def _searches(self) -> list[StopSearch]:
+        return [search for search in (self._in_text, self._with_specials) if search]
 
     def _extend_text(self, piece: str) -> None:
         known = len(self._text)
         self._text += piece
-        if len(self.token_ids) < self._goal.params.min_new_tokens:
-            return
-        found = [self._text.find(stop, max(0, known - len(stop) + 1)) for stop in self._goal.stop_strings]
-        if starts := [start for start in found if start >= 0]:
+        if self._in_text:
+            self._stop_at([search.add(piece, known) for search in self._searches()])
+
+    def _stop_at(self, found: list[int | None]) -> None:
+        starts = [start for start in found if start is not None]
+        if starts and len(self.token_ids) >= self._goal.params.min_new_tokens:
             self._text = self._text[: min(starts)]
             self.finish_reason = "stop"
 
     def settled_text(self) -> str:
         """The text, less any ending that may yet turn out to be the start of a stop string."""
-        text, stops = self._text, self._goal.stop_strings
-        if stops and not self.finish_reason:
-            for start in range(max(0, len(text) - max(map(len, stops)) + 1), len(text)):
-                if any(stop.startswith(text[start:]) for stop in stops):
-                    return text[:start]
-        return text
+        if self.finish_reason or not self._in_text:
+            return self._text
+        starts = [start for search in self._searches() if (start := search.unsettled()) is not None]
+        return self._text[: min(starts, default=None)]
 
     def progress(self) -> Progress:
         ids = self.token_ids

@@ -2,20 +2,19 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
-from jinja2 import meta
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.processing.template_sources import TurnTemplates
 from paddle_infer.processing.tokenizer import Tokenizer
-from paddle_infer.processing.tokenizer_settings import TurnTemplates
 
 Message = Mapping[str, Any]
 
@@ -27,9 +26,9 @@ class _GenerationTag(Extension):
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: Parser) -> list[Node]:
+    def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def _refuse(message: str) -> NoReturn:
@@ -53,26 +52,36 @@ def _compile(source: str, keep_trailing_newline: bool = False) -> jinja2.Templat
         extensions=[loopcontrols, _GenerationTag],
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
     return environment.from_string(source)
 
 
-def render_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
-    """The conversation, followed by the opening of the assistant's turn."""
+def template_strings(tokenizer: Tokenizer) -> tuple[str, ...]:
+    """The strings in the template's expressions, among which are those that it looks for in a message."""
+    return _strings(tokenizer.chat_template) if isinstance(tokenizer.chat_template, str) else ()
+
+
+@functools.lru_cache(maxsize=8)
+def _strings(source: str) -> tuple[str, ...]:
+    values = {node.value for node in _compile(source).environment.parse(source).find_all(nodes.Const)}
+    return tuple(sorted((value for value in values if value and isinstance(value, str)), key=lambda s: (-len(s), s)))
+
+
+def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+    """The conversation, followed by the opening of the assistant's turn. The messages must be plain data."""
     if tokenizer.chat_template is None:
         raise RequestError(
             "This model has no chat template. Give it a plain prompt, or use an instruction-tuned model."
         )
-    _check_messages(messages)
     try:
         if isinstance(tokenizer.chat_template, TurnTemplates):
             return _render_turns(tokenizer.chat_template, messages)
         return _compile(tokenizer.chat_template).render(
+            tokenizer.special_tokens,
             messages=messages,
-            add_generation_prompt=True,
+            add_generation_prompt=add_generation_prompt,
             tools=None,
             documents=None,
-            **tokenizer.special_tokens,
         )
     except RequestError:
         raise
@@ -103,41 +112,3 @@ def _render_turns(templates: TurnTemplates, messages: Sequence[Message]) -> str:
     return text + render(
         "{{ query }}" if templates.query is None else templates.query, query=query, index=len(past) // 2
     )
-
-
-def without_images(
-    messages: Sequence[Message], as_parts: bool, quote: Callable[[str], str]
-) -> tuple[list[Message], list[object]]:
-    """The messages as a template takes them, with content as parts or as one string, and their images."""
-    _check_messages(messages)
-    written: list[Message] = []
-    images: list[object] = []
-    for index, message in enumerate(messages):
-        content, parts = message["content"], []
-        for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-            kind = part.get("type") if isinstance(part, Mapping) else None
-            if kind == "text" and isinstance(part.get("text"), str):
-                parts.append({"type": "text", "text": quote(part["text"])})
-            elif kind == "image" and part.get("image") is not None:
-                parts.append({"type": "image"})  # A template must not get hold of an object that can write files.
-                images.append(part["image"])
-            else:
-                raise RequestError(
-                    f'Each part of message {index} must be {{"type": "text", "text": ...}} '
-                    'or {"type": "image", "image": ...}.'
-                )
-        written.append({**message, "content": parts if as_parts else "".join(p.get("text", IMAGE) for p in parts)})
-    return written, images
-
-
-def _check_messages(messages: Sequence[Message]) -> None:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError('messages must be a non-empty list such as [{"role": "user", "content": "Hello"}].')
-    for index, message in enumerate(messages):
-        role, content = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)
-        if not isinstance(role, str) or not (
-            isinstance(content, str) or (isinstance(content, list | tuple) and content)
-        ):
-            raise RequestError(
-                f"Message {index} must have a 'role', a string, and a 'content', a string or a list of parts."
-            )

@@ -1,44 +1,61 @@
 """Turns tokens into text as they come."""
 
+import codecs
+import itertools
+import re
 from collections.abc import Sequence
 
 from paddle_infer.processing.tokenizer import Tokenizer
 
-_INCOMPLETE = "\ufffd"
-_LONGEST_CONTEXT = 8
+_LONGEST_CHARACTER = 4  # Bytes.
+_BAD_BYTE = re.compile("[\udc80-\udcff]")  # As the error handler `surrogateescape` writes it.
 
 
 class Detokenizer:
     """Never gives half a character, and gives the same text however the tokens are grouped. Copying it forks it.
 
-    A token's text depends on what precedes it (a leading space is dropped at the start of a text), so new
-    tokens are decoded behind the last ones that gave text.
+    A token's text depends on what precedes it (a leading space is dropped at the start of a text), so each is decoded
+    behind the one before. Tokens that split characters are read as bytes. Bytes that can be no character give U+FFFD.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._decode = tokenizer.decode
-        self._pending: tuple[int, ...] = ()
-        self._given = 0  # Characters of the pending tokens' text.
-        for count in range(1, _LONGEST_CONTEXT + 1):
-            self._set_context(tuple(token for token in prompt[-count:] if token >= 0))
-            if self._context_text and _INCOMPLETE not in self._context_text:
-                break
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], echoed: bool = False) -> None:
+        """A character that the prompt leaves unfinished is given once it is finished.
+
+        If it never is, it is given, as U+FFFD, only after a prompt that is `echoed` without it.
+        """
+        self.tokenizer = tokenizer
+        self._previous: tuple[int, ...] = ()
+        self._pending = b""  # The start of a character.
+        self._inherited = 0  # How many of these bytes are the prompt's.
+        self._each_byte = False  # Byte fallback replaces each bad byte, and byte-level BPE each bad sequence.
+        with_text = (token for token in reversed(prompt) if token >= 0 and tokenizer.gives_text(token))
+        self.push([*itertools.islice(with_text, _LONGEST_CHARACTER)][::-1])
+        self._inherited = 0 if echoed else len(self._pending)
 
     def push(self, token_ids: Sequence[int]) -> str:
         """The text that these tokens complete."""
-        pending = self._pending + tuple(token_ids)
-        text = self._decode(self._context + pending)
-        if len(token_ids) > 1 and _INCOMPLETE in text:
-            # With byte fallback, one bad byte spoils all characters in its run of bytes, even those before it.
-            return "".join(self.push([token]) for token in token_ids)
-        text = text[len(self._context_text) :] if text.startswith(self._context_text) else self._decode(pending)
-        piece = text.rstrip(_INCOMPLETE)[self._given :]
-        if text.endswith(_INCOMPLETE) or not (text or self._context_text):
-            self._pending, self._given = pending, self._given + len(piece)
-        elif text:
-            self._set_context(pending)
-            self._pending, self._given = (), 0
-        return piece
+        return "".join(self._push(token) for token in token_ids if self.tokenizer.gives_text(token))
 
-    def _set_context(self, token_ids: tuple[int, ...]) -> None:
-        self._context, self._context_text = token_ids, self._decode(token_ids)
+    def flush(self) -> str:
+        """Gives up on an unfinished character."""
+        return self._read(b"", final=True) if self._pending else ""
+
+    def _push(self, token: int) -> str:
+        tokenizer, previous = self.tokenizer, self._previous
+        if (spelt := tokenizer.split_bytes(token)) is not None:
+            self._previous, self._each_byte = tokenizer.some_word, tokenizer.is_byte_token(token)
+            return self._read(spelt)
+        self._previous = (token,)
+        before, text = tokenizer.decode(previous) if previous else "", tokenizer.decode([*previous, token])
+        return self.flush() + (text[len(before) :] if text.startswith(before) else tokenizer.decode([token]))
+
+    def _read(self, spelt: bytes, final: bool = False) -> str:
+        data = self._pending + spelt
+        # Python waits for the third byte of a surrogate, though none can make a character of it.
+        text, used = codecs.utf_8_decode(data, "surrogateescape", final or b"\xed\xa0" <= data[-2:] <= b"\xed\xbf")
+        self._pending = data[used:]
+        if text:
+            text, self._inherited = text[self._inherited :] if _BAD_BYTE.match(text) else text, 0
+        if self._each_byte:
+            return _BAD_BYTE.sub("\ufffd", text)
+        return text.encode(errors="surrogateescape").decode(errors="replace")

@@ -13,6 +13,7 @@ from paddle_infer.files import PROCESSOR_FILES, parse_json, read_bytes
 from paddle_infer.processing.chat import IMAGE
 from paddle_infer.processing.images import as_array, load_image
 from paddle_infer.processing.prompt_formats import FORMATS
+from paddle_infer.processing.template_sources import find_template
 from paddle_infer.processing.tiling import Tiles, read_tiler
 from paddle_infer.processing.tokenizer import Tokenizer
 from paddle_infer.validation import check_integer
@@ -37,6 +38,7 @@ class ImageProcessor:
         self._tiler = read_tiler(settings, family, vision.image_size, max_tiles) if settings else None
         if tokenizer:
             self.format.add_tokens(tokenizer)
+            tokenizer.chat_template = find_template({**tokenizer.files, **files}, of_processor=True)
         known = (tokenizer.added_id(IMAGE) if tokenizer else None, vision.image_token_id)
         self.marker = next((token for token in known if token is not None), SLOT)  # The id that stands for an image.
 

@@ -1,8 +1,9 @@
 """What a caller may give as a prompt, and its checked form."""
 
+import functools
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,13 +11,14 @@ from numpy.typing import ArrayLike
 from paddle_infer.batch import Array
 from paddle_infer.config import ModelCard
 from paddle_infer.errors import RequestError
-from paddle_infer.processing.chat import IMAGE, Message, render_chat, without_images
+from paddle_infer.processing.chat import IMAGE, Message
+from paddle_infer.processing.conversation import ConversationWriter
 from paddle_infer.processing.image_prompts import SLOT, ImageProcessor
+from paddle_infer.processing.messages import read_messages
+from paddle_infer.processing.prompt_formats import CAPTION_REQUEST
+from paddle_infer.processing.quoting import quote
 from paddle_infer.processing.tokenizer import Tokenizer, check_unicode
-
-
-class TooLongError(RequestError):
-    """More tokens than the model's context holds."""
+from paddle_infer.processing.tokenizer import TooLongError as TooLongError
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,14 @@ class Prompt:
 
     `embeds` is [positions, embedding width], like one row of Transformers' `inputs_embeds`.
     `images` are paths, bytes, PIL images or arrays. `<image>` marks the place of each; without it they come first.
+    With `opens_turn`, which `chat_prompt` sets, the answer is a text of its own rather than the rest of the prompt's.
     """
 
     text: str | None = None
     token_ids: Sequence[int] | Array | None = None
     embeds: ArrayLike | None = None
     images: Sequence[object] | None = None
+    opens_turn: bool = field(default=False, kw_only=True, compare=False)
 
 
 PromptLike = str | Sequence[int] | Array | Prompt
@@ -47,15 +51,25 @@ class EncodedPrompt:
     images: tuple[Array, ...] = ()
     image_starts: tuple[int, ...] = ()  # With cross-attention: the first token that sees each image.
     memory: tuple[Array, ...] = ()  # With cross-attention: each image's features, once the engine has them.
+    opens_turn: bool = False
 
 
 class PromptEncoder:
     def __init__(
-        self, card: ModelCard, tokenizer: Tokenizer | None, image_processor: ImageProcessor | None = None
+        self,
+        card: ModelCard,
+        tokenizer: Tokenizer | None,
+        image_processor: ImageProcessor | None = None,
+        special_tokens_in_messages: bool = False,
     ) -> None:
         self._card = card
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer and tokenizer.within(card.context_length)
         self._images = image_processor
+        self._special_tokens_in_messages = special_tokens_in_messages
+
+    @functools.cached_property
+    def _writer(self) -> ConversationWriter:
+        return ConversationWriter(self.tokenizer("chat"))
 
     def tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -88,35 +102,45 @@ class PromptEncoder:
         if not encoded.token_ids:
             raise RequestError("The prompt is empty. Give some text, or at least one token id.")
         self.check_length(len(encoded.token_ids), "The prompt with its images" if encoded.images else "The prompt")
-        return encoded
+        return replace(encoded, opens_turn=True) if prompt.opens_turn else encoded
 
     def tiles(self, image: object) -> Array:
         """float32 [tiles, 3, size, size]."""
         return self._image_processor().tiles(image).values
 
     def chat_prompt(self, messages: Sequence[Message]) -> Prompt:
-        """The conversation in the model's chat template. In a message's text, `<image>` is only text."""
-        tokenizer, processor = self.tokenizer("chat"), self._images
-        as_parts = processor is not None and processor.format.chat_takes_parts
-        quoted = [IMAGE] if processor else []
-        written, images = without_images(messages, as_parts, lambda text: tokenizer.quote(text, quoted))
-        if processor is None and not images:
-            return Prompt(token_ids=tokenizer.encode(render_chat(tokenizer, written), add_special_tokens=False))
-        processor, text = self._image_processor(), render_chat(tokenizer, written)
+        """The conversation in the model's chat template. In a message's text, `<image>` is always only text."""
+        tokenizer, (read, images) = self.tokenizer("chat"), read_messages(messages)
+        if self._images and tokenizer.chat_template is None:
+            return self.caption_prompt(*_lone_question(read, images))
+        return self._conversation(read, images, () if self._special_tokens_in_messages else self._writer.control_tokens)
+
+    def _conversation(self, messages: Sequence[Message], images: list[object], quoted: Collection[str]) -> Prompt:
+        tokenizer = self.tokenizer("chat")
+        if self._images is None and not images:
+            encode = tokenizer.encode_quoted if quoted else tokenizer.encode
+            return Prompt(token_ids=encode(self._writer.write(messages, quoted), False), opens_turn=True)
+        processor, text = self._image_processor(), self._writer.write(messages, {IMAGE, *quoted})
         if text.count(IMAGE) != len(images):
             raise RequestError(
                 f"The model's chat template places {text.count(IMAGE)} images, but the messages have {len(images)}. "
                 "Give it a plain prompt instead."
             )
-        return Prompt(token_ids=processor.format.encode_chat(tokenizer, text, processor.marker), images=images or None)
+        ids = processor.format.encode_chat(tokenizer, text, processor.marker)
+        return Prompt(token_ids=ids, images=images or None, opens_turn=True)
 
     def caption_prompt(self, image: object, question: str | None = None) -> Prompt:
         """Asks the question, or else for a caption, as the family expects. No special token is read in the question."""
         processor, tokenizer = self._image_processor(), self.tokenizer("a caption")
         if not isinstance(question, str | None):
             raise RequestError(f"The question must be a string, not {type(question).__name__}.")
-        quoted = question and tokenizer.quote(question, {IMAGE, *tokenizer.control_tokens()})
-        return Prompt(token_ids=processor.format.caption(tokenizer, quoted, processor.marker), images=[image])
+        check_unicode(question or "")
+        controls = self._writer.control_tokens
+        if processor.format.captions_by_chat and tokenizer.chat_template is not None:
+            content = [{"type": "image", "image": ""}, {"type": "text", "text": question or CAPTION_REQUEST}]
+            return self._conversation([{"role": "user", "content": content}], [image], controls)
+        ids = processor.format.caption(tokenizer, question and quote(question, {IMAGE, *controls}), processor.marker)
+        return Prompt(token_ids=ids, images=[image], opens_turn=processor.format.caption_is_turn)
 
     def _image_processor(self) -> ImageProcessor:
         if self._images is None:
@@ -131,7 +155,12 @@ class PromptEncoder:
             check_unicode(text := prompt.text or "")
             given = processor.encode_text(self.tokenizer("a text prompt"), text, len(sources))
         ids = self.checked_ids([] if given is None else given, processor.marker if sources else None)
-        ids, images = processor.with_markers(ids, len(sources)), processor.prepare(sources)
+        ids = processor.with_markers(ids, len(sources))
+        if sources:  # Before they are read.
+            rows = 1 if processor.vision.cross_attention else processor.vision.feature_rows
+            least = len(leading) + len(ids) - ids.count(processor.marker) + len(sources) * rows
+            self.check_length(least, "The prompt with its images", at_least=True)
+        images = processor.prepare(sources)
         if processor.vision.cross_attention:
             views = processor.views(ids, images)
             starts = tuple(len(leading) + position for position in views)
@@ -145,21 +174,27 @@ class PromptEncoder:
         given = (
             self.tokenizer("text").encode_continuation(continuation) if isinstance(continuation, str) else continuation
         )
-        if token_ids := self.checked_ids(given):
+        if token_ids := self.checked_ids(given, subject="The continuation"):
             return token_ids
         raise RequestError("The continuation is empty. Give some text, or at least one token id.")
 
-    def check_length(self, tokens: int, subject: str) -> None:
+    def check_length(self, tokens: int, subject: str, at_least: bool = False) -> None:
         if tokens > self._card.context_length:
             raise TooLongError(
-                f"{subject} has {tokens} tokens, but the model's context holds {self._card.context_length}. Shorten it."
+                f"{subject} has {'at least ' if at_least else ''}{tokens} tokens, but the model's context holds "
+                f"{self._card.context_length}. Shorten it."
             )
 
-    def checked_ids(self, token_ids: object, marker: int | None = None) -> list[int]:
+    def checked_ids(self, token_ids: object, marker: int | None = None, subject: str = "The prompt") -> list[int]:
         """An image's `marker` is never looked up, so it may lie outside the vocabulary."""
         ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         if not isinstance(ids, list | tuple | range):
-            raise RequestError(f"Expected a string, a list of token ids or a Prompt, not {type(token_ids).__name__}.")
+            advice = " Give a list of messages to chat or chat_prompt." if isinstance(ids, Mapping) else ""
+            raise RequestError(
+                f"Expected a string, a list of token ids or a Prompt, not {type(token_ids).__name__}.{advice}"
+            )
+        if len(ids) > 2 * self._card.context_length:  # Before each is checked.
+            self.check_length(len(ids), subject)
         vocab_size = self._card.vocab_size
         for token in ids:
             if type(token) is not int and not isinstance(token, np.integer):
@@ -182,3 +217,13 @@ class PromptEncoder:
         if not np.isfinite(embeds).all():
             raise RequestError("embeds has non-finite values (NaN or infinity). Check what computed them.")
         return embeds
+
+
+def _lone_question(messages: Sequence[Message], images: list[object]) -> tuple[object, str | None]:
+    """The image and the question of a chat with a vision model that has no template, and so knows no turns."""
+    if len(messages) != 1 or messages[0]["role"] != "user" or len(images) != 1:
+        raise RequestError(
+            "This model has no chat template, so it takes only one user message, with one image and any question "
+            "about it. Leave out the rest, give it a plain prompt, or use an instruction-tuned model."
+        )
+    return images[0], "".join(part.get("text", "") for part in messages[0]["content"]) or None

@@ -3,19 +3,20 @@
 from typing import ClassVar
 
 from paddle_infer.errors import CheckpointError
-from paddle_infer.processing.chat import IMAGE, render_chat
+from paddle_infer.processing.chat import IMAGE
 from paddle_infer.processing.tokenizer import Tokenizer
 
 _FENCE = "<fake_token_around_image>"
 _END_OF_TURN = "<end_of_utterance>"
-_CAPTION = "Write a short caption for this image."
+CAPTION_REQUEST = "Write a short caption for this image."
 
 
 class PromptFormat:
     """Text has `<image>` for each image, and so has its list of ids the one id `marker`."""
 
     bidirectional: ClassVar[bool] = False  # Whether all tokens of a prompt with images attend to each other.
-    chat_takes_parts: ClassVar[bool] = False
+    caption_is_turn: ClassVar[bool] = False  # Whether `caption` ends by opening the assistant's turn.
+    captions_by_chat: ClassVar[bool] = False  # Whether a chat template, if there is one, takes the place of `caption`.
 
     def add_tokens(self, tokenizer: Tokenizer) -> None:
         """Those that the family's processor adds to its tokenizer."""
@@ -73,6 +74,8 @@ class PaliGemmaFormat(PromptFormat):
 
 
 class IdeficsFormat(PromptFormat):
+    caption_is_turn = True
+
     def encode(self, tokenizer: Tokenizer, text: str, marker: int) -> list[int]:
         first, *pieces = text.split(IMAGE)
         written, fenced = _bos(tokenizer) + first.strip(" "), False
@@ -89,11 +92,11 @@ class IdeficsFormat(PromptFormat):
 
     def caption(self, tokenizer: Tokenizer, question: str | None, marker: int) -> list[int]:
         end = "" if tokenizer.added_id(_END_OF_TURN) is None else _END_OF_TURN  # Only the instructed models have it.
-        return self.encode(tokenizer, f"User:{IMAGE}{question or _CAPTION}{end}\nAssistant:", marker)
+        return self.encode(tokenizer, f"User:{IMAGE}{question or CAPTION_REQUEST}{end}\nAssistant:", marker)
 
 
 class Idefics3Format(PromptFormat):
-    chat_takes_parts = True
+    captions_by_chat = True
 
     def add_tokens(self, tokenizer: Tokenizer) -> None:
         tokenizer.add_tokens([_FENCE, IMAGE, _END_OF_TURN], special=True)
@@ -114,10 +117,7 @@ class Idefics3Format(PromptFormat):
         return f"{grid}\n{whole}" if grid else whole
 
     def caption(self, tokenizer: Tokenizer, question: str | None, marker: int) -> list[int]:
-        if tokenizer.chat_template is None:
-            return self.encode(tokenizer, IMAGE + (question or "This image shows"), marker)
-        content = [{"type": "image"}, {"type": "text", "text": question or _CAPTION}]
-        return self.encode_chat(tokenizer, render_chat(tokenizer, [{"role": "user", "content": content}]), marker)
+        return self.encode(tokenizer, IMAGE + (question or "This image shows"), marker)
 
 
 def _bos(tokenizer: Tokenizer) -> str:

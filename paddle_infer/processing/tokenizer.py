@@ -1,13 +1,17 @@
 """A checkpoint's tokenizer, from whichever files it has."""
 
+import contextlib
+import copy
+import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.errors import CheckpointError, PaddleInferError, RequestError
 from paddle_infer.files import TOKENIZER_FILES, parse_json, read_bytes
 from paddle_infer.processing.paddlenlp_tokenizer import (
     SENTENCEPIECE_FILE,
@@ -15,12 +19,53 @@ from paddle_infer.processing.paddlenlp_tokenizer import (
     paddlenlp_class,
     stripping_tokens,
 )
+from paddle_infer.processing.quoting import AliasTokenizer, unquote, with_aliases
 from paddle_infer.processing.sentencepiece_model import from_sentencepiece
+from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE, class_tokens, find_template, named_tokens
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings
 
-_QUOTE = "\ud800"  # Half a character, which no valid text has.
 _LONG_TEXT = 10_000  # Characters, which take a few milliseconds.
 _MOST_PADDING = 64  # Of a small vocabulary.
+_LONGEST_WORD = 256  # Characters that a cut can turn from one token into as many.
+_CHARACTERS_A_TOKEN = 6  # A little more than in prose.
+_NOT_SPACE = re.compile(r"\S")
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary spells a visible byte as itself, and the others with the characters from 256 on.
+_VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)).difference(_VISIBLE_BYTES)), 256)
+}
+
+
+class TooLongError(RequestError):
+    """More tokens than the model's context holds."""
+
+
+@contextlib.contextmanager
+def _failing_as(kind: type[PaddleInferError], cause: str, remedy: str) -> Iterator[None]:
+    """The tokenizer libraries raise plain exceptions, and a panic in Rust is not even one of those."""
+    try:
+        yield
+    except PaddleInferError:
+        raise
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise kind(f"{cause}: {str(error).rstrip('.')}. {remedy}") from None
+
+
+def _encoding_errors() -> contextlib.AbstractContextManager[None]:
+    remedy = "Leave out the characters that it lacks, or check the tokenizer's files."
+    return _failing_as(RequestError, "The model's tokenizer cannot encode this text", remedy)
+
+
+def _encoding(model: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+    with _encoding_errors():
+        if len(text) < _LONG_TEXT:
+            return model.encode(text, add_special_tokens=add_special_tokens)
+        # Only the batch form lets other threads run meanwhile.
+        return model.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
 
 def check_unicode(text: str) -> None:
@@ -35,6 +80,8 @@ def check_unicode(text: str) -> None:
 class Tokenizer:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.files = files
+        self._context: int | None = None
+        self._split_bytes: dict[int, bytes | None] = {}
         settings = TokenizerSettings(files)
         paddlenlp = paddlenlp_class(files, settings)
         # PaddleNLP's goes before the whole text, even one that starts with a space or a special token.
@@ -52,46 +99,57 @@ class Tokenizer:
         else:
             self._model = _from_vocab_and_merges(files, settings)
         self._add(stripping_tokens(settings) if paddlenlp else settings.added_tokens())
-        self.special_tokens = settings.special_tokens()
-        self.chat_template = settings.chat_template()
+        named = named_tokens(settings.values)
+        self.add_tokens(list(named.values()), special=True)
+        defaults = {name: token for name, token in class_tokens(settings.values).items() if token in self._added_ids}
+        self.special_tokens = defaults | named
+        self.chat_template = find_template(files)
         if "tokenizer.json" not in files:
             self._frame_with_bos_and_eos(settings)
 
+    def within(self, context: int) -> "Tokenizer":
+        """The same tokenizer, but it refuses a text that is far over `context` tokens without reading all of it."""
+        limited = copy.copy(self)
+        limited._context = context
+        return limited
+
+    def check_length(self, text: str) -> None:
+        """Counts the tokens of ever longer starts of the text. No count of characters can tell that it is too long."""
+        if self._context is None:
+            return
+        most = self._context + self._context // 8 + _LONGEST_WORD  # A cut adds tokens, but only near itself.
+        cut = most * _CHARACTERS_A_TOKEN
+        while 2 * cut < len(text):
+            # Whether whitespace is dropped can depend on what follows it, however far on.
+            following = word.start() if (word := _NOT_SPACE.search(text, cut)) else len(text)
+            if len(_encoding(self._model, text[:cut] + text[following : following + _LONGEST_WORD], False)) > most:
+                raise TooLongError(
+                    f"The text has {len(text)} characters, which make more than {most} tokens, but the model's "
+                    f"context holds {self._context}. Shorten it."
+                )
+            cut *= 2
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        check_unicode(text)
-        ids: list[int] = self._encoding(self._prefix + text, add_special_tokens).ids
+        ids: list[int] = self._checked_encoding(text, add_special_tokens).ids
         return ids
-
-    def _encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
-        if len(text) < _LONG_TEXT:
-            return self._model.encode(text, add_special_tokens=add_special_tokens)
-        # Only the batch form lets other threads run meanwhile.
-        return self._model.encode_batch([text], add_special_tokens=add_special_tokens)[0]
-
-    def quote(self, text: str, tokens: Collection[str]) -> str:
-        """Marks where `text` spells one of `tokens`, so that `encode_quoted` takes it as ordinary characters."""
-        check_unicode(text)
-        for token in tokens:
-            text = text.replace(token, token[0] + _QUOTE + token[1:])
-        return text
 
     def encode_quoted(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        if _QUOTE not in text:
-            return self.encode(text, add_special_tokens)
-        pieces = (self._prefix + text).split(_QUOTE)
-        check_unicode(text := "".join(pieces))
-        marks = set(itertools.accumulate(map(len, pieces[:-1])))
-        encoding, added = self._encoding(text, add_special_tokens), self._added()
-        ids = []
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in added and marks.intersection(range(start + 1, end)):
-                ids += [piece.id for piece in self._model.model.tokenize(added[token].content)]
-            else:
-                ids.append(token)
-        return ids
+        """An added token that is quoted is split like the ordinary text around it."""
+        encoding = self._checked_encoding(unquote(text), add_special_tokens)
+        if (aliased := with_aliases(self._prefix + text, encoding, self.added)) is None:
+            ids: list[int] = encoding.ids
+            return ids
+        with _encoding_errors():
+            return self._aliases.original_ids(_encoding(self._aliases.model, aliased, add_special_tokens), aliased)
 
-    def control_tokens(self) -> list[str]:
-        return [token.content for token in self._added().values() if token.special]
+    def _checked_encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        check_unicode(text)
+        self.check_length(text)
+        return _encoding(self._model, self._prefix + text, add_special_tokens)
+
+    @functools.cached_property
+    def _aliases(self) -> AliasTokenizer:
+        return AliasTokenizer(self._model)
 
     def added_id(self, content: str) -> int | None:
         """The id of a token that is matched whole, if there is one that is spelt so."""
@@ -101,17 +159,20 @@ class Tokenizer:
         self._add([tokenizers.AddedToken(content, special=special, normalized=not special) for content in contents])
 
     def _add(self, tokens: Sequence[tokenizers.AddedToken]) -> None:
-        known = {token.content for token in self._added().values()}
+        known = {token.content for token in self._model.get_added_tokens_decoder().values()}
         self._model.add_tokens([token for token in tokens if token.content not in known])
-        self._added_ids: dict[str, int] = {token.content: index for index, token in self._added().items()}
-
-    def _added(self) -> dict[int, tokenizers.AddedToken]:
-        return dict(self._model.get_added_tokens_decoder())
+        self.added: dict[int, tokenizers.AddedToken] = self._model.get_added_tokens_decoder()
+        self._added_ids: dict[str, int] = {token.content: index for index, token in self.added.items()}
+        self.specials: dict[int, str] = {index: token.content for index, token in self.added.items() if token.special}
 
     def encode_continuation(self, text: str) -> list[int]:
         """Without BOS, and without the space that some tokenizers put at the start of a text."""
         # A control character joins with nothing, so what follows it is tokenized as it is within a text.
-        anchor = self.encode("\x01", add_special_tokens=False)
+        try:
+            anchor = self.encode("\x01", add_special_tokens=False)
+        except RequestError:  # It has no token for that.
+            anchor = []
+        check_unicode(text)
         if len(anchor) > 1 and (ids := self.encode("\x01" + text, add_special_tokens=False))[: len(anchor)] == anchor:
             return ids[len(anchor) :]
         return self.encode(text, add_special_tokens=False)
@@ -125,6 +186,30 @@ class Tokenizer:
         """The token as the vocabulary spells it, if it has it."""
         piece: str | None = self._model.id_to_token(token_id)
         return piece
+
+    def gives_text(self, token_id: int) -> bool:
+        return token_id not in self.specials and self.piece(token_id) is not None
+
+    def is_byte_token(self, token_id: int) -> bool:
+        return bool(_BYTE_TOKEN.fullmatch(self.piece(token_id) or ""))
+
+    def split_bytes(self, token_id: int) -> bytes | None:
+        """The bytes of a token that holds a part of a character. None for one that is text by itself."""
+        if token_id not in self._split_bytes:
+            piece, spelt = self.piece(token_id) or "", None
+            if "\ufffd" in self.decode([token_id]):
+                if byte := _BYTE_TOKEN.fullmatch(piece):
+                    spelt = bytes.fromhex(byte[1])
+                elif all(letter in _BYTE_OF for letter in piece):
+                    spelt = bytes(_BYTE_OF[letter] for letter in piece)
+            self._split_bytes[token_id] = spelt
+        return self._split_bytes[token_id]
+
+    @functools.cached_property
+    def some_word(self) -> tuple[int, ...]:
+        """A token behind which another is decoded as it is within a text."""
+        words = (token for token in range(self._model.get_vocab_size()) if self.decode([token]).isalnum())
+        return tuple(itertools.islice(words, 1))
 
     def shortfall(self, vocab_size: int) -> str | None:
         """What to tell the user, if the model's vocabulary is larger than any padding explains."""
@@ -168,6 +253,8 @@ def _from_vocab_and_merges(files: Mapping[str, bytes], settings: TokenizerSettin
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the folder has no tokenizer."""
     files = {name: read_bytes(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
+    if (folder / NAMED_DEFAULT_FILE).exists():  # It takes that file's place, in an export too.
+        files["chat_template.jinja"] = read_bytes(folder / NAMED_DEFAULT_FILE)
     if "tokenizer.json" in files:
         superseded = ("vocab.json", "merges.txt", "tokenizer.model", SENTENCEPIECE_FILE)
         files = {name: files[name] for name in files if name not in superseded}
@@ -177,11 +264,6 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
             return None
         if absent:
             raise CheckpointError(f"{folder / absent[0]} is missing. Copy all of the tokenizer's files.")
-    try:
+    cause = f"The tokenizer in {folder} ({', '.join(files)}) is cut off or damaged"
+    with _failing_as(CheckpointError, cause, "Download or copy it again."):
         return Tokenizer(files)
-    except CheckpointError:
-        raise
-    except Exception as error:  # The tokenizer libraries raise plain exceptions.
-        raise CheckpointError(
-            f"The tokenizer in {folder} ({', '.join(files)}) is cut off or damaged: {error}. Download or copy it again."
-        ) from None

@@ -60,3 +60,37 @@ def test_a_stop_token_is_in_the_ids_but_not_in_the_text(tokenizer, streamed):
     (b,), (newline,) = map(tokenizer.encode_continuation, "b\n")
     result, _ = feed(tokenizer, [b, newline, b], streamed, stop_token_ids=[newline])
     assert (result.text, result.token_ids, result.finish_reason) == ("b", [b, newline], "stop")
+
+
+@each_tokenizer
+@given(data=st.data(), pieces=st.lists(st.sampled_from(["a", "b", "é", "<s>", "<unk>"]), min_size=1, max_size=8))
+def test_a_stop_string_may_spell_special_tokens(tokenizer, data, pieces):
+    start = data.draw(st.integers(0, len(pieces) - 1))
+    stop = "".join(pieces[start : start + data.draw(st.integers(0, 2))]) + data.draw(st.sampled_from(["<s>", "<s>b"]))
+    each_ids = [tokenizer.encode_continuation(piece) for piece in pieces]
+    result, settled = feed(tokenizer, [token for ids in each_ids for token in ids], stop=stop)
+
+    before, found, _ = "".join(pieces).partition(stop)
+    count = next((n for n in range(len(pieces)) if stop in "".join(pieces[:n])), len(pieces))
+    assert result.text == before.replace("<s>", "").replace("<unk>", "")
+    assert (len(result.token_ids), result.finish_reason) == (
+        sum(map(len, each_ids[:count])),
+        "stop" if found else "length",
+    )
+    assert all(result.text.startswith(text) for text in settled)
+
+
+@each_tokenizer
+@pytest.mark.parametrize(("stop", "text", "tokens"), [("b</s>", "b", 4), ("bb", "", 3), ("s", "bb", 4), (">", "bb", 4)])
+def test_stop_strings_beside_special_tokens(tokenizer, stop, text, tokens):
+    (b,) = tokenizer.encode_continuation("b")
+    result, settled = feed(tokenizer, [b, 1, b, 2, b], stop=stop)
+    assert (result.text, len(result.token_ids)) == (text, tokens)
+    assert all(text.startswith(each) for each in settled)
+
+
+@each_tokenizer
+def test_a_stop_string_may_end_in_a_replacement_character(tokenizer):
+    ids = tokenizer.encode_continuation("b\ufffd")
+    result, _ = feed(tokenizer, ids * 2, stop="\ufffd")
+    assert (result.text, result.token_ids) == ("b", ids)

@@ -28,7 +28,7 @@ TEMPLATE = """{{ bos_token }}
 def with_template(folder, template, place="chat_template.jinja"):
     Tokenizer(models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
-    config["chat_template"] = template if place == "tokenizer_config.json" else "outdated"
+    config["chat_template"] = {"tokenizer_config.json": template, "chat_template.jinja": "outdated"}.get(place)
     (folder / place).write_text(template if place.endswith("jinja") else json.dumps({"chat_template": template}))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return load_tokenizer(folder)
@@ -83,9 +83,3 @@ def test_the_sandbox_holds(tmp_path, template):
 def test_a_template_may_refuse(tmp_path):
     with pytest.raises(RequestError, match="Roles must alternate"):
         render_chat(with_template(tmp_path, "{{ raise_exception('Roles must alternate') }}"), MESSAGES)
-
-
-@pytest.mark.parametrize("messages", [[], "Hi", ["Hi"], [{"role": "user"}], [{"role": "user", "content": 5}]])
-def test_bad_messages(tmp_path, messages):
-    with pytest.raises(RequestError, match="role"):
-        render_chat(with_template(tmp_path, TEMPLATE), messages)

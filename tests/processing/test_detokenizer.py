@@ -1,7 +1,8 @@
 import copy
+from unittest import mock
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from paddle_infer.processing.detokenizer import Detokenizer
@@ -42,10 +43,65 @@ def test_grouping_does_not_change_the_text_of_any_tokens(tokenizer, prompt, part
     assert Detokenizer(tokenizer, prompt).push(ids) == expected
 
 
+def token_of(tokenizer, byte):
+    if byte < 0x80:
+        return tokenizer.encode_continuation(chr(byte))[0]
+    return next(token for token in range(VOCAB_SIZE) if tokenizer.split_bytes(token) == bytes([byte]))
+
+
+BYTES = st.lists(st.sampled_from(b"ab\x80\x9f\xa0\xbd\xbf\xc0\xc3\xe0\xed\xef\xf0\xf4\xff"), max_size=8).map(bytes)
+ENDINGS = [bytes([first, *[0x80] * more]) for first in (0x80, 0x90, 0xA0) for more in range(3)]
+
+
 @given(ids=st.lists(st.integers(0, VOCAB_SIZE - 1), max_size=30))
 def test_bad_bytes_are_replaced_as_the_tokenizer_replaces_them(ids):
     tokenizer = TOKENIZERS["byte_level"]
-    assert one_by_one(tokenizer, [], ids) == tokenizer.decode(ids).rstrip("\ufffd")
+    detokenizer = Detokenizer(tokenizer, [])
+    assert detokenizer.push(ids) + detokenizer.flush() == tokenizer.decode(ids)
+
+
+@given(data=BYTES)
+@example(data=b"a\xed\xa0")
+@example(data=b"\xf0\x9f\xf0\x9f")
+def test_only_what_can_still_become_a_character_is_held_back(data):
+    tokenizer, text = TOKENIZERS["byte_level"], data.decode(errors="replace")
+    unfinished = any(
+        len((data + ending).decode(errors="ignore")) > len(data.decode(errors="ignore")) for ending in ENDINGS
+    )
+    assert one_by_one(tokenizer, [], [token_of(tokenizer, byte) for byte in data]) == (
+        text[:-1] if unfinished else text
+    )
+
+
+@each_tokenizer
+@pytest.mark.parametrize("text", ["\ufffd", "a\ufffd", "\ufffd\ufffd b\ufffd"])
+def test_a_real_replacement_character_is_text(tokenizer, text):
+    assert one_by_one(tokenizer, tokenizer.encode("a\ufffd"), tokenizer.encode_continuation(text)) == text
+
+
+@each_tokenizer
+@given(text=texts, data=st.data())
+def test_a_prompt_may_end_within_a_character(tokenizer, text, data):
+    ids = tokenizer.encode("b" + text)
+    cut = data.draw(st.integers(1, len(ids)))
+    assert one_by_one(tokenizer, [], ids[:cut]) + one_by_one(tokenizer, ids[:cut], ids[cut:]) == "b" + text
+
+
+@each_tokenizer
+def test_a_character_that_the_prompt_leaves_broken_shows_only_in_an_echo(tokenizer):
+    prompt, ids = [*tokenizer.encode("a"), token_of(tokenizer, 0xF0)], tokenizer.encode_continuation(" ab")
+    assert Detokenizer(tokenizer, prompt).push(ids) == " ab"
+    assert "a" + Detokenizer(tokenizer, prompt, echoed=True).push(ids) == tokenizer.decode(prompt + ids)
+
+
+@each_tokenizer
+@pytest.mark.parametrize("byte", [0x80, 0xF0, None])
+def test_a_run_of_tokens_without_text_takes_linear_work(tokenizer, byte):
+    run = [1 if byte is None else token_of(tokenizer, byte)] * 2000
+    with mock.patch.object(tokenizer, "decode", wraps=tokenizer.decode) as decode:
+        text = one_by_one(tokenizer, [], run + tokenizer.encode_continuation("b"))
+    assert text == "\ufffd" * (2000 if byte else 0) + "b"
+    assert sum(len(call.args[0]) for call in decode.call_args_list) < 2 * len(run)
 
 
 def test_a_bad_byte_spares_the_characters_before_it():
@@ -54,7 +110,7 @@ def test_a_bad_byte_spares_the_characters_before_it():
     assert Detokenizer(tokenizer, tokenizer.encode("a")).push(ids) == "é日\ufffdb"
 
 
-@pytest.mark.parametrize("prompt", ["a", "a🙂", "a\ufffd", "a ", "a</s><s>"])
+@pytest.mark.parametrize("prompt", ["a", "a🙂", "a\ufffd", "a ", "a</s><s>", "a" + "<s>" * 20])
 def test_the_first_space_is_kept_after_any_text(prompt):
     tokenizer = TOKENIZERS["byte_fallback"]
     assert one_by_one(tokenizer, [-1, *tokenizer.encode(prompt)], tokenizer.encode_continuation(" ab")) == " ab"

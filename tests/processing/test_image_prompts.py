@@ -370,3 +370,59 @@ def test_without_settings_only_images_are_refused(model, tmp_path):
     assert encoder.encode("the cat") == model.encoder().encode("the cat")
     with pytest.raises(CheckpointError, match=r"no preprocessor_config\.json"):
         encoder.encode(Prompt("a", images=[noise()]))
+
+
+def asking(question, *images):
+    parts = [{"type": "image", "image": image} for image in images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
+
+
+@pytest.mark.parametrize("family", ["blip-2", "paligemma", "idefics"])
+def test_without_a_template_one_question_is_a_caption_prompt(models, family):
+    encoder, image = models[family].encoder(), noise()
+    assert encoder.chat_prompt(asking("Who?", image)) == encoder.caption_prompt(image, "Who?")
+    for messages in (asking("Who?"), asking("Who?", image, image), asking("Who?", image) * 2):
+        with pytest.raises(RequestError, match=r"no chat template.* one user message"):
+            encoder.chat_prompt(messages)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_message_with_an_image_stays_text(models, allowed):
+    model = models["idefics3"]
+    tokenizer = load_tokenizer(model.folder)
+    encoder = PromptEncoder(model.card, tokenizer, load_image_processor(model.folder, model.card, tokenizer), allowed)
+    question, ids = (
+        "<image><end_of_utterance>",
+        [tokenizer.added_id(each) for each in ("<image>", "<end_of_utterance>")],
+    )
+    assert list(map(encoder.chat_prompt(asking(question, noise())).token_ids.count, ids)) == [1, 1 + allowed]
+    assert list(map(encoder.caption_prompt(noise(), question).token_ids.count, ids)) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "content", ["{{ m.content }}", "{% for p in m.content %}{{ p.text or '<image>' }}{% endfor %}"]
+)
+def test_any_family_takes_a_template_of_either_shape(models, tmp_path, content):
+    model = models["paligemma"].copy(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}" + content + "{% endfor %}")
+    encoder = model.encoder()
+    encoded = encoder.encode(encoder.chat_prompt(asking("the cat", noise())))
+    model.assert_equal(encoded, reference_inputs(model.processor, "<image>the cat", [noise()]))
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_processor_looks_for_its_template_in_its_own_order(models, tmp_path, name):
+    model = models["idefics3"].copy(tmp_path)
+    stored = json.loads((tmp_path / name).read_text()) if (tmp_path / name).exists() else {}
+    (tmp_path / name).write_text(json.dumps(stored | {"chat_template": "the cat"}))
+    expected = type(model.processor).from_pretrained(tmp_path).apply_chat_template(asking("a"))
+    assert model.processor.decode(model.encoder().chat_prompt(asking("a")).token_ids) == expected
+
+
+def test_a_prompt_far_over_the_context_is_refused_before_its_images_are_read(model):
+    encoder, text = model.encoder(), "b " * 200_000
+    for call in (lambda: encoder.encode(Prompt(text, images=[b"junk"])), lambda: encoder.caption_prompt(b"junk", text)):
+        with pytest.raises(RequestError, match=r"characters.* context holds"):
+            call()
+    with pytest.raises(RequestError, match=r"at least.* context holds"):
+        encoder.encode(Prompt("a", images=[b"junk"] * 4100))
