@@ -1,6 +1,7 @@
 """The forms in which the Engine's methods take prompts and parameters."""
 
-from collections.abc import Iterable, KeysView, Mapping, Sequence, Set
+import itertools
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import numpy as np
@@ -48,6 +49,24 @@ def as_params(params: object) -> SamplingParams:
     if isinstance(params, str):
         return SamplingParams.from_sampler(params)
     raise RequestError(f"params must be SamplingParams or a sampler's name, not {type(params).__name__}.")
+
+
+def with_params(prompts: Iterable[T], params: object) -> Iterator[tuple[T, SamplingParams]]:
+    """Pairs each prompt with the same params, or with its own if they are a list or an iterator."""
+    if isinstance(params, list | tuple | Iterator):
+        return _paired(prompts, iter(params))
+    return zip(prompts, itertools.repeat(as_params(params)))
+
+
+def _paired(prompts: Iterable[T], params: Iterator[object]) -> Iterator[tuple[T, SamplingParams]]:
+    """Takes a prompt first and then its params, which may depend on it."""
+    absent = object()
+    for prompt in prompts:
+        if (own := next(params, absent)) is absent:
+            raise RequestError("There are more prompts than params. Give one for each prompt.")
+        yield prompt, as_params(own)
+    if next(params, absent) is not absent:
+        raise RequestError("There are more params than prompts. Give one for each prompt.")
 
 
 def one_each(name: str, values: Sequence[T], prompts: Sequence[object]) -> Sequence[T]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from paddle_infer.batch import Array
-from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_each
+from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_each, with_params
 from paddle_infer.engine.budget import check_fits
 from paddle_infer.engine.driver import Driver
 from paddle_infer.engine.generating import BeamRequest, GenerationRequest, SamplingRequest
@@ -122,10 +122,10 @@ class Engine:
         return self._run(self._generation_request, listed, each)
 
     def generate_iter(
-        self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike = None
+        self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Iterable[ParamsLike] = None
     ) -> Generator[Outcome, None, None]:
         """Like `generate`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
-        return self._generate_iter(each_prompt(prompts), as_params(params))
+        return self._generate_iter(with_params(each_prompt(prompts), params))
 
     def stream(self, prompt: PromptLike, params: ParamsLike = None) -> Generator[Chunk, None, None]:
         """Yields the text as it is generated. Closing or dropping the stream cancels the request."""
@@ -261,7 +261,7 @@ class Engine:
         assert request.outcome is not None
         return request.outcome
 
-    def _generate_iter(self, prompts: Iterable[PromptLike], params: SamplingParams) -> Generator[Outcome, None, None]:
+    def _generate_iter(self, prompts: Iterable[tuple[PromptLike, SamplingParams]]) -> Generator[Outcome, None, None]:
         window: deque[Request[Result] | RequestError] = deque()
 
         def take_first() -> Outcome:
@@ -272,7 +272,7 @@ class Engine:
 
         tiles = 0
         try:
-            for prompt in prompts:
+            for prompt, params in prompts:
                 tiles_before = self._images.tiles_seen
                 try:
                     window.append(request := self._checked(self._generation_request(prompt, params)))

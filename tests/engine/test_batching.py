@@ -207,6 +207,14 @@ def test_a_lone_prompt_is_a_batch_of_one(engine):
     assert engine.generate([]) == []
 
 
+def test_each_prompt_of_an_iterator_may_have_its_own_params(engine):
+    prompts, params = [[4, 5]] * 3, [replace(GREEDY, temperature=1, seed=seed) for seed in range(3)]
+    assert list(engine.generate_iter(iter(prompts), iter(params))) == engine.generate(prompts, params)
+    for wrong, message in ((params[:2], "more prompts than params"), (params * 2, "more params than prompts")):
+        with pytest.raises(RequestError, match=message):
+            list(engine.generate_iter(prompts, wrong))
+
+
 def test_a_request_that_cannot_fit_the_cache_is_refused(load):
     engine = load(blocks=2)
     assert len(engine.generate([1] * 25, GREEDY)[0].token_ids) == 40
