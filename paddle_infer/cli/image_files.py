@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 # Decoding is much faster than the model, so more would only cost memory.
 _READ_AHEAD = 2
 # Pictures that cannot be read. In a folder they get an error, so that nobody takes them for done.
-_UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".svg", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf")
+_UNSUPPORTED_SUFFIXES = (
+    *(".heic", ".heif", ".hif", ".jxl", ".svg", ".psd", ".tga", ".exr"),
+    *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw", ".3fr", ".iiq"),
+)
 _MOST_SENT_BYTES = 64 << 20
 
 
@@ -73,6 +76,7 @@ def find_images(sources: Iterable[str]) -> FoundImages:
     for source in sources:
         for path in search(source) if os.path.isdir(source) else [source]:
             found.paths.setdefault(identity(path), path)
+    found.skipped = [path for path in found.skipped if identity(path) not in found.paths]
     return found
 
 

@@ -9,10 +9,14 @@ from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from paddle_infer.batch import Array
 from paddle_infer.errors import RequestError
+from paddle_infer.processing.image_formats import bmp, jpeg2000, png, tiff
+from paddle_infer.processing.image_formats.levels import to_8_bits
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 250_000  # Resizing takes memory in proportion to a side, however thin the image is.
@@ -26,22 +30,13 @@ _FORMATS = {
     "PPM": ".pbm .pgm .ppm .pnm",
     "WEBP": ".webp",
     "TIFF": ".tif .tiff",
-    "JPEG2000": ".jp2 .j2k",
-    "AVIF": ".avif",
+    "JPEG2000": ".jp2 .j2k .j2c .jpc .jpf .jpx",
+    "AVIF": ".avif .avifs",
 }
 IMAGE_SUFFIXES = frozenset(" ".join(_FORMATS.values()).split())
 
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _LIMITS = f"The limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side. Scale it down."
-_WARNING_FILTERS = threading.Lock()
+_GLOBAL_SETTINGS = threading.Lock()
 
 
 def load_image(source: object) -> Image.Image:
@@ -52,7 +47,7 @@ def load_image(source: object) -> Image.Image:
         return _from_file(io.BytesIO(source), "The image")
     if isinstance(source, Image.Image):
         with _decoding("The image"):
-            return _upright_rgb(source, "The image")
+            return _from_pil(source, "The image")
     if hasattr(source, "__array__"):
         return _from_array(as_array(source))
     raise RequestError(f"An image must be a path, bytes, a PIL image or an array, not {type(source).__name__}.")
@@ -60,8 +55,8 @@ def load_image(source: object) -> Image.Image:
 
 def image_size(file: bytes) -> tuple[int, int]:
     """Width and height, from the header alone."""
-    with _decoding("The image"), _without_warnings():
-        return Image.open(io.BytesIO(file), formats=list(_FORMATS)).size
+    with _decoding("The image"):
+        return _open(io.BytesIO(file), "The image").size
 
 
 def as_array(source: object) -> Array:
@@ -86,18 +81,63 @@ def _from_path(path: str) -> Image.Image:
         raise RequestError(f"{name} is a URL, and none is fetched. Give the file's path or its bytes.")
     try:
         with open(path, "rb") as file:
-            return _from_file(file, name)
+            return _from_file(file if file.seekable() else io.BytesIO(file.read()), name)
     except RequestError:
         raise
     except (OSError, ValueError) as error:
         raise RequestError(f"{name} cannot be read: {getattr(error, 'strerror', error)}. Check the path.") from None
 
 
-def _from_file(file: IO[bytes], name: str) -> Image.Image:
+def _from_file(file: IO[bytes], name: str, page: int = 0) -> Image.Image:
     with _decoding(name):
-        with _without_warnings():
-            image = Image.open(file, formats=list(_FORMATS))
+        image = _open(file, name, page)
+        _check_size(*image.size, name)  # Only the header has been read so far.
+        if image.format == "PNG":
+            essentials = png.without_metadata(file)
+            with _without_warnings():
+                image = Image.open(essentials, formats=["PNG"])
+        elif image.format == "JPEG2000":
+            image = jpeg2000.decode(image, file, name)
+        elif image.format == "BMP":
+            bmp.keep_palette(image, file)
         return _upright_rgb(image, name)
+
+
+def _from_pil(image: Image.Image, name: str) -> Image.Image:
+    """Reads the image's file anew, if it is still at hand and Pillow alone might misread it."""
+    _check_size(*image.size, name)
+    if isinstance(image, ImageFile.ImageFile) and image.tile:
+        if image.fp is None and image.format not in ("WEBP", "AVIF"):  # These two hold their file in memory.
+            raise RequestError(f"{name} was closed before its pixels were read. Keep it open, or give its path.")
+        if image.fp is not None and image.format in ("TIFF", "BMP", "JPEG2000"):
+            position = image.fp.tell()
+            try:
+                return _from_file(image.fp, name, image.tell())
+            finally:
+                image.fp.seek(position)
+    elif isinstance(image, TiffImageFile) and hasattr(image, "tag_v2"):  # Pickling drops the tags.
+        if file := tiff.mapped_file(image):
+            return _from_file(file, name, image.tell())
+        tiff.check_loaded(image, name)
+    return _upright_rgb(image, name)
+
+
+def _open(file: IO[bytes], name: str, page: int = 0) -> ImageFile.ImageFile:
+    """Reads only the header."""
+    file.seek(0)
+    start = file.read(16)
+    with _without_warnings():
+        if start.startswith(png.SIGNATURE):
+            return png.open_header(file)
+        if start.startswith(tiff.SIGNATURES):
+            return tiff.open_page(file, name, page)
+        try:
+            return Image.open(file, formats=list(_FORMATS))
+        except UnidentifiedImageError:
+            if start.startswith(b"\xff\xd8\xff"):  # `Image.open` hides the reason, such as 12 bits a sample.
+                file.seek(0)
+                JpegImageFile(file)
+            raise
 
 
 @contextlib.contextmanager
@@ -113,13 +153,17 @@ def _decoding(name: str) -> Iterator[None]:
             f"{name} is damaged or not in a supported format. Convert it to one of {', '.join(_FORMATS)}."
         ) from None
     except Exception as error:  # Pillow's decoders share no base class of errors.
+        if str(error).startswith(("Unsupported", "cannot handle")):
+            raise RequestError(f"{name} has a layout that is not supported ({error}). Save it as PNG.") from None
+        if "MAX_TEXT" in str(error):
+            raise RequestError(f"{name} has more metadata than Pillow reads. Save it without its metadata.") from None
         raise RequestError(f"{name} is cut off or damaged ({error}). Copy or save it again.") from None
 
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
     """Pillow warns of sizes that are refused here anyway, and of bad metadata. Warning filters are global."""
-    with _WARNING_FILTERS, warnings.catch_warnings():
+    with _GLOBAL_SETTINGS, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
 
@@ -131,31 +175,42 @@ def _check_size(width: int, height: int, name: str) -> None:
         raise RequestError(f"{name} is too large ({width} x {height}). {_LIMITS}")
 
 
-def _upright_rgb(image: Image.Image, name: str) -> Image.Image:
-    _check_size(*image.size, name)  # Only the header has been read so far.
+def _upright_rgb(source: Image.Image, name: str) -> Image.Image:
+    image = _decode(source, name)
     image.load()
-    turn = _turn(image)
     if image.mode.startswith(("I", "F")):
         image = _from_deep_grey(image, name)
+    if image.mode == "La":  # Pillow undoes premultiplied grey only by this step.
+        image = image.convert("LA")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
-    image.info = {}  # Or loading the result would turn it again.
-    return image if turn is None else image.transpose(turn)
+    # Only the orientation is carried over: `exif_transpose` writes the other tags again, and fails on odd ones.
+    image.info = {}
+    image.getexif()[ExifTags.Base.Orientation] = _orientation(source)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _decode(image: Image.Image, name: str) -> Image.Image:
+    if isinstance(image, TiffImageFile) and hasattr(image, "tag_v2"):
+        return tiff.decode(image, name)
+    if image.format == "PNG":
+        return png.decode(image)
+    return bmp.decode(image) if image.format == "BMP" else image
+
+
+def _orientation(image: Image.Image) -> int:
     with _without_warnings(), contextlib.suppress(Exception):  # Viewers show a photo whose EXIF is damaged as it is.
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 def _from_deep_grey(image: Image.Image, name: str) -> Image.Image:
-    """Pillow's own conversion would clip at 255."""
     values = np.asarray(image)
     if image.mode == "I" and image.format in ("PNG", "PPM"):  # Pillow widens their 16 bits to 32.
         values = values.astype(np.uint16)
-    grey = Image.fromarray(_to_8_bits(values, name))
+    grey = Image.fromarray(to_8_bits(values, name))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey
@@ -170,24 +225,5 @@ def _from_array(values: Array) -> Image.Image:
             f"not {values.dtype} {list(values.shape)}."
         )
     _check_size(values.shape[1], values.shape[0], "The image")
-    values = _to_8_bits(values[..., 0] if values.shape[2:] == (1,) else values, "The image")
+    values = to_8_bits(values[..., 0] if values.shape[2:] == (1,) else values, "The image")
     return _upright_rgb(Image.fromarray(values), "The image")
-
-
-def _to_8_bits(values: Array, name: str) -> Array:
-    if values.dtype == np.uint8:
-        return values
-    scaled = values.astype(np.float32)
-    scaled *= 255 / _white(values, name)
-    return np.rint(scaled, out=scaled).astype(np.uint8)
-
-
-def _white(values: Array, name: str) -> int:
-    """The type says it, or else it is the lowest usual level that holds all values."""
-    if values.dtype.kind == "u" and values.itemsize == 2:
-        return 65535
-    lowest, highest = float(values.min()), float(values.max())
-    for white in (1, 255, 65535) if values.dtype.kind in "bf" else (255, 65535):
-        if -0.001 <= lowest <= highest <= white * 1.001:  # Arithmetic on an image leaves it a little outside.
-            return white
-    raise RequestError(f"{name} has values from {lowest:g} to {highest:g}. Scale them to 0 to 255, or 0.0 to 1.0.")

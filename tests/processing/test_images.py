@@ -1,6 +1,7 @@
 """Files and arrays as people have them, against pixels worked out by hand."""
 
 import io
+import os
 import struct
 import zlib
 
@@ -9,17 +10,13 @@ import pytest
 from PIL import Image
 
 from paddle_infer import RequestError
+from paddle_infer.cli.image_files import find_images
 from paddle_infer.processing.images import IMAGE_SUFFIXES, MAX_PIXELS, load_image
+from tests.support.image_files import saved
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
 GREY = PIXELS[..., 0]
 GREY_AS_RGB = np.stack([GREY] * 3, -1)
-
-
-def saved(image, format="PNG", **options):
-    file = io.BytesIO()
-    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(file, format, **options)
-    return file.getvalue()
 
 
 def assert_loads(source, expected, within=0):
@@ -44,7 +41,7 @@ def test_every_listed_suffix_is_readable(tmp_path, suffix):
     assert_loads(tmp_path / f"a{suffix}", np.full((8, 16, 3), (200, 100, 50)), within=3)
 
 
-@pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF", "JPEG"])
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF", "JPEG", "AVIF"])
 @pytest.mark.parametrize("orientation", range(10))
 def test_exif_orientation(format, orientation):
     exif = Image.Exif()
@@ -102,6 +99,40 @@ def test_arrays_of_any_type_and_layout():
     for source in (GREY, GREY[..., None], GREY[None], saved((GREY / 255).astype(np.float32), "TIFF")):
         assert_loads(source, GREY_AS_RGB)
     assert_loads(np.array([[1.0000001, -1e-7]]), [[[255] * 3, [0] * 3]])
+
+
+def test_highlights_above_one_do_not_make_an_image_black():
+    values = (GREY / 200).astype(np.float32)
+    for source in (values, saved(values, "TIFF"), saved(values, "PPM")):
+        with pytest.raises(RequestError, match=r"mostly below 1\.0\. Clip"):
+            load_image(source)
+    assert_loads(np.where(GREY > 200, GREY, 1e-7), np.where(GREY_AS_RGB > 200, GREY_AS_RGB, 0))
+
+
+def test_a_pipe_is_read():
+    reader, writer = os.pipe()
+    os.write(writer, saved(PIXELS))
+    os.close(writer)
+    with open(reader, "rb"):
+        assert_loads(f"/dev/fd/{reader}", PIXELS)
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "JPEG"])
+def test_an_image_that_was_closed_unread_is_not_called_damaged(tmp_path, format):
+    (tmp_path / "a").write_bytes(saved(PIXELS, format))
+    with Image.open(tmp_path / "a") as image:
+        pass
+    with pytest.raises(RequestError, match="closed before"):
+        load_image(image)
+
+
+def test_the_search_for_files_accounts_for_each(tmp_path):
+    names = ["a.jpx", "b.ORF", "c.ico", "d"]
+    for name in names:
+        (tmp_path / name).touch()
+    found = find_images([str(tmp_path), str(tmp_path / "d")])
+    assert list(found.paths.values()) == [str(tmp_path / name) for name in ("a.jpx", "b.ORF", "d")]
+    assert found.skipped == [str(tmp_path / "c.ico")]
 
 
 @pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF"])

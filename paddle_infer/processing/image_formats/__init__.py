@@ -1,0 +1,1 @@
+"""What Pillow's readers get wrong or leave to the caller, one module for each format."""
