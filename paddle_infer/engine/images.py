@@ -1,13 +1,13 @@
 """Turns a prompt's image tiles into features, once for each image."""
 
 import hashlib
-import threading
 from dataclasses import replace
 
 import numpy as np
 
 from paddle_infer.batch import Array
 from paddle_infer.errors import RequestError
+from paddle_infer.forking import fork_safe_lock
 from paddle_infer.processing.prompt import EncodedPrompt
 from paddle_infer.runtime.interface import RunnerLike
 
@@ -21,7 +21,7 @@ class ImageFeatures:
         self.tiles_encoded = 0
         self._runner = runner
         self._remembered: dict[bytes, tuple[Array, Array]] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def resolve(self, prompt: EncodedPrompt) -> EncodedPrompt:
         """The prompt with features in place of its images."""

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import IO
@@ -15,6 +14,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from paddle_infer.batch import Array
 from paddle_infer.errors import RequestError
+from paddle_infer.forking import fork_safe_lock
 from paddle_infer.processing.image_formats import bmp, jpeg2000, png, tiff
 from paddle_infer.processing.image_formats.levels import to_8_bits
 
@@ -36,7 +36,7 @@ _FORMATS = {
 IMAGE_SUFFIXES = frozenset(" ".join(_FORMATS.values()).split())
 
 _LIMITS = f"The limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side. Scale it down."
-_GLOBAL_SETTINGS = threading.Lock()
+_GLOBAL_SETTINGS = fork_safe_lock()
 
 
 def load_image(source: object) -> Image.Image:
@@ -97,7 +97,7 @@ def _from_file(file: IO[bytes], name: str, page: int = 0) -> Image.Image:
             with _without_warnings():
                 image = Image.open(essentials, formats=["PNG"])
         elif image.format == "JPEG2000":
-            image = jpeg2000.decode(image, file, name)
+            return _upright_rgb(jpeg2000.decode(image, file, name), name)
         elif image.format == "BMP":
             bmp.keep_palette(image, file)
         return _upright_rgb(image, name)

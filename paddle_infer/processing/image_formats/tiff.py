@@ -21,7 +21,7 @@ _COLOURS = {0: "white-is-zero grey", 1: "grey", 2: "RGB", 3: "palette", 5: "inks
 _SENSOR_DATA = (32803, 34892)  # A colour filter array, and linear raw.
 _RAW_MARKS = (b"CR\x02\0", b"IIIICwaR", b"IIII\x01waR")  # They follow the header in Canon's and Phase One's files.
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
-_UNCOMPRESSED, _WEBP = 1, 50001
+_UNCOMPRESSED, _ZSTD, _WEBP = 1, 50000, 50001
 _MOST_PREVIEWS = 32
 # libtiff returns samples in this machine's byte order, but Pillow unpacks these in the file's.
 _NATIVE_RAW_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
@@ -82,7 +82,8 @@ def decode(image: TiffImageFile, name: str) -> Image.Image:
     try:
         image.load()
     except OSError:
-        if tags.get(Tag.Compression) == _WEBP:  # Pillow's own builds lack it.
+        # Whether these can be read depends on Pillow's release and build.
+        if tags.get(Tag.Compression) in (_ZSTD, _WEBP) or (_is_planar(tags) and _all(tags, Tag.ExtraSamples) == (0,)):
             raise _unsupported(tags, name) from None
         raise
     bits, number = _first(tags, Tag.BitsPerSample, 1), _first(tags, Tag.SampleFormat, _UNSIGNED)
@@ -183,7 +184,9 @@ def _check_layout(tags: Directory, name: str) -> None:
     uses_libtiff = tags.get(Tag.Compression, _UNCOMPRESSED) != _UNCOMPRESSED or _needs_libtiff(tags)
     has_odd_alpha = (any(extra) and (colours != _RGB or len(extra) > 1)) or (_lacks_alpha_tag(tags) and uses_libtiff)
     has_other_inks = colours == _INKS and tags.get(Tag.InkSet) == 2
-    if has_other_inks or (_is_planar(tags) and (has_odd_alpha or colours == _LAB or (colours == _YCBCR and extra))):
+    if has_other_inks or (
+        _is_planar(tags) and (has_odd_alpha or colours == _LAB or (colours in (_PALETTE, _YCBCR) and extra))
+    ):
         raise _unsupported(tags, name)
 
 
