@@ -157,8 +157,8 @@ class PromptEncoder:
         ids = self.checked_ids([] if given is None else given, processor.marker if sources else None)
         ids = processor.with_markers(ids, len(sources))
         if sources:  # Before they are read.
-            rows = 1 if processor.vision.cross_attention else processor.vision.feature_rows
-            least = len(leading) + len(ids) - ids.count(processor.marker) + len(sources) * rows
+            each = 1 if processor.vision.cross_attention else processor.vision.feature_rows
+            least = len(leading) + len(ids) - ids.count(processor.marker) + len(sources) * each
             self.check_length(least, "The prompt with its images", at_least=True)
         images = processor.prepare(sources)
         if processor.vision.cross_attention:

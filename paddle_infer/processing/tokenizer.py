@@ -118,10 +118,10 @@ class Tokenizer:
         if self._context is None:
             return
         most = self._context + self._context // 8 + _LONGEST_WORD  # A cut adds tokens, but only near itself.
-        cut = most * _CHARACTERS_A_TOKEN
+        cut, following = most * _CHARACTERS_A_TOKEN, 0
         while 2 * cut < len(text):
             # Whether whitespace is dropped can depend on what follows it, however far on.
-            following = word.start() if (word := _NOT_SPACE.search(text, cut)) else len(text)
+            following = word.start() if (word := _NOT_SPACE.search(text, max(cut, following))) else len(text)
             if len(_encoding(self._model, text[:cut] + text[following : following + _LONGEST_WORD], False)) > most:
                 raise TooLongError(
                     f"The text has {len(text)} characters, which make more than {most} tokens, but the model's "
