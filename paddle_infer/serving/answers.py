@@ -67,9 +67,7 @@ class _Choice(ABC):
 class _ChatChoice(_Choice):
     def _scored(self, progress: Progress) -> list[Scored]:
         """A chat's entries spell its content, of which the token that ends the turn is no part."""
-        scored, generation = super()._scored(progress), self._prompt.generation
-        assert generation
-        return [each for each in scored if each.token not in generation.goal.stop_ids]
+        return [each for each in super()._scored(progress) if each.token not in self._prompt.stop_ids]
 
     def _write(self, text: str, scored: list[Scored] | None, finish: str | None, streamed: bool) -> list[Json]:
         logprobs = None if scored is None else chat_logprobs(scored, self._vocabulary)
@@ -92,8 +90,10 @@ class _CompletionChoice(_Choice):
     def _write(self, text: str, scored: list[Scored] | None, finish: str | None, streamed: bool) -> list[Json]:
         prompt, echo, logprobs = self._prompt, self._echo and not self._started, None
         if scored is not None:
-            self._offsets = self._offsets or Offsets(self._vocabulary, prompt.token_ids, len(prompt.text))
-            offsets = [self._offsets.of(each.token) for each in scored]
+            self._offsets = self._offsets or Offsets(
+                self._vocabulary, prompt.token_ids, len(prompt.text), echoed=self._echo
+            )
+            offsets = [self._offsets.of(each.token, each.token in prompt.stop_ids) for each in scored]
             if echo:
                 in_prompt = Offsets(self._vocabulary, [], 0, prompt.text)
                 scored, offsets = self._scored_prompt() + scored, [*map(in_prompt.of, prompt.token_ids), *offsets]

@@ -1,6 +1,5 @@
 """Log-probabilities in the two shapes that OpenAI gives them."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,12 +7,6 @@ from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.tokenizer import Tokenizer
 
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# A byte-level vocabulary spells a visible byte as itself, and the others with the characters from 256 on.
-_VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
-    chr(code): byte for code, byte in enumerate(sorted(set(range(256)).difference(_VISIBLE_BYTES)), 256)
-}
 
 
 class Scored(NamedTuple):
@@ -27,7 +20,6 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self.tokenizer = tokenizer
-        self._anchor = tokenizer.encode("a", add_special_tokens=False) if tokenizer else []
         self._known: dict[int, bytes | None] = {}
 
     def bytes_of(self, token: int) -> bytes | None:
@@ -46,25 +38,26 @@ class Vocabulary:
     def _look_up(self, token: int) -> bytes | None:
         if self.tokenizer is None or (piece := self.tokenizer.piece(token)) is None:
             return None
+        if (spelt := self.tokenizer.split_bytes(token)) is not None:
+            return spelt
         # At the start of a text, a token could lose its leading space.
-        text = self.tokenizer.decode([*self._anchor, token]).removeprefix(self.tokenizer.decode(self._anchor))
-        if "\ufffd" in text:
-            if byte := _BYTE_TOKEN.fullmatch(piece):
-                return bytes.fromhex(byte[1])
-            if all(letter in _BYTE_OF for letter in piece):
-                return bytes(_BYTE_OF[letter] for letter in piece)
+        text = Detokenizer(self.tokenizer, self.tokenizer.some_word).push([token])
         return (text or piece).encode()
 
 
 class Offsets:
     """Where each token starts in a text, in characters. The parts of one character all start where it does."""
 
-    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], start: int, text: str = "") -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, before: Sequence[int], start: int, text: str = "", echoed: bool = False
+    ) -> None:
         """`text` is a prompt as it was typed, which may spell out special tokens."""
         self._vocabulary, self._offset, self._text = vocabulary, start, text
-        self._detokenizer = vocabulary.tokenizer and Detokenizer(vocabulary.tokenizer, before)
+        self._detokenizer = vocabulary.tokenizer and Detokenizer(vocabulary.tokenizer, before, echoed)
 
-    def of(self, token: int) -> int:
+    def of(self, token: int, ends_text: bool = False) -> int:
+        if ends_text:  # A stop token adds nothing to the text.
+            return self._offset
         start, name = self._offset, self._vocabulary.name(token)
         piece = self._detokenizer.push([token]) if self._detokenizer else ""
         if not piece and self._text.startswith(name, start):

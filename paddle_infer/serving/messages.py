@@ -14,7 +14,8 @@ from paddle_infer.serving.errors import ApiError
 from paddle_infer.serving.extra_fields import check_extra_message_key
 from paddle_infer.serving.settings import ServerSettings
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = ("system", "developer", "user", "assistant")
+_TEXT_KEYS = ("name", "reasoning", "reasoning_content")  # A template may read them.
 _DETAILS = (None, "auto", "low", "high", "original")
 _LOW_DETAIL_SIZE = (512, 512)
 
@@ -38,31 +39,25 @@ def read_messages(messages: object, settings: ServerSettings) -> list[Message]:
     return [_message(message, f"messages[{index}]", settings) for index, message in enumerate(messages)]
 
 
-def count_characters(messages: list[Message]) -> int:
-    def characters(content: Any) -> int:
-        return len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)
-
-    return sum(len(each["role"]) + len(each.get("name", "")) + characters(each["content"]) for each in messages)
-
-
 def _message(message: object, param: str, settings: ServerSettings) -> Message:
     if not isinstance(message, dict):
         raise ApiError(f"{param} must be an object with a role and a content.", param)
-    role, content, name = message.get("role"), message.get("content"), message.get("name")
-    if not isinstance(role, str) or role not in _ROLES:
+    role, content = message.get("role"), message.get("content")
+    if role not in _ROLES:
         raise ApiError(f"{param}.role must be one of {', '.join(_ROLES)}, not {role!r}.", f"{param}.role")
     for key, value in message.items():
-        if key not in ("role", "content", "name"):
+        if key in _TEXT_KEYS:
+            if not isinstance(value, str | None):
+                raise ApiError(f"{param}.{key} must be a string.", f"{param}.{key}")
+        elif key not in ("role", "content"):
             check_extra_message_key(key, value, param)
-    if not isinstance(name, str | None):
-        raise ApiError(f"{param}.name must be a string.", f"{param}.name")
     if isinstance(content, list) and content:
         content = [_part(part, f"{param}.content[{index}]", settings) for index, part in enumerate(content)]
     elif role == "assistant" and content in (None, []):  # How clients send back an answer that was empty.
         content = ""
     elif not isinstance(content, str):
         raise ApiError(f"{param}.content must be a string or a non-empty list of parts.", f"{param}.content")
-    return {"role": _ROLES[role], "content": content} | ({"name": name} if name else {})
+    return {"role": role, "content": content} | {key: message[key] for key in _TEXT_KEYS if message.get(key)}
 
 
 def _part(part: Any, param: str, settings: ServerSettings) -> dict[str, object]:

@@ -2,15 +2,14 @@
 
 from paddle_infer.engine.direct import DirectEngine
 from paddle_infer.errors import RequestError
+from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.prompt import TooLongError
 from paddle_infer.serving.errors import ApiError
 from paddle_infer.serving.fields import ChatFields, CompletionFields, Fields
 from paddle_infer.serving.jobs import Job, PromptJob
-from paddle_infer.serving.messages import count_characters, read_messages
+from paddle_infer.serving.messages import read_messages
 from paddle_infer.serving.settings import ServerSettings
 
-# Tokenizing takes a hundred times a text's size in memory, so one that cannot be meant to fit is refused unread.
-_MOST_CHARACTERS_A_TOKEN = 64
 _MOST_LOGPROBS = 4_000_000  # Each takes some hundred bytes until the answer is sent.
 
 
@@ -44,7 +43,6 @@ def _completion_jobs(fields: CompletionFields, engine: DirectEngine, settings: S
 
 def _chat_job(fields: ChatFields, engine: DirectEngine, settings: ServerSettings) -> PromptJob:
     messages = read_messages(fields.messages, settings)
-    _check_characters(count_characters(messages), engine, "messages")
     try:
         encoded = engine.encode(engine.engine.chat_prompt(messages))
     except RequestError as error:
@@ -54,20 +52,21 @@ def _chat_job(fields: ChatFields, engine: DirectEngine, settings: ServerSettings
 
 
 def _completion_job(prompt: str | list[int], fields: CompletionFields, engine: DirectEngine) -> PromptJob:
-    if isinstance(prompt, str):
-        _check_characters(len(prompt), engine, "prompt")
     try:
         encoded = engine.encode(prompt)
     except RequestError as error:
         raise _prompt_error(error, "prompt") from None
     token_ids, generation, scoring = encoded.token_ids, None, None
     if tokens := _tokens_to_generate(fields, len(token_ids), engine):
-        generation = engine.generation(encoded, fields.params(tokens), fields.stream)
+        generation = engine.generation(encoded, fields.params(tokens), fields.stream, fields.echo)
     if fields.echo and fields.logprobs is not None and len(token_ids) > 1:
         scoring = engine.prompt_logprobs(encoded, fields.logprobs)
     if not isinstance(prompt, str):
-        needs_text = fields.echo or fields.logprobs is not None
-        prompt = engine.tokenizer.decode(token_ids) if engine.tokenizer and needs_text else ""
+        prompt = ""
+        if engine.tokenizer and (fields.echo or fields.logprobs is not None):
+            # A character that the prompt leaves unfinished is given with the answer, if there is one.
+            detokenizer = Detokenizer(engine.tokenizer, [])
+            prompt = detokenizer.push(token_ids) + ("" if generation else detokenizer.flush())
     return PromptJob(token_ids, prompt, generation, scoring)
 
 
@@ -83,15 +82,6 @@ def _tokens_to_generate(fields: Fields, prompt_tokens: int, engine: DirectEngine
             "max_tokens",
         )
     return wanted
-
-
-def _check_characters(characters: int, engine: DirectEngine, param: str) -> None:
-    context = engine.card.context_length
-    if characters > context * _MOST_CHARACTERS_A_TOKEN:
-        raise _too_long(
-            f"The prompt has {characters} characters, but the model's context holds {context} tokens. Shorten it.",
-            param,
-        )
 
 
 def _prompt_error(error: RequestError, param: str) -> ApiError:

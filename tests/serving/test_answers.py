@@ -1,5 +1,6 @@
 """What the `openai` client gets, against Transformers and against the engine alone."""
 
+import codecs
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -129,7 +130,8 @@ def test_chat_logprobs_are_the_oracles(chat, reference):
     spelt = b"".join(
         bytes(each.bytes) for each, token in zip(choice.logprobs.content, choice.token_ids, strict=True) if token > 2
     )
-    assert spelt.decode(errors="replace").rstrip("\ufffd") == choice.message.content
+    # An answer leaves out a last character that is unfinished.
+    assert codecs.getincrementaldecoder("utf-8")("replace").decode(spelt) == choice.message.content
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
@@ -207,6 +209,8 @@ def test_every_token_of_a_completion_has_its_entry(running_server, reference, pr
         assert found["token_logprobs"] == pytest.approx(expected, abs=1e-4)
         assert {len(values) for values in found.values()} == {len(expected)}
         assert found["text_offset"] == sorted(found["text_offset"])
+        if "stop" not in ending and options["echo"]:
+            assert found["text_offset"][-1] <= sum(len(piece["text"]) for piece in pieces)
         generated += len(tokens) - len(ids)
     counted = events[-1]["usage"]["completion_tokens"]
     assert counted > generated if "best_of" in search else counted == generated

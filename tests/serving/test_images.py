@@ -1,5 +1,6 @@
 """Images in chats: only as data URLs."""
 
+import json
 import socket
 from functools import partial
 
@@ -9,7 +10,7 @@ from scipy.special import log_softmax
 
 from paddle_infer import Engine
 from tests.support.server import CHAT, MODEL, LocalServer, assert_error, data_url, user
-from tests.support.vision import build, random_image, reference_image_logits
+from tests.support.vision import build, random_image, reference_image_logits, reference_inputs
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,29 @@ def test_answers_about_images_are_the_oracles(vision):
     assert (answer.usage.prompt_tokens, choice.token_ids) == (length, rows.argmax(-1).tolist())
     assert [each.logprob for each in choice.logprobs.content] == pytest.approx(rows.max(-1), abs=1e-4)
     assert "".join(event.choices[0].delta.content or "" for event in events) == choice.message.content
+
+
+@pytest.mark.parametrize(
+    ("family", "prompt"),
+    [
+        ("paligemma", "{}"),
+        ("blip-2", "Question: {} Answer:"),
+        ("idefics", "User:<image>{}<end_of_utterance>\nAssistant:"),
+    ],
+)
+def test_a_model_with_no_template_answers_one_question_about_one_image(tmp_path, family, prompt):
+    model, processor = build(family, tmp_path)
+    image, question = random_image(0), "what is it?"
+    messages = user([image_part(data_url(image)), {"type": "text", "text": question}])
+    body = {"messages": messages, "temperature": 0, "max_tokens": 4, "return_token_ids": True, "logprobs": True}
+    with LocalServer(Engine.from_pretrained(tmp_path, "float32")) as server:
+        answer = json.loads(server.ask(CHAT, body | {"ignore_eos": True})[1])
+        for others in (user(question), [{"role": "system", "content": "a"}, *messages]):
+            assert_error(server.ask(CHAT, {"messages": others}), 400, "one user message", param="messages")
+    inputs, (choice,) = reference_inputs(processor, prompt.format(question), [image]), answer["choices"]
+    rows = log_softmax(reference_image_logits(model, inputs, choice["token_ids"][:-1])[-4:], -1)
+    assert choice["token_ids"] == rows.argmax(-1).tolist()
+    assert [each["logprob"] for each in choice["logprobs"]["content"]] == pytest.approx(rows.max(-1), abs=1e-4)
 
 
 def test_low_detail_is_a_smaller_image(vision):

@@ -72,11 +72,11 @@ def test_what_does_not_fit_the_context_is_not_cut_short(server):
         ({"prompt": [5] * 510, "max_tokens": 3}, "510 tokens and 3 more"),
         ({"prompt": [5] * 512}, "holds 512"),
         ({"prompt": ["a", [5] * 513]}, "Prompt 1: The prompt has 513"),
-        ({"prompt": "?" * 20_000}, "20000 tokens"),
+        ({"prompt": "?" * 600}, "600 tokens"),
         ({"prompt": "?" * 40_000}, "40000 characters"),
     ):
         assert_error(server.ask(COMPLETIONS, fields), 400, words, code="context_length_exceeded")
-    assert_error(server.ask(CHAT, {"messages": user("?") * 9000}), 400, "characters", code="context_length_exceeded")
+    assert_error(server.ask(CHAT, {"messages": user("?") * 9000}), 400, "holds 512", code="context_length_exceeded")
 
 
 def test_a_small_cache_limits_a_request_as_the_context_does(folder, engine):
