@@ -54,6 +54,14 @@ class ConversationWriter:
             if len(token.content.strip()) > 1 and (token.special or any(token.content in each for each in samples))
         )
 
+    def shows_all_of(self, count: int) -> bool:
+        """Whether the template writes every one of so many messages, rather than only the latest."""
+        turn = [self._shaped({"role": role, "content": _FIRST}) for role in ("user", "assistant")]
+        try:
+            return render_chat(self._tokenizer, turn * (count // 2) + turn[:1]).count(_FIRST) >= count
+        except PaddleInferError:
+            return False
+
     def write(self, messages: Sequence[Message], quoted: Collection[str]) -> str:
         """Takes what `read_messages` gives. Wherever the messages spell one of `quoted`, the text has it quoted."""
         shaped = [self._shaped(message) for message in messages]

@@ -110,6 +110,9 @@ class PromptEncoder:
 
     def chat_prompt(self, messages: Sequence[Message]) -> Prompt:
         """The conversation in the model's chat template. In a message's text, `<image>` is always only text."""
+        context = self._card.context_length
+        if isinstance(messages, list | tuple) and len(messages) > context and self._writer.shows_all_of(context + 1):
+            self.check_length(len(messages), "The conversation, at one token a message,")  # Before they are all read.
         tokenizer, (read, images) = self.tokenizer("chat"), read_messages(messages)
         if self._images and tokenizer.chat_template is None:
             return self.caption_prompt(*_lone_question(read, images))

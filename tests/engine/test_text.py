@@ -98,7 +98,7 @@ def test_a_text_far_over_the_context_is_refused_unread(engine, unit):
         lambda: engine.score("a", text),
         lambda: engine.chat(said(text)),
         lambda: engine.chat([{"role": text, "content": "a"}]),
-        lambda: engine.chat(said(unit) * 3000),
+        lambda: engine.chat(said(unit * 20) * 500),
     ]
     for call in calls:
         encoding = mock.patch.object(tokenizer_module, "_encoding", wraps=tokenizer_module._encoding)

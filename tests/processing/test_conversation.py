@@ -253,6 +253,13 @@ def test_the_template_that_counts_is_the_one_that_transformers_takes(tmp_path, n
     assert both.ours(conversation("a")) == both.theirs(conversation("a"))
 
 
+def test_more_messages_than_tokens_are_refused_unread_unless_the_template_drops_them(pair):
+    with pytest.raises(RequestError, match="one token a message, has 3000 tokens"):
+        pair().ours([None] * 3000)
+    both, messages = pair(CHATML.replace("in messages", "in messages[-3:]")), conversation(*"a" * 3001)
+    assert both.ours(messages) == both.theirs(messages)
+
+
 def looped():
     message = {"role": "user", "content": "a"}
     message["again"] = message
