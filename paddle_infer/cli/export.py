@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +14,21 @@ from paddle_infer.cli.startup import import_paddle_quietly
 
 # It goes unused. The default would take the room on a GPU that checking the export needs.
 _CACHE_BYTES = 256 << 20
+
+
+@contextmanager
+def _signals_as_exits() -> Iterator[None]:
+    """As exceptions, they let a half-written export be removed. One that is ignored, as under nohup, stays so."""
+    previous = {
+        number: signal.signal(number, lambda received, _: sys.exit(128 + received))
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) != signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 @with_flag_groups
@@ -30,12 +47,8 @@ def export(
     if loop:
         check_loop_ranks(flags.tensor_parallel or 1)
     engine = flags.load(cache_bytes=_CACHE_BYTES)
-    # As an exception, SIGTERM lets a half-written export be removed.
-    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
+    with _signals_as_exits():
         engine.export(output, loop=loop)
-    finally:
-        signal.signal(signal.SIGTERM, previous_handler)
     info = engine.info
     details = f"{info.weights} weights, {info.weight_bytes / 1e6:.0f} MB, backend {info.backend}"
     details += ", with the loop program" if loop else ""

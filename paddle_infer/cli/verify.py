@@ -1,5 +1,6 @@
 """`paddle-infer verify`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -38,6 +39,8 @@ def verify(
         check_choice("--skip", check, _SKIPPABLE)
     if export and "export" in (skip or ()):
         raise RequestError("--export names a folder to check, but --skip export leaves that out. Drop one of them.")
+    # A shell leaves the ~ in --export=~/folder as it is.
+    export, text = (path and Path(os.path.expanduser(path)) for path in (export, text))
     import_paddle_quietly()
     from paddle_infer.verification.plan import Options, Verification
 

@@ -1,8 +1,8 @@
 """Writes an exported folder: beside its destination first, and in place only once it has been checked."""
 
+import logging
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -28,6 +28,7 @@ from paddle_infer.runtime.manifest import (
 )
 from paddle_infer.runtime.predictor import PredictorRunner
 from paddle_infer.runtime.program import save_image_encoder, save_loop, save_program
+from paddle_infer.runtime.workspace import move_into_place, remove_abandoned, scratch_folder
 
 # Relative to the largest logit. Both sides run the same kernels, so only a fault comes near it.
 _TOLERANCE = 1e-4
@@ -35,6 +36,8 @@ _NO_ROOM_TO_CHECK = (
     "The export was not kept: checking it takes a second copy of the weights, and the memory ran out. "
     "Export smaller weights or, on a GPU, lower cache_bytes or export with the backend 'cpu'."
 )
+
+_warn = logging.getLogger("paddle_infer").warning
 
 
 @runtime_checkable
@@ -48,8 +51,12 @@ def check_destination(folder: str | os.PathLike[str]) -> Path:
     """Only nothing, an empty folder, or an export that holds no other files may be replaced."""
     if not isinstance(folder, str | os.PathLike) or folder == "":
         raise ExportError(f"The destination must be a folder's path, not {folder!r}.")
-    path = Path(os.path.realpath(os.path.expanduser(folder)))
+    try:
+        path = Path(os.path.realpath(os.path.expanduser(folder)))
+    except ValueError as error:
+        raise ExportError(f"{os.fspath(folder)!r} cannot be a folder's path ({error}). Name another.") from None
     with _file_errors(folder):
+        remove_abandoned(path.parent)  # First, as it may put back what a killed export had moved from here.
         if path.exists():
             _check_replaceable(path)
     return path
@@ -66,10 +73,12 @@ def _file_errors(folder: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _check_replaceable(path: Path) -> None:
-    if path == Path.cwd():
+    if path.samefile(os.curdir):
         raise ExportError("An export replaces its folder, so it cannot be the current one. Name a new folder.")
     if not path.is_dir() or (any(path.iterdir()) and not is_export(path)):
         raise ExportError(f"{path} exists and is not an export, so it is left alone. Name a new or empty folder.")
+    if os.path.ismount(path):
+        raise ExportError(f"An export replaces its folder, but {path} is a mount point. Name a folder inside it.")
     if is_export(path):
         try:
             own_files = {MANIFEST_FILE, *read_manifest(path).file_sizes}
@@ -92,21 +101,22 @@ def export_model(
     destination = check_destination(folder)
     with _file_errors(folder):
         destination.parent.mkdir(parents=True, exist_ok=True)
-        workspace = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", dir=destination.parent))
-        fresh, previous = workspace / "new", workspace / "previous"
-        try:
+        _name_unlocked_leftovers(destination)
+        with scratch_folder(destination.parent) as fresh:
             with progress_bar("Exporting", None):
                 _write(runner, side_files, fresh, looped)
                 _verify(runner, fresh)
                 if looped:
                     _verify_loop(looped, fresh)
-            if check_destination(destination).exists():
-                destination.rename(previous)
-            fresh.rename(destination)
-        finally:
-            if previous.exists() and not destination.exists():
-                previous.rename(destination)
-            shutil.rmtree(workspace, ignore_errors=True)
+            check_destination(destination)
+            move_into_place(fresh, destination.name)
+
+
+def _name_unlocked_leftovers(destination: Path) -> None:
+    """Earlier releases locked no temporary folder, so one of theirs may be in use, and is not removed."""
+    for folder in destination.parent.glob(".*.????????"):
+        if folder.name[1:-9] == destination.name and os.path.isdir(folder / "new"):
+            _warn("%s is from an export that did not finish. Delete it, unless that export still runs.", folder)
 
 
 def check_loop_ranks(ranks: int) -> None:
@@ -138,7 +148,6 @@ def save_programs(runner: DynamicRunner, folder: Path) -> None:
 def _write(
     runner: DynamicRunner | ShardedRunner, side_files: Mapping[str, bytes], folder: Path, looped: DynamicRunner | None
 ) -> None:
-    folder.mkdir()
     free = shutil.disk_usage(folder).free
     if free < runner.card.weight_bytes:
         raise ExportError(f"The export needs {runner.card.weight_bytes} bytes, but {free} are free. Make room.")

@@ -1,6 +1,7 @@
 """The file that marks a folder as an export and describes it."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def check_ranks(folder: Path, manifest: Manifest, asked: int) -> None:
 
 
 def is_export(folder: Path) -> bool:
-    return (folder / MANIFEST_FILE).exists()
+    return os.path.exists(folder / MANIFEST_FILE)  # Unlike Path.exists, it takes a name that is too long.
 
 
 def write_manifest(folder: Path, card: ModelCard, ranks: int = 1) -> None:

@@ -1,5 +1,6 @@
 """Runs an exported folder on Paddle Inference."""
 
+import os
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -39,7 +40,8 @@ def load_predictor(folder: Path, program: str, weights: str, backend: Backend, t
     try:
         if gpu.is_gpu(backend.place):
             _check_room(weights_file, backend.place)
-        config = inference.Config(str(folder / f"{program}.json"), str(weights_file))
+        # As bytes, since Paddle would refuse or misspell a str whose file name is not UTF-8.
+        config = inference.Config(os.fsencode(folder / f"{program}.json"), os.fsencode(weights_file))
         config.disable_glog_info()
         # The program is fused already, and a pass could turn the cache's in-place update into a copy.
         config.enable_custom_passes([], True)

@@ -15,6 +15,7 @@ from paddle_infer.models.causal_lm import CausalLM
 from paddle_infer.ops.backend import Backend
 from paddle_infer.runtime.loop.graph import generate
 from paddle_infer.runtime.loop.inputs import LoopInputs, input_specs
+from paddle_infer.runtime.paths import utf8_path
 
 
 @paddle.jit.not_to_static
@@ -57,6 +58,6 @@ def save_image_encoder(encoder: paddle.nn.Layer, card: VisionCard, stem: Path) -
 
 
 def _save(program: _Program, inputs: list[InputSpec], stem: Path) -> None:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), utf8_path(stem) as path:
         warnings.filterwarnings("ignore", module=r"paddle\.")
-        paddle.jit.save(paddle.jit.to_static(program, input_spec=[inputs], full_graph=True), str(stem))
+        paddle.jit.save(paddle.jit.to_static(program, input_spec=[inputs], full_graph=True), path)

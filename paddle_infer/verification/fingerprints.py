@@ -15,6 +15,7 @@ from paddle_infer.ops.host import CPU, as_array
 from paddle_infer.ops.portable.weights import PlainWeights
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM
+from paddle_infer.runtime.paths import utf8_path
 from paddle_infer.verification.parts import model_parts, part_name
 
 
@@ -47,8 +48,8 @@ def model_fingerprints(runner: DynamicRunner) -> list[Fingerprint]:
 
 def _exported_tensors(folder: Path, has_vision: bool) -> Iterator[Tensor]:
     for stem in [PROGRAM_STEM, *[VISION_STEM] * has_vision]:
-        with on_device(CPU):
-            program = paddle.jit.load(str(folder / stem))
+        with on_device(CPU), utf8_path(folder / stem) as path:
+            program = paddle.jit.load(path)
         yield from (*program.parameters(), *program.buffers())
 
 

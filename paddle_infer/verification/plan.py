@@ -17,6 +17,7 @@ from paddle_infer.processing.tokenizer import load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.manifest import MANIFEST_FILE, is_export, read_manifest
 from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.runtime.workspace import scratch_folder
 from paddle_infer.verification import account, backends, exports, quality
 from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.fingerprints import model_fingerprints
@@ -98,8 +99,8 @@ class Verification:
 
     def _of_checkpoint(self) -> Iterator[Finding]:
         backend = select_backend(self._backend_name, self._options.device)
-        with tempfile.TemporaryDirectory(prefix="paddle-infer-verify-") as scratch:
-            loads, original = yield from self._check_loaded(backend, Path(scratch))
+        with scratch_folder(Path(tempfile.gettempdir())) as scratch:
+            loads, original = yield from self._check_loaded(backend, scratch)
             if not loads:
                 for check in (backends.CHECK, exports.CHECK, quality.CHECK):
                     yield Finding(check, "skipped", "the checkpoint does not load")
@@ -108,7 +109,7 @@ class Verification:
             if original:
                 self._announce("Running the export")
                 given = self._options.export
-                folder, name = given or Path(scratch), str(given or "a new export")
+                folder, name = given or scratch, str(given or "a new export")
                 yield exports.compare_export(folder, name, original, self._probe, backend, self._options.threads)
             elif skipped := self._skipped(exports.CHECK):
                 yield skipped

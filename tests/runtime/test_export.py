@@ -21,23 +21,6 @@ from tests.support.oracle import random_prompts, reference_greedy
 PARAMS = SamplingParams(max_new_tokens=5, ignore_eos=True)
 
 
-@pytest.fixture(scope="module")
-def engine(tiny_folder):
-    return Engine.from_pretrained(tiny_folder, backend="cpu")
-
-
-@pytest.fixture(scope="module")
-def original(engine, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("export")
-    engine.export(folder)
-    return folder
-
-
-@pytest.fixture
-def exported(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "export")
-
-
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
