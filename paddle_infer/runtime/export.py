@@ -14,6 +14,7 @@ from paddle_infer.batch import BLOCK_TOKENS, Array, Run
 from paddle_infer.errors import CheckpointError, ExportError
 from paddle_infer.progress import progress_bar
 from paddle_infer.runtime.dynamic import DynamicRunner
+from paddle_infer.runtime.integrity import describe_edits, find_edits
 from paddle_infer.runtime.interface import RunnerLike
 from paddle_infer.runtime.loop.verification import loop_follows_model
 from paddle_infer.runtime.manifest import (
@@ -22,6 +23,7 @@ from paddle_infer.runtime.manifest import (
     PROGRAM_STEM,
     VISION_STEM,
     is_export,
+    is_program_file,
     rank_stem,
     read_manifest,
     write_manifest,
@@ -48,7 +50,7 @@ class ShardedRunner(RunnerLike, Protocol):
 
 
 def check_destination(folder: str | os.PathLike[str]) -> Path:
-    """Only nothing, an empty folder, or an export that holds no other files may be replaced."""
+    """Only nothing, an empty folder, or an export with no added or changed side files may be replaced."""
     if not isinstance(folder, str | os.PathLike) or folder == "":
         raise ExportError(f"The destination must be a folder's path, not {folder!r}.")
     try:
@@ -80,14 +82,34 @@ def _check_replaceable(path: Path) -> None:
     if os.path.ismount(path):
         raise ExportError(f"An export replaces its folder, but {path} is a mount point. Name a folder inside it.")
     if is_export(path):
-        try:
-            own_files = {MANIFEST_FILE, *read_manifest(path).file_sizes}
-        except CheckpointError as error:
-            raise ExportError(f"{path} is left alone, as its manifest cannot be read. Name a new folder.") from error
-        if others := sorted({file.name for file in path.iterdir()} - own_files):
-            raise ExportError(
-                f"{path} holds {', '.join(others)}, which a new export would delete. Move it, or name a new folder."
-            )
+        _check_unedited(path)
+
+
+def _check_unedited(path: Path) -> None:
+    try:
+        edits = find_edits(path, read_manifest(path), os.listdir(path))
+    except CheckpointError as error:
+        raise ExportError(f"{path} is left alone, as its files cannot be checked. Name a new folder.") from error
+    if added := [name for name, edit in edits.items() if edit == "added"]:
+        raise ExportError(
+            f"{path} holds {', '.join(added)}, which a new export would delete. Move it, or name a new folder."
+        )
+    if changed := [name for name, edit in edits.items() if edit == "changed"]:
+        remedy = "Move the folder" if MANIFEST_FILE in changed else "Move the changed files out"
+        raise ExportError(
+            f"{path} has changes to {', '.join(changed)}, which a new export would undo. {remedy}, or name a new one."
+        )
+
+
+def _name_undone_edits(path: Path, side_files: Mapping[str, bytes]) -> None:
+    """Those that do not stop an export: a file that was removed, and one that may or may not have been changed."""
+    manifest = read_manifest(path)
+    if removed := {name: edit for name, edit in find_edits(path, manifest, ()).items() if name in side_files}:
+        _warn("In %s, %s. The new export has every file again.", path, describe_edits(removed))
+    if manifest.checksums is None:
+        kept = [name for name in manifest.file_sizes if not is_program_file(name) and (path / name).exists()]
+        if differing := [name for name in kept if (path / name).read_bytes() != side_files.get(name)]:
+            _warn("%s had no checksums to show an edit. The new export differs in %s.", path, ", ".join(differing))
 
 
 def export_model(
@@ -108,7 +130,8 @@ def export_model(
                 _verify(runner, fresh)
                 if looped:
                     _verify_loop(looped, fresh)
-            check_destination(destination)
+            if is_export(check_destination(destination)):
+                _name_undone_edits(destination, side_files)
             move_into_place(fresh, destination.name)
 
 

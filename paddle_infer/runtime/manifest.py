@@ -1,16 +1,21 @@
 """The file that marks a folder as an export and describes it."""
 
 import json
+import mmap
 import os
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import paddle
+import xxhash
 
 from paddle_infer.batch import BLOCK_TOKENS
-from paddle_infer.config import BACKENDS, WEIGHT_FORMATS, CacheSpec, ModelCard, Shard, VisionCard
+from paddle_infer.config import BACKENDS, WEIGHT_FORMATS, WHOLE, CacheSpec, ModelCard, Shard, VisionCard
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.files import read_json
+from paddle_infer.processing.prompt_formats import FORMATS
 from paddle_infer.version import __version__
 
 MANIFEST_FILE = "paddle_infer.json"
@@ -20,6 +25,8 @@ LOOP_STEM = "loop"
 FORMAT_VERSION = 1
 # Only for exports with several ranks: releases that know nothing of ranks must refuse those, and can read the others.
 RANKS_FORMAT_VERSION = 2
+_PROGRAM_FILE = re.compile(rf"({PROGRAM_STEM}|{VISION_STEM}|{LOOP_STEM})(-rank(?P<rank>\d+))?\.(json|pdiparams)")
+_WINDOW_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -27,10 +34,35 @@ class Manifest:
     card: ModelCard
     file_sizes: dict[str, int]
     ranks: int = 1
+    checksums: dict[str, str] | None = None  # The first exports have none.
+    is_edited: bool = False  # The card is not the one that the checksums were written with.
 
 
 def rank_stem(stem: str, shard: Shard) -> str:
     return stem if shard.size == 1 else f"{stem}-rank{shard.rank}"
+
+
+def is_program_file(name: str, shard: Shard = WHOLE) -> bool:
+    """Whether it holds a program or weights: of the shard, if that is one of several."""
+    match = _PROGRAM_FILE.fullmatch(name)
+    return match is not None and (shard.size == 1 or match["rank"] == str(shard.rank))
+
+
+def file_checksum(path: Path) -> str:
+    """Maps the file a window at a time, as copying it would take about as long again."""
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        for start in range(0, size, _WINDOW_BYTES):
+            length = min(_WINDOW_BYTES, size - start)
+            with mmap.mmap(file.fileno(), length, mmap.MAP_PRIVATE, mmap.PROT_READ, offset=start) as window:
+                digest.update(window)
+    return digest.hexdigest()
+
+
+def _card_checksum(model: dict[str, Any]) -> str:
+    """Of the values, so that it holds however the manifest is laid out."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(model, sort_keys=True).encode())
 
 
 def check_ranks(folder: Path, manifest: Manifest, asked: int) -> None:
@@ -47,13 +79,16 @@ def is_export(folder: Path) -> bool:
 
 def write_manifest(folder: Path, card: ModelCard, ranks: int = 1) -> None:
     """Lists every file that is in the folder by now."""
+    files = sorted(folder.iterdir())
+    model = {name: value for name, value in asdict(card).items() if value is not None}
     content = {
         "format_version": FORMAT_VERSION if ranks == 1 else RANKS_FORMAT_VERSION,
         **({} if ranks == 1 else {"tensor_parallel": ranks}),
         "written_by": {"paddle-infer": __version__, "paddle": paddle.__version__},
         "block_tokens": BLOCK_TOKENS,
-        "model": {name: value for name, value in asdict(card).items() if value is not None},
-        "files": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
+        "model": model,
+        "files": {file.name: file.stat().st_size for file in files},
+        "checksums": {file.name: file_checksum(file) for file in files} | {MANIFEST_FILE: _card_checksum(model)},
     }
     (folder / MANIFEST_FILE).write_text(json.dumps(content, indent=2) + "\n")
 
@@ -82,7 +117,10 @@ def read_manifest(folder: Path) -> Manifest:
         if content["block_tokens"] != BLOCK_TOKENS:
             raise ValueError(f"block_tokens is {content['block_tokens']!r}")
         _check_card(card)
-        return Manifest(card, dict(content["files"]), ranks)
+        sizes, checksums = content["files"], content.get("checksums")
+        _check_listing(sizes, checksums, card, ranks)
+        is_edited = checksums is not None and checksums[MANIFEST_FILE] != _card_checksum(model)
+        return Manifest(card, sizes, ranks, checksums, is_edited)
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is damaged ({error!r}). Export the model again.") from None
 
@@ -95,19 +133,25 @@ def _check_card(card: ModelCard) -> None:
         raise ValueError("a size is not a positive integer")
     if not all(type(token) is int and 0 <= token < card.vocab_size for token in card.eos_token_ids):
         raise ValueError("eos_token_ids are not in the vocabulary")
-    if card.backend not in BACKENDS or card.weights not in WEIGHT_FORMATS or cache.dtype not in ("float32", "float16"):
+    is_backend = card.backend in BACKENDS and card.backend != "auto"
+    if not is_backend or card.weights not in WEIGHT_FORMATS or cache.dtype not in ("float32", "float16"):
         raise ValueError("the backend or a number format is not known")
+    if not isinstance(card.family, str) or (card.vision and card.family not in FORMATS):
+        raise ValueError(f"family is {card.family!r}")
+    marker = card.vision.image_token_id if card.vision else None
+    if marker is not None and not (type(marker) is int and abs(marker) < 2**31):
+        raise ValueError(f"image_token_id is {marker!r}")
 
 
-def check_files(folder: Path, manifest: Manifest) -> None:
-    for name, size in manifest.file_sizes.items():
-        file = folder / name
-        if not file.is_file():
-            raise CheckpointError(f"{file} is missing. Copy the whole exported folder, or export the model again.")
-        # The tokenizer's files are text, which their readers check and which users may edit.
-        is_program = file.stem.partition("-rank")[0] in (PROGRAM_STEM, VISION_STEM, LOOP_STEM)
-        if is_program and file.stat().st_size != size:
-            raise CheckpointError(
-                f"{file} is cut off or changed: it has {file.stat().st_size} bytes, not {size}. "
-                "Copy the exported folder again, or export the model again."
-            )
+def _check_listing(sizes: object, checksums: object, card: ModelCard, ranks: int) -> None:
+    if not isinstance(sizes, dict) or not all(type(size) is int for size in sizes.values()):
+        raise ValueError("files does not give a size for each name")
+    if any("/" in name or not name.isprintable() for name in sizes):
+        raise ValueError("files has a name that no export holds")
+    if checksums is not None and not (isinstance(checksums, dict) and checksums.keys() >= {*sizes, MANIFEST_FILE}):
+        raise ValueError("checksums does not cover the files")
+    stems = [PROGRAM_STEM, *[VISION_STEM] * bool(card.vision)]
+    shards = [Shard(rank, ranks) for rank in range(ranks)]
+    needed = {f"{rank_stem(stem, s)}.{kind}" for stem in stems for s in shards for kind in ("json", "pdiparams")}
+    if odd := sorted(needed ^ (set(filter(is_program_file, sizes)) - {f"{LOOP_STEM}.json"})):
+        raise ValueError(f"files disagrees with tensor_parallel and vision about {odd[0]}")

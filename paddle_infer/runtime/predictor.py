@@ -17,16 +17,17 @@ from paddle_infer.ops.backend import Backend, float32_products
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.library import private_weights, take_op_error
 from paddle_infer.ops.selection import select_for_export
+from paddle_infer.runtime.integrity import check_checksums, check_sizes, warn_of_edits
 from paddle_infer.runtime.manifest import (
     PROGRAM_STEM,
     VISION_STEM,
     Manifest,
-    check_files,
     check_ranks,
     rank_stem,
     read_manifest,
 )
 from paddle_infer.runtime.runner import Runner
+from paddle_infer.runtime.signature import check_agreement
 
 _FIRST_POOL_MEGABYTES = 100  # Paddle's allocator grows from there.
 _WEIGHTS_MARGIN = 1.02  # The allocator rounds sizes up, and cannot use every idle byte.
@@ -103,7 +104,11 @@ def open_export(
         )
     if isinstance(backend, str):
         backend = select_for_export(folder, card.backend, backend, device)
-    check_files(folder, manifest)
+    check_sizes(folder, manifest)
+    # Checksums vouch for a card that is as it was written, which spares parsing a large program twice.
+    if manifest.checksums is None or manifest.is_edited:
+        check_agreement(folder, card, Shard(0, ranks))
+    warn_of_edits(folder, manifest)
     return manifest, backend
 
 
@@ -126,9 +131,14 @@ class PredictorRunner(Runner):
         backend: Backend | str = "auto",
         device: str = "auto",
         shard: Shard = WHOLE,
+        *,
+        allow_damage: bool = False,
     ) -> None:
+        """Each rank checks its own files. With `allow_damage` none does, so that `verify` can find where it lies."""
         self._caches: list[KVCache] = []
         manifest, backend = open_export(folder, shard.size, weights, backend, device)
+        if not allow_damage:
+            check_checksums(folder, manifest, shard)
         super().__init__(manifest.card, backend, threads)
         program, vision = rank_stem(PROGRAM_STEM, shard), rank_stem(VISION_STEM, shard)
         self._predictor = load_predictor(folder, program, program, backend, threads)

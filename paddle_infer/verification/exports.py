@@ -1,5 +1,6 @@
 """Checks an export: against the model that it was made from, or else against itself."""
 
+import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from paddle_infer.ops.backend import Backend
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export import save_programs
-from paddle_infer.runtime.manifest import LOOP_STEM, write_manifest
+from paddle_infer.runtime.integrity import damaged_programs, describe_edits, find_edits
+from paddle_infer.runtime.manifest import LOOP_STEM, read_manifest, write_manifest
 from paddle_infer.runtime.predictor import PredictorRunner
 from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.fingerprints import Fingerprint, changed_parts
@@ -46,28 +48,38 @@ def write_trial_export(runner: DynamicRunner, folder: Path) -> None:
 def compare_export(
     folder: Path, name: str, original: Original, probe: Probe, backend: Backend, threads: int
 ) -> Finding:
+    damaged: list[str] = []
+    notes: list[str] = []
     try:
-        runner = PredictorRunner(folder, threads, "auto", backend)
+        damaged = damaged_programs(folder, read_manifest(folder))
+        notes = [f"{file} does not have its checksum" for file in damaged] + _file_notes(folder)
+        runner = PredictorRunner(folder, threads, "auto", backend, allow_damage=True)
         unlike = _unlike_settings(runner.card, original.card)
         if unlike:
-            return Finding(CHECK, "FAILED", f"{name} is not of this checkpoint", unlike)
+            return Finding(CHECK, "FAILED", f"{name} is not of this checkpoint", unlike + notes)
         observed = probe.observe(runner)
         del runner
         changed = changed_parts(original.fingerprints, folder, original.card.vision is not None)
         same_tokens = _tokenizes_alike(folder, original.tokenizer)
-    except CheckpointError as error:
-        return Finding(CHECK, "FAILED", str(error))
+    except Exception as error:  # Paddle raises many kinds for a damaged program.
+        if not (damaged or isinstance(error, CheckpointError)):
+            raise
+        return Finding(
+            CHECK, "FAILED", str(error) if isinstance(error, CheckpointError) else f"{name} does not run", notes
+        )
     differences = observed.differences(original.observation)
     details = [f"{what} differ by {found:.2g} (limit {SAME_ARITHMETIC:.2g})" for what, found in differences.items()]
     details.append(f"weights differ in {some_of(changed)}" if changed else "all weights are equal, bit for bit")
     details += [] if same_tokens else ["its tokenizer is missing, or splits the built-in prose differently"]
-    details += _not_run(folder)
+    details += notes
     if changed:
         place = changed[0]
     elif max(differences.values()) > SAME_ARITHMETIC:
         place = _first_difference(observed, original.observation)
     elif not same_tokens:
         place = "the tokenizer"
+    elif damaged:
+        return Finding(CHECK, "FAILED", f"{name} is damaged, and will not load. Export it again", details)
     else:
         return Finding(CHECK, "ok", f"{name} agrees with the loaded model", details)
     return Finding(CHECK, "FAILED", f"{name} and the loaded model first differ in {place}", details)
@@ -79,14 +91,22 @@ def check_alone(runner: PredictorRunner, folder: Path, probe: Probe) -> Finding:
         return Finding(CHECK, "FAILED", "its outputs are not finite. Export the checkpoint again")
     found = logit_difference(observed.logits, probe.logits_one_by_one(runner))
     limit = batching_limit(runner.card, runner.backend)
-    details = [f"logits differ by {found:.2g} (limit {limit:.2g})", *_not_run(folder)]
+    details = [f"logits differ by {found:.2g} (limit {limit:.2g})", *_file_notes(folder)]
     if found > limit:
         return Finding(CHECK, "FAILED", "batching and decoding change its logits", details)
-    return Finding(CHECK, "ok", "its files are whole, and batching and decoding leave its logits as they are", details)
+    whole = "its programs and weights are whole, and " if read_manifest(folder).checksums else ""
+    return Finding(CHECK, "ok", f"{whole}batching and decoding leave its logits as they are", details)
 
 
-def _not_run(folder: Path) -> list[str]:
-    return ["its loop program was not run"] if (folder / f"{LOOP_STEM}.json").exists() else []
+def _file_notes(folder: Path) -> list[str]:
+    manifest, notes = read_manifest(folder), []
+    if manifest.checksums is None:
+        notes.append("it has no checksums, so its files could not be checked beyond their sizes")
+    if edits := find_edits(folder, manifest, os.listdir(folder)):
+        notes.append(f"since the export, {describe_edits(edits)}")
+    if (folder / f"{LOOP_STEM}.json").exists():
+        notes.append("its loop program was not run")
+    return notes
 
 
 def _unlike_settings(exported: ModelCard, loaded: ModelCard) -> list[str]:

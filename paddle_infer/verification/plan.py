@@ -83,14 +83,13 @@ class Verification:
 
     def _of_export(self) -> Iterator[Finding]:
         options = self._options
-        card = read_manifest(self._folder).card
-        self._prepare(card)
         self._announce("Loading the export")
         try:
             runner = PredictorRunner(self._folder, options.threads, options.weights, options.backend, options.device)
         except CheckpointError as error:
             yield Finding(exports.CHECK, "FAILED", str(error))
             return
+        self._prepare(runner.card)
         remedy = f"give it as --model, with --export {options.model}"
         yield Finding(account.CHECK, "skipped", f"only the checkpoint has them: {remedy}")
         yield Finding(backends.CHECK, "skipped", "an export runs on one backend, and is compared only with itself")

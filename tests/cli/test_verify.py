@@ -17,7 +17,7 @@ from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.predictor import PredictorRunner
 from paddle_infer.verification.passage import built_in_prose
 from tests.support import vision
-from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
+from tests.support.checkpoints import ABSENT, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
 from tests.support.oracle import reference_logits
 
@@ -88,9 +88,9 @@ def test_a_healthy_model_passes_with_one_model_in_memory(folder, monkeypatch):
     loaded, most = weakref.WeakSet(), []
 
     def counting(original):
-        def build(self, *arguments):
+        def build(self, *arguments, **options):
             most.append(len(loaded))
-            original(self, *arguments)
+            original(self, *arguments, **options)
             loaded.add(getattr(self, "model", self))
 
         return build
@@ -219,6 +219,24 @@ def test_a_changed_program_is_traced_by_the_cache(folder, exported, tmp_path):
     changed = changed_export(exported, tmp_path, "model.json", b"activation=silu", b"activation=relu")
     outcome = verify(folder, "--export", changed, only="export")
     assert_fails(outcome, "export", "in layer 0, or the keys and values of layer 1", "all weights are equal")
+
+
+def test_an_export_alone_is_checked_by_its_checksums(folder, exported, tmp_path):
+    changed = changed_export(exported, tmp_path, "tokenizer.json", b'"the"', b'"thy"')
+    (changed / "README.md").write_text("Mine")
+    report = section(verify(changed, only="export"), "export")
+    assert report.startswith("ok its programs and weights are whole")
+    assert "README.md was added, tokenizer.json was changed" in report
+
+    shutil.copy(exported / "tokenizer.json", changed)
+    program = changed / "model.json"
+    program.write_bytes(program.read_bytes().replace(b"Linear", b"linear"))  # It changes no logit.
+    assert_fails(verify(changed), "export", "model.json is damaged")
+    assert_fails(verify(folder, "--export", changed, only="export"), "export", "model.json does not have its checksum")
+
+    edit_json(changed / "paddle_infer.json", checksums=ABSENT)
+    report = section(verify(changed, only="export"), "export")
+    assert report.startswith("ok") and "could not be checked" in report and "whole" not in report
 
 
 def test_an_export_that_is_cut_off_or_of_another_model_fails(folder, tiny_folder, exported, tmp_path):

@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 from paddle_infer import BackendError, CheckpointError, Engine, ExportError, RequestError, SamplingParams
+from paddle_infer.config import Shard
 from paddle_infer.runtime import manifest
 from paddle_infer.runtime.parallel import runner
+from paddle_infer.runtime.signature import check_agreement
 from tests.support import rank_faults
 from tests.support.checkpoints import ABSENT, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
@@ -204,7 +206,7 @@ def test_ctrl_c_leaves_the_engine_usable(one, two, tmp_path, break_ranks):
 def test_format_2(export):
     """Folders that users hold depend on all of this. tests/runtime/test_format.py pins the rest."""
     content = json.loads((export / "paddle_infer.json").read_text())
-    assert list(content) == ["format_version", "tensor_parallel", "written_by", "block_tokens", "model", "files"]
+    assert " ".join(content) == "format_version tensor_parallel written_by block_tokens model files checksums"
     assert (content["format_version"], content["tensor_parallel"]) == (2, 2)
     assert list(content["files"]) == [f"model-rank{rank}.{kind}" for rank in (0, 1) for kind in ("json", "pdiparams")]
     assert content["model"]["cache"]["block_shape"][0] == 1  # One rank's, of the model's two KV heads.
@@ -222,8 +224,14 @@ def test_an_export_runs_only_with_its_own_ranks(export, one, tmp_path):
         Engine.from_pretrained(folder, tensor_parallel=2)
 
 
-def test_damaged_exports(export, tmp_path):
+def test_damaged_exports(export, two, tmp_path):
     folder = shutil.copytree(export, tmp_path / "export")
+    weights = bytearray((folder / "model-rank1.pdiparams").read_bytes())
+    weights[-1] ^= 1
+    (folder / "model-rank1.pdiparams").write_bytes(weights)
+    with pytest.raises(CheckpointError, match=r"model-rank1\.pdiparams is damaged"), two._runner.beside(folder):
+        pass
+    check_agreement(folder, manifest.read_manifest(folder).card, Shard(1, 2))
     os.truncate(folder / "model-rank1.pdiparams", 100)
     with pytest.raises(CheckpointError, match=r"model-rank1\.pdiparams is cut off"):
         Engine.from_pretrained(folder)

@@ -3,17 +3,17 @@ import json
 import re
 import shutil
 import weakref
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from paddle_infer import CheckpointError, Engine, ExportError, Prompt, RequestError, SamplingParams
-from paddle_infer.config import WEIGHT_FORMATS
+from paddle_infer.config import WEIGHT_FORMATS, WHOLE
 from paddle_infer.ops.host import as_array
 from paddle_infer.runtime import export
 from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.runtime.signature import check_agreement
 from tests.support.checkpoints import ABSENT, OPT_350M, edit_json, save_tiny
 from tests.support.command import ROOT, assert_refused, run_command, run_python
 from tests.support.oracle import random_prompts, reference_greedy
@@ -45,6 +45,7 @@ def test_exported_equals_dynamic_after_a_move(tmp_path, family, options, weights
     shutil.rmtree(tmp_path / "checkpoint")
     static = Engine.from_pretrained((tmp_path / "new" / "export").rename(tmp_path / "modèle 模型 v1.2"))
     assert (static.info.exported, static.info.weights, static.info.backend) == (True, weights, backend)
+    check_agreement(tmp_path / "modèle 模型 v1.2", dynamic._runner.card, WHOLE)
     embeds = Prompt(embeds=np.random.default_rng(0).normal(size=(3, width)), token_ids=[4])
     for prompts in ([[7]], [*random_prompts([90, 1, 33, 64, 2]), embeds]):
         for actual, expected in zip(static.logits(prompts), dynamic.logits(prompts), strict=True):
@@ -154,6 +155,12 @@ def test_a_cut_off_or_missing_file_is_named(exported, name):
         {"context_length": 0},
         {"eos_token_ids": [211]},
         {"backend": "tpu"},
+        {"backend": "auto"},
+        {"family": None},
+        {"files": {}},
+        {"files": {"model.json": 1, "model.pdiparams": 1, "../secret": 1}},
+        {"checksums": {}},
+        {"checksums": "none"},
         {"cache": {"layers": 2, "block_shape": [2], "dtype": "text"}},
     ],
     ids=str,
@@ -180,12 +187,6 @@ def test_a_predictor_is_never_the_last_to_hold_numpys_memory(original):
     assert not np.shares_memory(as_array(*runner._as_inputs(ids)), ids)
     cache, order = runner.new_cache(1), []
     weakref.finalize(cache, order.append, "cache")
-    runner._predictor = Holder(runner._predictor)
     weakref.finalize(runner._predictor, order.append, "predictor")
     del cache, runner
     assert order == ["predictor", "cache"]
-
-
-@dataclass
-class Holder:
-    value: object

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import paddle
 import pytest
+import xxhash
 
 from paddle_infer import Engine
 from paddle_infer.ops.native.backend import CpuBackend
@@ -48,9 +49,12 @@ def folder(tmp_path_factory):
 
 def test_manifest(folder):
     manifest = json.loads((folder / "paddle_infer.json").read_text())
-    assert list(manifest) == ["format_version", "written_by", "block_tokens", "model", "files"]
+    assert list(manifest) == ["format_version", "written_by", "block_tokens", "model", "files", "checksums"]
     assert (manifest["format_version"], manifest["block_tokens"]) == (1, 32)
     assert list(manifest["files"]) == ["model.json", "model.pdiparams"]
+    hashed = {name: (folder / name).read_bytes() for name in manifest["files"]}
+    hashed["paddle_infer.json"] = json.dumps(manifest["model"], sort_keys=True).encode()
+    assert manifest["checksums"] == {name: xxhash.xxh3_64_hexdigest(content) for name, content in hashed.items()}
     assert manifest["model"].pop("weight_bytes") > manifest["model"].pop("streamed_bytes")
     assert manifest["model"] == {
         "family": "phi",

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from paddle_infer import CheckpointError, Engine, SamplingParams
+from paddle_infer.config import WHOLE
+from paddle_infer.runtime.signature import check_agreement
 from tests.support.vision import FAMILIES, assert_matches_transformers, build, mixed_prompts
 
 BEAMS = SamplingParams(max_new_tokens=4, num_beams=3, logprobs=True)
@@ -27,6 +29,7 @@ def test_exported_equals_dynamic_and_transformers(tmp_path, family, weights, bac
     shutil.rmtree(tmp_path / "checkpoint")
     static = Engine.from_pretrained((tmp_path / "export").rename(tmp_path / "moved"), threads=1)
     assert static.info.exported and static.info.takes_images
+    check_agreement(tmp_path / "moved", dynamic._runner.card, WHOLE)
     prompts = mixed_prompts(family, tmp_path)
     for batch in (prompts, prompts[1:2], prompts[-1:]):
         for actual, expected in zip(static.logits(batch), dynamic.logits(batch), strict=True):

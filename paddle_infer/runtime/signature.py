@@ -1,0 +1,107 @@
+"""Compares a manifest with the programs that it describes, by reading their JSON."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paddle_infer.config import ModelCard, Shard
+from paddle_infer.errors import CheckpointError
+from paddle_infer.files import read_json
+from paddle_infer.runtime.manifest import MANIFEST_FILE, PROGRAM_STEM, VISION_STEM, rank_stem
+
+_Op = dict[str, Any]
+_Comparison = tuple[str, object, object]  # A field's name, its value in the manifest, and in the program.
+_ANY_SIZE = -1
+_QUANTISED = ("int8", "int4")
+
+
+def check_agreement(folder: Path, card: ModelCard, shard: Shard) -> None:
+    for stem, compare in [(PROGRAM_STEM, _compare_step), *[(VISION_STEM, _compare_vision)] * bool(card.vision)]:
+        file = folder / f"{rank_stem(stem, shard)}.json"
+        content = read_json(file)
+        try:
+            comparisons = list(compare(card, _Program(content)))
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise CheckpointError(f"{file} is not a program of an export. Export the model again.") from None
+        for field, stated, found in comparisons:
+            if found not in (stated, _ANY_SIZE):
+                raise CheckpointError(
+                    f"{folder / MANIFEST_FILE} is damaged: its {field} is {stated!r}, but {file.name} has {found!r}. "
+                    "Undo the change, or export the model again."
+                )
+
+
+class _Program:
+    """In Paddle's format, an op has a kind ("#"), attributes ("A"), inputs ("I") and outputs ("O"), numbered by "%"."""
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        ops = content["program"]["regions"][0]["blocks"][0]["ops"]
+        self.ops: list[_Op] = [op for op in ops if op["#"] != "p"]
+        self.weights: dict[int, list[int]] = {op["O"]["%"]: _shape(op["O"]) for op in ops if op["#"] == "p"}
+        self.weight_types = {op["O"]["TT"]["D"][0]["#"] for op in ops if op["#"] == "p"}
+        self.inputs = {_attribute(op, "name"): op for op in self.ops if op["#"] == "1.data"}
+        self.outputs = [_shape(op["O"][0]) for op in self.ops if op["#"] == "1.fetch"]
+
+    def input_shape(self, name: str) -> list[int]:
+        return _shape(self.inputs[name]["O"][0])
+
+    def readers(self, op: _Op) -> list[_Op]:
+        return [each for each in self.ops if {"%": op["O"][0]["%"]} in each["I"]]
+
+
+def _shape(value: dict[str, Any]) -> list[int]:
+    return list(value["TT"]["D"][1])
+
+
+def _attribute(op: _Op, name: str) -> Any:
+    return {each["N"]: each["AT"].get("D") for each in op["A"]}[name]
+
+
+def _options(native_op: _Op) -> dict[str, str]:
+    return dict(word.split("=") for word in _attribute(native_op, "options").split())
+
+
+def _compare_step(card: ModelCard, program: _Program) -> Iterator[_Comparison]:
+    layers, _, *block_shape = program.input_shape("cache")
+    yield "embedding_width", card.embedding_width, program.input_shape("embeds")[1]
+    yield "vocab_size", card.vocab_size, program.outputs[0][1]
+    yield "cache.layers", card.cache.layers, layers
+    yield "cache.block_shape", list(card.cache.block_shape), block_shape
+    yield "cache.dtype", card.cache.dtype, _attribute(program.inputs["cache"], "dtype")
+    yield "vision.cross_attention", bool(card.vision and card.vision.cross_attention), "memory" in program.inputs
+    yield from _compare_storage(card, program)
+    for rows in _learned_positions(program):
+        if card.context_length > rows:  # A shorter context is a limit that a user may choose.
+            yield "context_length", card.context_length, rows
+
+
+def _compare_storage(card: ModelCard, program: _Program) -> Iterator[_Comparison]:
+    stacks = [_options(op) for op in program.ops if "paddle_infer_transformer" in op["#"]]
+    if not stacks:
+        yield "backend", card.backend, "portable"
+        types = program.weight_types
+        stored = "int4" if "0.t_ui8" in types else "int8" if "0.t_i8" in types else "float32"
+        if stored in _QUANTISED or card.weights in _QUANTISED:  # 16-bit weights are stored as float32.
+            yield "weights", card.weights, stored
+        return
+    yield "weights", card.weights, stacks[0]["format"]
+    if not (card.backend == "cuda" and card.weights in _QUANTISED):  # These are packed as for the CPU.
+        yield "backend", card.backend, "cuda" if "plain" in stacks[0] else "cpu"
+
+
+def _learned_positions(program: _Program) -> Iterator[int]:
+    """The rows of the table that positions are looked up in, if there is one."""
+    for op in program.readers(program.inputs["positions"]):
+        if "paddle_infer_embed" in op["#"]:
+            yield int(_options(op)["outputs"])
+        elif op["#"] == "1.clip":
+            tables = [gather["I"][0]["%"] for gather in program.readers(op) if gather["#"] == "1.gather"]
+            yield from (program.weights[table][0] for table in tables if table in program.weights)
+
+
+def _compare_vision(card: ModelCard, program: _Program) -> Iterator[_Comparison]:
+    assert card.vision is not None
+    rows, width = program.outputs[0]
+    yield "vision.image_size", card.vision.image_size, program.input_shape("pixels")[1]
+    yield "vision.feature_rows", card.vision.feature_rows, rows
+    yield "vision.feature_width", card.vision.feature_width, width
