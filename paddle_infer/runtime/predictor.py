@@ -17,6 +17,7 @@ from paddle_infer.ops.backend import Backend, float32_products
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.library import private_weights, take_op_error
 from paddle_infer.ops.selection import select_for_export
+from paddle_infer.runtime.fork_safety import ForkSafePredictor
 from paddle_infer.runtime.integrity import check_checksums, check_sizes, warn_of_edits
 from paddle_infer.runtime.manifest import (
     PROGRAM_STEM,
@@ -141,9 +142,9 @@ class PredictorRunner(Runner):
             check_checksums(folder, manifest, shard)
         super().__init__(manifest.card, backend, threads)
         program, vision = rank_stem(PROGRAM_STEM, shard), rank_stem(VISION_STEM, shard)
-        self._predictor = load_predictor(folder, program, program, backend, threads)
+        self._predictor = ForkSafePredictor(load_predictor(folder, program, program, backend, threads))
         if self.card.vision:
-            self._image_predictor = load_predictor(folder, vision, vision, backend, threads)
+            self._image_predictor = ForkSafePredictor(load_predictor(folder, vision, vision, backend, threads))
 
     def __del__(self) -> None:
         for name in ("_predictor", "_image_predictor"):
@@ -154,7 +155,7 @@ class PredictorRunner(Runner):
         return self._caches[-1]
 
     def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
-        return run_predictor(self._predictor, [*step, cache, *memory], self.backend)[0]
+        return run_predictor(self._predictor.get(), [*step, cache, *memory], self.backend)[0]
 
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
-        return run_predictor(self._image_predictor, [pixels], self.backend)
+        return run_predictor(self._image_predictor.get(), [pixels], self.backend)

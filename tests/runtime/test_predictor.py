@@ -1,8 +1,11 @@
 """How Paddle Inference is set up, and what becomes of its errors."""
 
 import gc
+import os
 import re
+import signal
 import sys
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -64,6 +67,25 @@ def test_a_native_ops_error_keeps_its_cause(native):
     with pytest.raises(BackendError, match=r"failed in paddle_infer_transformer: .*block"):
         native.run([Run([1], 0, [5], 1)], cache)
     assert np.isfinite(native.run([Run([1], 0, [0], 1)], cache)).all()
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_forked_child_runs_and_drops_an_inherited_export(original, steps):
+    def logits():
+        return runner.run([Run([1, 2], 0, [0], 1)], runner.new_cache(1)).tolist()
+
+    runner = PredictorRunner(original, 1)
+    expected = logits()
+    if not (child := os.fork()):
+        code = 1
+        try:
+            signal.alarm(60)
+            same = all(logits() == expected for _ in range(steps))
+            dropped, runner = weakref.ref(runner), None
+            code = 0 if same and dropped() is None else 2
+        finally:
+            os._exit(code)
+    assert os.waitpid(child, 0)[1] == 0 and logits() == expected
 
 
 def test_an_earlier_error_is_not_blamed(native, tiny_folder):
