@@ -61,7 +61,10 @@ class Verification:
         self._tokenizer = load_tokenizer(self._folder)
         if options.text and self._tokenizer is None:
             raise RequestError(f"{self._folder} has no tokenizer, so it cannot read --text. Add the tokenizer's files.")
-        self._text = text.tokenize(self._tokenizer, options.tokens) if self._tokenizer else None
+        self._text = None
+        # A tokenizer that makes nothing of the built-in prose is a finding, not a bad request.
+        if self._tokenizer and (options.text or len(self._tokenizer.encode(text.content)) > 1):
+            self._text = text.tokenize(self._tokenizer, options.tokens)
 
         weights, backend = options.weights, options.backend
         if options.export:
@@ -93,6 +96,7 @@ class Verification:
         remedy = f"give it as --model, with --export {options.model}"
         yield Finding(account.CHECK, "skipped", f"only the checkpoint has them: {remedy}")
         yield Finding(backends.CHECK, "skipped", "an export runs on one backend, and is compared only with itself")
+        yield from self._tokenizer_faults()
         yield self._skipped(exports.CHECK) or exports.check_alone(runner, self._folder, self._probe)
         yield self._skipped(quality.CHECK) or quality.measure_alone(runner, self._passage)
 
@@ -132,6 +136,7 @@ class Verification:
         del checkpoint
         self._prepare(runner.card)
         yield tensors.finding(tied=runner.model.embedding is None)
+        yield from self._tokenizer_faults()
 
         observed = None
         if no_comparison:
@@ -158,6 +163,14 @@ class Verification:
         self._card = card
         self._passage = fit_to_vocabulary(self._text, card.vocab_size, self._options.tokens)
         self._probe = Probe(card, self._passage.token_ids)
+
+    def _tokenizer_faults(self) -> Iterator[Finding]:
+        if self._tokenizer is None:
+            return
+        if shortfall := self._tokenizer.shortfall(self._card.vocab_size):
+            yield Finding("tokenizer", "FAILED", shortfall)
+        elif self._text is None:
+            yield Finding("tokenizer", "FAILED", "it finds no tokens in English prose. Give --text that it can read")
 
     def _load(
         self, backend: Backend, weights: WeightFormat | None, checkpoint: Checkpoint | None = None

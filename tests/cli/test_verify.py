@@ -142,6 +142,17 @@ def test_a_bad_tensor_is_named(folder, tmp_path, changes, words):
     assert_fails(verify(damaged), "tensors", *words)
 
 
+@pytest.mark.parametrize("size", [3, 40, 211])
+def test_a_tokenizer_that_does_not_fit_fails(folder, exported, tmp_path, size):
+    """Only the one of 40 tokens can spell any of the prose."""
+    vocab = {chr((97 if size == 40 else 0x4E00) + index): index for index in range(size)}
+    for source in (folder, exported):
+        changed = shutil.copytree(source, tmp_path / source.name)
+        Tokenizer(models.BPE(vocab, [])).save(str(changed / "tokenizer.json"))
+        words = ["no tokens"] if size == 211 else [f"has {size} tokens", "211"]
+        assert_fails(verify(changed, only="tensors"), "tokenizer", *words)
+
+
 def corrupt_native(monkeypatch, is_target, factor):
     """Scales the chosen matrices as the native backend stores them."""
     store = PackedWeights.store_matrix
