@@ -1,0 +1,58 @@
+"""Reads what releases wrote into ./frozen, a folder for each. ./writer adds one."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+NEW_TOKENS = 5
+# Relative to the largest logit. Instruction sets and devices round a matrix's inputs and the cache differently.
+TOLERANCES = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2, "int8": 5e-2, "int4": 5e-2}
+# Each expected token leads by this much, so two logits that err within the tolerance cannot change places.
+MARGIN = 0.12
+
+SETS = sorted(path for path in (Path(__file__).parent / "frozen").glob("*") if path.is_dir())
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str
+    chat: bool
+    image: Path | None
+    prompt_ids: list[int]
+    token_ids: list[int]
+    text: str
+    logits: np.ndarray  # For the first new token, as the release computed them.
+    pixels: np.ndarray | None  # The image's normalised tiles.
+    sees_image: np.ndarray | None  # With cross-attention, whether each of the prompt's tokens does.
+
+
+class Export:
+    def __init__(self, folder):
+        self.folder = folder
+        self.manifest = json.loads((folder / "paddle_infer.json").read_text())
+        self.model = self.manifest["model"]
+        self.backend = self.model["backend"]
+        self.ranks = self.manifest.get("tensor_parallel", 1)
+        self.has_loop = "loop.json" in self.manifest["files"]
+        self.tolerance = TOLERANCES[self.model["weights"]]
+
+    def __str__(self):
+        return f"{self.folder.parents[1].name}/{self.folder.name}"
+
+    def examples(self):
+        expected = self.folder.parents[1] / "expected" / self.folder.name
+        examples = []
+        for index, row in enumerate(json.loads((expected / "examples.json").read_text())):
+            image = expected / f"{index}.png"
+            with np.load(expected / f"{index}.npz") as stored:
+                arrays = {name: stored.get(name) for name in ("logits", "pixels", "sees_image")}
+            examples.append(Example(**row, **arrays, image=image if image.exists() else None))
+        return examples
+
+
+def exports(wanted):
+    found = [export for root in SETS for export in map(Export, sorted(root.glob("exports/*"))) if wanted(export)]
+    assert found  # pytest would skip a test without parameters.
+    return found
