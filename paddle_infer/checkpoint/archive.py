@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +32,8 @@ class Archive:
 
     def __init__(self, file: Path) -> None:
         self._file, self._size = file, file.stat().st_size
-        with self._opened() as archive:
+        self._shared: tuple[zipfile.ZipInfo, Array] | None = None
+        with file.open("rb") as stream, _unzipping(), zipfile.ZipFile(stream) as archive:
             members = archive.infolist()
         if sum(member.file_size for member in members) > self._size * _MOST_COMPRESSION + _ALWAYS_UNPACKED:
             raise MalformedError("it would unpack to far more than weights do")
@@ -60,20 +61,31 @@ class Archive:
         return read_range(self._file, member.header_offset + _HEADER.size + sum(lengths) + start, size)
 
     def _read_deflated(self, member: zipfile.ZipInfo, start: int, size: int) -> Array:
+        """A record unpacks only from its start. Many tensors may be parts of one, so the last such one is kept."""
+        if size == member.file_size:
+            return self._unpacked(member)
+        if self._shared is None or self._shared[0] is not member:
+            self._shared = member, self._unpacked(member)
+        return self._shared[1][start : start + size].copy()
+
+    def _unpacked(self, member: zipfile.ZipInfo) -> Array:
         content = bytearray()
-        with self._opened() as archive, archive.open(member) as stream:
-            stream.seek(start)
-            while len(content) < size:
-                if not (chunk := stream.read(min(_CHUNK, size - len(content)))):
+        with _unzipping(), self._zip.open(member) as stream:
+            while len(content) < member.file_size:
+                if not (chunk := stream.read(_CHUNK)):
                     raise MalformedError("a record is shorter than the archive says")
                 content += chunk
         return np.frombuffer(content, np.uint8)
 
-    @contextmanager
-    def _opened(self) -> Iterator[zipfile.ZipFile]:
-        with self._file.open("rb") as stream:
-            try:
-                with zipfile.ZipFile(stream) as archive:
-                    yield archive
-            except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError, OverflowError, OSError):
-                raise MalformedError("its zip archive is not whole") from None
+    @cached_property
+    def _zip(self) -> zipfile.ZipFile:
+        """It stays open, as opening reads the list of all records."""
+        return zipfile.ZipFile(self._file)
+
+
+@contextmanager
+def _unzipping() -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError, OverflowError, OSError):
+        raise MalformedError("its zip archive is not whole") from None
