@@ -25,7 +25,10 @@ def read_config(folder: Path) -> Settings:
         raise CheckpointError(
             f"{folder} has neither config.json nor paddle_infer.json. Give a whole checkpoint or exported folder."
         )
-    return Settings(read_json(folder / "config.json"))
+    config = Settings(read_json(folder / "config.json"))
+    if config.values.get("configuration_files"):  # Transformers reads one of these instead, chosen by its version.
+        config.refuse("configuration_files", "absent: copy the file that you want over config.json")
+    return config
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:

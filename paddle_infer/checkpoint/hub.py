@@ -1,5 +1,6 @@
 """Fetches a model from Hugging Face, or finds it whole in the local cache."""
 
+import glob
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,20 +9,19 @@ from typing import Any
 from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 
+from paddle_infer.checkpoint.folder import CONFIG_FILES, SMALL_FILES, check_no_adapter
 from paddle_infer.checkpoint.weight_files import INDEX_SUFFIX, leading_file, shard_names
 from paddle_infer.errors import CheckpointError
-from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
-
-_CONFIG_FILES = ("config.json", "model_config.json")
-_SMALL_FILES = (*_CONFIG_FILES, "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
 
 
 def fetch_model(name: str, check: Callable[[Path], object] | None = None) -> Path:
     """A complete cached copy starts at once and needs no network. `check` sees the folder before weights come."""
     try:
         if (folder := _cached_folder(name)) and _missing_files(name, folder) == []:
+            check_no_adapter(folder)
             return folder
-        folder = _download(name, None, list(_SMALL_FILES))
+        folder = _download(name, None, list(SMALL_FILES))
+        check_no_adapter(folder)
         if check and (folder / "config.json").exists():
             check(folder)
         for _ in range(2):  # An index comes before the shards that it names.
@@ -53,11 +53,12 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
                 super().__init__(*arguments, **options | {"leave": False})
                 bars.callback(self.close)
 
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=PassingBar))
+        patterns = list(map(glob.escape, files))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=PassingBar))
 
 
 def _cached_folder(name: str) -> Path | None:
-    configs = (try_to_load_from_cache(name, file) for file in _CONFIG_FILES)
+    configs = (try_to_load_from_cache(name, file) for file in CONFIG_FILES)
     return next((Path(config).parent for config in configs if isinstance(config, str)), None)
 
 
@@ -67,8 +68,8 @@ def _missing_files(name: str, folder: Path) -> list[str] | None:
         listed = {file.path for file in get_cached_repo_tree(name, revision=folder.name)}
     except errors.CachedRepoTreeNotFoundError:
         return None
-    needed = list(_SMALL_FILES)
-    if weights := leading_file(listed.__contains__):
+    needed = list(SMALL_FILES)
+    if weights := leading_file(folder, listed.__contains__):
         needed.append(weights)
         if weights.endswith(INDEX_SUFFIX) and (folder / weights).exists():
             needed += shard_names(folder / weights)
@@ -90,9 +91,19 @@ def _unreachable(name: str) -> CheckpointError:
 
 def _refused(name: str, error: errors.HfHubHTTPError) -> CheckpointError:
     status = error.response.status_code
-    if status not in (401, 403, 404):
+    if isinstance(error, errors.GatedRepoError):
+        return CheckpointError(
+            f"'{name}' is a gated model, and you have no access to it yet. Ask for access on its page at Hugging Face. "
+            "Once it is granted, log in as that user with `hf auth login`, or set HF_TOKEN."
+        )
+    if status == 403:
+        return CheckpointError(
+            f"Hugging Face denies access to '{name}'. If the model is gated, ask for access on its page, and log in "
+            "with `hf auth login` and a token that may read gated repositories."
+        )
+    if status not in (401, 404):
         return CheckpointError(f"Hugging Face answered with the error {status} for '{name}'. Try again later.")
     return CheckpointError(
         f"'{name}' is not a folder, and Hugging Face does not serve a model of that name. "
-        "Check the spelling; for a private or gated model, log in with `hf auth login`."
+        "Check the spelling; for a private model, log in with `hf auth login`."
     )

@@ -83,9 +83,7 @@ def _llama(config: Settings) -> Settings:
     scaling = config.choice("rope_scaling_type", None, {name: name for name in ("linear", "ntk", "dynamic_ntk")})
     if scaling == "dynamic_ntk":  # It changes nothing within max_position_embeddings.
         return plain
-    factor = config.number("rope_scaling_factor", 1.0)
-    if factor > 2**24:
-        config.refuse("rope_scaling_factor", f"at most {2**24}")
+    factor = config.number("rope_scaling_factor", 1.0, highest=2**24)
     longer = plain.with_values({}, max_position_embeddings=int(config.size("max_position_embeddings", 2048) * factor))
     if scaling == "linear":
         return longer.with_values({}, rope_scaling={"rope_type": "linear", "factor": factor})

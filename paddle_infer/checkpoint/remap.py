@@ -11,6 +11,8 @@ from paddle_infer.batch import Array
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import TensorError, some_of
 
+SAME_MODEL = "Check that the weights and config.json are of the same causal language model."
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -86,15 +88,14 @@ def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, S
         if key not in expected and not re.fullmatch(ignored, key)
     ]
     faults = [_list_keys(kind, keys) for kind, keys in (("missing", missing), ("unexpected", unexpected)) if keys]
-    remedy = "Check that the weights and config.json are of the same causal language model."
     if faults:
-        raise TensorError(f"The checkpoint does not fit its config: {'; '.join(faults)}. {remedy}")
+        raise TensorError(f"The checkpoint does not fit its config: {'; '.join(faults)}. {SAME_MODEL}")
     for key, shape in expected.items():
         tensors.check_is_float(key)
         if tensors.entries[key].shape != shape:
             raise TensorError(
                 f"The tensor {tensors.entries[key].stored_key} has shape {list(tensors.entries[key].shape)}, "
-                f"but the config implies {list(shape)}. {remedy}"
+                f"but the config implies {list(shape)}. {SAME_MODEL}"
             )
 
 

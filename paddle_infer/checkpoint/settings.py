@@ -1,12 +1,14 @@
 """Typed access to config.json, with errors that name the option."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
 from paddle_infer.errors import CheckpointError
 
 T = TypeVar("T")
+
+# Models compute in float32, and these leave it room.
+SMALLEST, LARGEST = 1e-30, 1e30
 
 
 class Settings:
@@ -31,24 +33,30 @@ class Settings:
     def as_dict(self) -> dict[str, Any]:
         return dict.fromkeys(self._nulls) | self.values
 
+    def label(self, key: str) -> str:
+        """The option with its file and section, for a message."""
+        return self._prefix + key
+
     def refuse(self, key: str, expected: str) -> NoReturn:
         found = f"is {self.values[key]!r}" if key in self.values else "is missing"
-        raise CheckpointError(f"{self._prefix}{key} {found}, which is not supported. It must be {expected}.")
+        raise CheckpointError(f"{self.label(key)} {found}, which is not supported. It must be {expected}.")
 
     def spelling(self, *keys: str) -> str:
         """The first of an option's names that is present."""
         return next((key for key in keys if key in self.values), keys[0])
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, highest: int = 2**24) -> int:
         value = self.values.get(key, default)
-        if type(value) is not int or not 0 < value <= 2**24:
-            self.refuse(key, f"an integer from 1 to {2**24}")
+        if type(value) is not int or not 0 < value <= highest:
+            self.refuse(key, f"an integer from 1 to {highest}")
         return value
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def number(
+        self, key: str, default: float | None = None, lowest: float = SMALLEST, highest: float = LARGEST
+    ) -> float:
         value: Any = self.values.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            self.refuse(key, "a positive number")
+        if type(value) not in (int, float) or not lowest <= value <= highest:
+            self.refuse(key, f"a number from {lowest:g} to {highest:g}")
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:

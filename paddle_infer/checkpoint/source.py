@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from paddle_infer.checkpoint.folder import check_folder, check_links
 from paddle_infer.errors import CheckpointError, RequestError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -19,9 +20,11 @@ def find_folder(source: str | os.PathLike[str], check: Callable[[Path], object] 
     if os.path.isdir(path):
         if not os.access(path, os.X_OK):
             raise CheckpointError(f"Cannot read {path}: permission denied. Check the folder's permissions.")
+        check_folder(path)
         return path
     if os.path.exists(path):
         raise CheckpointError(f"{path} is a file. Give the folder that holds the checkpoint or the export.")
+    check_links(path)  # Or it could be taken for a Hugging Face name.
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise CheckpointError(f"There is no folder {path}. Give a folder, or a Hugging Face name such as owner/model.")
     # Imported here, as the hub's client is slow to import and a folder does not need it.

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -12,16 +12,19 @@ import numpy as np
 import paddle
 
 from paddle_infer.batch import Array
+from paddle_infer.checkpoint.folder import check_file
 from paddle_infer.checkpoint.paddle_file import open_paddle_file
 from paddle_infer.checkpoint.safetensors_file import open_safetensors_file
 from paddle_infer.checkpoint.stored import TYPE_NAMES, NotWeightsError, StoredTensor, Window, reading
 from paddle_infer.checkpoint.torch_file import open_torch_file
-from paddle_infer.checkpoint.weight_files import PADDLE_FILE, SAFETENSORS_FILE, weight_files
+from paddle_infer.checkpoint.weight_files import PADDLE_FILE, SAFETENSORS_FILE, indexed_tensors, weight_files
+from paddle_infer.checkpoint.wrappers import unwrapped_keys
 from paddle_infer.config import WeightFormat
-from paddle_infer.errors import TensorError
+from paddle_infer.errors import TensorError, some_of
 from paddle_infer.ops.host import float_type
 
 _FORMATS: dict[str, WeightFormat] = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_RECOMPUTED = (".inv_freq", ".position_ids", ".attn.bias", ".attn.masked_bias")  # Buffers, which hold no weights.
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class TensorEntry:
 
 def _open(file: Path, kind: str) -> tuple[dict[str, StoredTensor], bool]:
     """The file's tensors, and whether Paddle wrote it."""
+    check_file(file)
     with reading(file):
         if kind == SAFETENSORS_FILE:
             return open_safetensors_file(file)
@@ -41,6 +45,17 @@ def _open(file: Path, kind: str) -> tuple[dict[str, StoredTensor], bool]:
         if not tensors:
             raise NotWeightsError("has no tensors at its top level")
     return tensors, kind == PADDLE_FILE
+
+
+def _check_index(folder: Path, stored: Mapping[str, StoredTensor]) -> None:
+    """Without its head, say, a model could still load, as one whose embedding is tied."""
+    shards = indexed_tensors(folder)
+    if lost := [key for key in shards if key not in stored and not key.endswith(_RECOMPUTED)]:
+        shard = shards[lost[0]]
+        raise TensorError(
+            f"{folder / shard} lacks {some_of([key for key in lost if shards[key] == shard])}, which the index "
+            "lists in it. Download or copy the index and all of its shards again."
+        )
 
 
 class Tensors:
@@ -63,19 +78,27 @@ class Tensors:
                     )
                 self.entries[key] = TensorEntry(file, key, tensor.shape, tensor.dtype)
             self._stored |= tensors
+        _check_index(folder, self._stored)
+        self._rekey(unwrapped_keys(self.entries))
 
     def __contains__(self, key: str) -> bool:
         return key in self.entries
 
     def rename(self, prefixes: Mapping[str, str]) -> None:
         """Replaces the first pattern that a key starts with, so that one table serves all its spellings."""
-        renamed: dict[str, TensorEntry] = {}
-        for key, entry in self.entries.items():
+
+        def renamed(key: str) -> str:
             matches = ((re.match(pattern, key), prefix) for pattern, prefix in prefixes.items())
-            name = next((prefix + key[match.end() :] for match, prefix in matches if match), key)
+            return next((prefix + key[match.end() :] for match, prefix in matches if match), key)
+
+        self._rekey(map(renamed, self.entries))
+
+    def _rekey(self, names: Iterable[str]) -> None:
+        renamed: dict[str, TensorEntry] = {}
+        for name, entry in zip(names, self.entries.values(), strict=True):
             if name in renamed:
                 raise TensorError(
-                    f"The tensors {renamed[name].stored_key} and {key} are two spellings of one. "
+                    f"The tensors {renamed[name].stored_key} and {entry.stored_key} are two spellings of one. "
                     "Save the checkpoint again into an empty folder."
                 )
             renamed[name] = entry
@@ -92,7 +115,7 @@ class Tensors:
         """An array of the caller's own, in the stored type. Only float64 is narrowed."""
         self.check_is_float(key)
         entry = self.entries[key]
-        dtype = float_type(_FORMATS[entry.dtype])  # First, as the safetensors reader looks the type up by name.
+        dtype = float_type(_FORMATS[entry.dtype])
         bits = self._read_bits(entry, window)
         bits = bits.astype(bits.dtype.newbyteorder("="), copy=False)
         if entry.dtype != "F64":
@@ -125,6 +148,7 @@ class ArrayTensors(Tensors):
         self.entries = {
             key: TensorEntry(Path(), key, tuple(it.shape), _type_of(it)) for key, it in self._arrays.items()
         }
+        self._rekey(unwrapped_keys(self.entries))
 
     def _read_bits(self, entry: TensorEntry, window: Window | None) -> Array:
         values = self._arrays[entry.stored_key]

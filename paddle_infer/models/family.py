@@ -1,14 +1,16 @@
 """What a family provides, and the pieces that families share."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import paddle
 
-from paddle_infer.checkpoint.remap import Rule
+from paddle_infer.checkpoint.remap import SAME_MODEL, Rule
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import Activation, DecoderSpec, Shard, VisionCard, WeightFormat
+from paddle_infer.errors import TensorError, some_of
 from paddle_infer.ops.backend import Backend
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -61,7 +63,8 @@ class Blueprint:
     ignored: str = r".*\.rotary_emb\.inv_freq"  # Keys of buffers that old checkpoints carry.
     added_vocabulary: AddedVocabulary | None = None
     vision: VisionBlueprint | None = None
-    text_config: Settings | None = None  # The section that names EOS, if that is not the top level.
+    text_config: Settings | None = None  # The decoder's section, if that is not the top level.
+    top_level_eos: bool = True  # Whether an EOS at the top level overrides that section's.
 
 
 Family = Callable[[Settings, Tensors], Blueprint]
@@ -72,17 +75,45 @@ def optional_prefix(prefix: str, tensors: Tensors) -> str:
     return prefix if any(key.startswith(prefix) for key in tensors.entries) else ""
 
 
-def read_heads(config: Settings, default_width: int) -> tuple[int, int, int, int]:
+def read_layers(config: Settings, key: str, default: int | None, tensors: Tensors, layer: str, first: int = 0) -> int:
+    """A number of layers, all of which are stored. Their keys start with `layer`, where `{}` counts from `first`.
+
+    Much is built for each layer before the tensors' shapes are checked, so a false count could take all memory.
+    """
+    count = config.size(key, default)
+    pattern = re.compile("([0-9]+)".join(map(re.escape, layer.split("{}"))))
+    stored = {match[1] for match in map(pattern.match, tensors.entries) if match}
+    absent = next((index for index in range(first, first + count) if str(index) not in stored), None)
+    if absent is not None:
+        keys = [entry.stored_key for entry in tensors.entries.values()]
+        found = "" if stored else f" It has {some_of(keys) or 'no tensors'}."
+        raise TensorError(
+            f"{config.label(key)} is {count}, but the checkpoint is missing the tensors {layer.format(absent)}*."
+            f"{found} {SAME_MODEL}"
+        )
+    return count
+
+
+def read_heads(config: Settings, default_width: int, tensors: Tensors) -> tuple[int, int, int, int]:
     """The width, the heads, the KV heads and a head's size, as Llama's config spells them."""
     width, heads = config.size("hidden_size", default_width), config.size("num_attention_heads", 32)
     kv_heads = config.size("num_key_value_heads", heads)
     config.quotient("num_key_value_heads", heads, kv_heads)
-    return width, heads, kv_heads, config.size("head_dim", width // heads)
+    if "head_dim" not in config.values and heads > width:
+        config.refuse("num_attention_heads", f"at most hidden_size, {width}")
+    head_size = config.size("head_dim", width // heads)
+    # Rotary frequencies are computed for a head before the tensors' shapes are checked.
+    if head_size > max((max(it.shape) for it in tensors.entries.values() if it.shape and all(it.shape)), default=0):
+        key = config.spelling("head_dim", "hidden_size")
+        raise TensorError(
+            f"{config.label(key)} makes heads of size {head_size}, but no tensor is so large. {SAME_MODEL}"
+        )
+    return width, heads, kv_heads, head_size
 
 
 def image_token_id(config: Settings, default: int | None) -> int | None:
     key = config.spelling("image_token_id", "image_token_index")
     token = config.values.get(key, default)
-    if token is not None and (type(token) is not int or token < 0):
+    if token is not None and (type(token) is not int or not 0 <= token < 2**31):
         config.refuse(key, "a token id")
     return token

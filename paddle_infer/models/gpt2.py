@@ -4,7 +4,7 @@ from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import DecoderSpec, NormSpec, TransformerSpec
-from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix
+from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_layers
 
 
 def gpt2(config: Settings, tensors: Tensors) -> Blueprint:
@@ -13,7 +13,9 @@ def gpt2(config: Settings, tensors: Tensors) -> Blueprint:
     heads_key = config.spelling("num_attention_heads", "n_head")
     heads = config.size(heads_key, 12)
     head_size = config.quotient(heads_key, width, heads)
-    layers = config.size(config.spelling("num_hidden_layers", "n_layer"), 12)
+    root = optional_prefix("transformer.", tensors)
+    layer = root + "h.{}."
+    layers = read_layers(config, config.spelling("num_hidden_layers", "n_layer"), 12, tensors, layer)
     scale = head_size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
     transformer = TransformerSpec(
@@ -22,13 +24,11 @@ def gpt2(config: Settings, tensors: Tensors) -> Blueprint:
         heads=heads,
         kv_heads=heads,
         head_size=head_size,
-        intermediate=config.size("n_inner", 4 * width),
+        intermediate=config.size("n_inner") if "n_inner" in config.values else 4 * width,
         activation=config.choice("activation_function", "gelu_new", ACTIVATIONS),
         norm=NormSpec("layer", config.number("layer_norm_epsilon", 1e-5)),
         attention_scales=tuple(scale / (layer + 1) if by_depth else scale for layer in range(layers)),
     )
-    root = optional_prefix("transformer.", tensors)
-    layer = root + "h.{}."
     rules = [
         *module("positions.matrix", root + "wpe", bias=False),
         *module("stack.attention.norm", layer + "ln_1"),

@@ -6,7 +6,7 @@ from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import DecoderSpec, NormSpec, TransformerSpec
-from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_heads
+from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_heads, read_layers
 from paddle_infer.models.rotary import read_rotary
 
 _MISTRAL_DEFAULTS = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
@@ -14,10 +14,13 @@ _MISTRAL_DEFAULTS = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_
 
 def llama(config: Settings, tensors: Tensors) -> Blueprint:
     config.forbid("sliding_window", "rope_interleaved", "layer_types")
-    width, heads, kv_heads, head_size = read_heads(config, default_width=4096)
+    root = optional_prefix("model.", tensors)
+    layer = root + "layers.{}."
+    layers = read_layers(config, "num_hidden_layers", 32, tensors, layer)
+    width, heads, kv_heads, head_size = read_heads(config, 4096, tensors)
     rotary, context = read_rotary(config, head_size, config.size("max_position_embeddings", 2048))
     transformer = TransformerSpec(
-        layers=config.size("num_hidden_layers", 32),
+        layers=layers,
         width=width,
         heads=heads,
         kv_heads=kv_heads,
@@ -28,8 +31,6 @@ def llama(config: Settings, tensors: Tensors) -> Blueprint:
         norm=NormSpec("rms", config.number("rms_norm_eps", 1e-6)),
         rotary=rotary,
     )
-    root = optional_prefix("model.", tensors)
-    layer = root + "layers.{}."
     attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
     rules = [
         *module("stack.attention.norm", layer + "input_layernorm", bias=False),

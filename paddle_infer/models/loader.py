@@ -46,6 +46,8 @@ FAMILIES: dict[str, Family] = {
     "paligemma": paligemma,
 }
 
+_Keys = tuple[str, ...]
+
 
 class LoadedModel(NamedTuple):
     card: ModelCard
@@ -68,9 +70,9 @@ def load_model(
     _check_heads(blueprint, shard.size)
     weight_format = weight_format or tensors.stored_format()
 
-    embedding_key, head_key = _vocabulary_keys(blueprint, tensors)
-    model = CausalLM(blueprint.spec, backend, weight_format, embedding_key == head_key, shard)
-    layers, rules = fused_layers(model), _decoder_rules(blueprint, model, embedding_key, head_key)
+    embedding_keys, head_keys = _vocabulary_keys(blueprint, tensors)
+    model = CausalLM(blueprint.spec, backend, weight_format, embedding_keys == head_keys, shard)
+    layers, rules = fused_layers(model), _decoder_rules(blueprint, model, embedding_keys, head_keys)
     vision, encoder = blueprint.vision, None
     if vision:
         encoder = vision.build(backend, at_least_8_bits(weight_format), shard)
@@ -112,15 +114,15 @@ def _check_heads(blueprint: Blueprint, ranks: int) -> None:
     stack = blueprint.spec.transformer
     # The KV heads divide the query heads, so they decide for both.
     sizes = (stack.kv_heads, stack.intermediate, blueprint.spec.vocab_size)
-    fitting = [count for count in range(1, stack.kv_heads + 1) if can_share(count, *sizes)]
-    if ranks not in fitting:
+    if not can_share(ranks, *sizes):
+        fitting = [count for count in range(1, stack.kv_heads + 1) if can_share(count, *sizes)]
         raise RequestError(
             f"The model's attention heads ({stack.heads}) and key-value heads ({stack.kv_heads}) do not divide "
             f"among {ranks} ranks. Values of tensor_parallel that work: {', '.join(map(str, fitting))}."
         )
 
 
-def _decoder_rules(blueprint: Blueprint, model: CausalLM, embedding_key: str, head_key: str) -> list[Rule]:
+def _decoder_rules(blueprint: Blueprint, model: CausalLM, embedding_keys: _Keys, head_keys: _Keys) -> list[Rule]:
     """The family's rules, with those of `stack` shared among the model's stacks, and the vocabulary's."""
     rules = [rule for rule in blueprint.rules if not rule.target.startswith("stack.")]
     for index, stack in enumerate(model.stacks):
@@ -134,20 +136,22 @@ def _decoder_rules(blueprint: Blueprint, model: CausalLM, embedding_key: str, he
             if rule.target.startswith("stack.")
         ]
     added = blueprint.added_vocabulary
-    for name, key in [("head", head_key)] + [("embedding", embedding_key)] * (model.embedding is not None):
-        rule = Rule(f"{name}.matrix.weight", (key,))
-        if added:
-            rest = added.embedding_key if key == blueprint.embedding_key else added.head_key
-            rule = replace(rule, sources=(key, rest), parts=(blueprint.spec.vocab_size - added.size, added.size))
-        rules.append(rule)
+    parts = (blueprint.spec.vocab_size - added.size, added.size) if added else None
+    for name, keys in [("head", head_keys)] + [("embedding", embedding_keys)] * (model.embedding is not None):
+        rules.append(Rule(f"{name}.matrix.weight", keys, parts=parts))
     return rules
 
 
-def _vocabulary_keys(blueprint: Blueprint, tensors: Tensors) -> tuple[str, str]:
+def _vocabulary_keys(blueprint: Blueprint, tensors: Tensors) -> tuple[_Keys, _Keys]:
+    """Of the parts of the embedding, and of those of the head."""
+    pairs = [(it.embedding_key, it.head_key) for it in (blueprint, blueprint.added_vocabulary) if it]
+    if blueprint.tied:
+        pairs = [_tied_keys(tensors, *pair) for pair in pairs]
+    return tuple(embedding for embedding, _ in pairs), tuple(head for _, head in pairs)
+
+
+def _tied_keys(tensors: Tensors, embedding: str, head: str) -> tuple[str, str]:
     """A tied matrix may be stored under either name, or both. Two that differ are not tied after all."""
-    embedding, head = blueprint.embedding_key, blueprint.head_key
-    if not blueprint.tied:
-        return embedding, head
     if embedding not in tensors and head in tensors:
         return head, head
     if head in tensors and not np.array_equal(tensors.read(embedding), tensors.read(head)):
@@ -156,6 +160,9 @@ def _vocabulary_keys(blueprint: Blueprint, tensors: Tensors) -> tuple[str, str]:
 
 
 def _eos_ids(checkpoint: Checkpoint, blueprint: Blueprint) -> tuple[int, ...]:
-    config = blueprint.text_config or checkpoint.config
+    """generation_config.json comes first, then the top level of config.json, then the decoder's section."""
+    config = checkpoint.config
+    if not (blueprint.top_level_eos and "eos_token_id" in config.values):
+        config = blueprint.text_config or config
     eos = () if config.is_null("eos_token_id") else config.token_ids("eos_token_id", blueprint.default_eos)
     return checkpoint.generation.token_ids("eos_token_id", eos)

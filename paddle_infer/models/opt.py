@@ -4,7 +4,7 @@ from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import DecoderSpec, TransformerSpec
-from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix
+from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_layers
 
 _POSITION_OFFSET = 2
 
@@ -12,8 +12,10 @@ _POSITION_OFFSET = 2
 def opt(config: Settings, tensors: Tensors) -> Blueprint:
     width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
     embedding_width = config.size("word_embed_proj_dim", width)
+    root = optional_prefix("model.", tensors) + "decoder."
+    layer = root + "layers.{}."
     transformer = TransformerSpec(
-        layers=config.size("num_hidden_layers", 12),
+        layers=read_layers(config, "num_hidden_layers", 12, tensors, layer),
         width=width,
         heads=heads,
         kv_heads=heads,
@@ -21,8 +23,6 @@ def opt(config: Settings, tensors: Tensors) -> Blueprint:
         intermediate=config.size("ffn_dim", 3072),
         activation=config.choice("activation_function", "relu", ACTIVATIONS),
     )
-    root = optional_prefix("model.", tensors) + "decoder."
-    layer = root + "layers.{}."
     bias, pre_norm = config.flag("enable_bias", True), config.flag("do_layer_norm_before", True)
     layer_norm = "norm" if pre_norm else "post_norm"
 

@@ -6,15 +6,15 @@ from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import DecoderSpec, NormSpec, TransformerSpec
-from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_heads
+from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_heads, read_layers
 from paddle_infer.models.rotary import read_rotary
 
 
 def phi(config: Settings, tensors: Tensors) -> Blueprint:
     """The current layout, and the early one whose QKV is fused head by head."""
-    spec = _read_spec(config)
     root = optional_prefix("model.", tensors)
     layer = root + "layers.{}."
+    spec = _read_spec(config, tensors, read_layers(config, "num_hidden_layers", 24, tensors, layer))
     if layer.format(0) + "self_attn.query_key_value.weight" in tensors:
         heads = spec.transformer.heads
         config.quotient("num_key_value_heads", spec.transformer.kv_heads, heads)
@@ -38,16 +38,11 @@ def phi(config: Settings, tensors: Tensors) -> Blueprint:
 
 def phi_msft(config: Settings, tensors: Tensors) -> Blueprint:
     """Microsoft's own two layouts: `phi-msft`, and `mixformer-sequential`, which numbers every module."""
-    spec = _read_spec(_in_current_spelling(config))
-    if "layers.0.wte.weight" in tensors:
-        embedding, layer, first, head = (
-            "layers.0.wte",
-            "layers.{}.",
-            1,
-            f"layers.{spec.transformer.layers + 1}.",
-        )
-    else:
-        embedding, layer, first, head = "transformer.embd.wte", "transformer.h.{}.", 0, "lm_head."
+    numbered = "layers.0.wte.weight" in tensors
+    layer, first = ("layers.{}.", 1) if numbered else ("transformer.h.{}.", 0)
+    layers = read_layers(config, "n_layer", 20, tensors, layer, first)
+    embedding, head = ("layers.0.wte", layer.format(layers + 1)) if numbered else ("transformer.embd.wte", "lm_head.")
+    spec = _read_spec(_in_current_spelling(config), tensors, layers)
     rules = [
         *module("stack.attention.norm", layer + "ln", first_layer=first),
         *module("stack.attention.input", layer + "mixer.Wqkv", first_layer=first),
@@ -62,11 +57,11 @@ def phi_msft(config: Settings, tensors: Tensors) -> Blueprint:
     return Blueprint(spec, rules, embedding + ".weight", head + "linear.weight", tied, default_eos=(50256,))
 
 
-def _read_spec(config: Settings) -> DecoderSpec:
-    width, heads, kv_heads, head_size = read_heads(config, default_width=2048)
+def _read_spec(config: Settings, tensors: Tensors, layers: int) -> DecoderSpec:
+    width, heads, kv_heads, head_size = read_heads(config, 2048, tensors)
     rotary, context = read_rotary(config, head_size, config.size("max_position_embeddings", 2048), fraction=0.5)
     transformer = TransformerSpec(
-        layers=config.size("num_hidden_layers", 24),
+        layers=layers,
         width=width,
         heads=heads,
         kv_heads=kv_heads,
@@ -92,7 +87,6 @@ def _in_current_spelling(old: Settings) -> Settings:
             "hidden_size": width,
             "num_attention_heads": heads,
             "num_key_value_heads": old.size("n_head_kv", heads),
-            "num_hidden_layers": old.size("n_layer", 20),
             "intermediate_size": old.size("n_inner", 4 * width),
             "max_position_embeddings": old.size("n_positions", 2048),
             "partial_rotary_factor": min(old.size("rotary_dim", 32), head_size) / head_size,

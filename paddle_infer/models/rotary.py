@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from paddle_infer.batch import Array
-from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.settings import LARGEST, Settings
 from paddle_infer.config import RotarySpec
+
+# Within these, angles and attention scores stay finite in float32.
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-6, 1e6
 
 
 @dataclass(frozen=True)
@@ -45,17 +48,31 @@ def read_rotary(
     if size % 2 or not 0 < size <= head_size or (fraction is None and share != 1):
         expected = "1" if fraction is None and share != 1 else f"an even number of a head's {head_size} elements"
         holder("partial_rotary_factor").refuse("partial_rotary_factor", expected)
-    theta = holder("rope_theta").number("rope_theta", 10000.0)
+    theta = holder("rope_theta").number("rope_theta", 10000.0, lowest=_SMALLEST_FACTOR)
     # In float32, as the reference computes them: at long positions the last bit of a frequency shows.
     powers = np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / size)
     original = config.size("original_max_position_embeddings", rope.size("original_max_position_embeddings", context))
     scaling = rope.choice(rope.spelling("rope_type", "type"), "default", _SCALINGS)
+    if scaling is _yarn and theta == 1:  # It divides by the logarithms of these.
+        holder("rope_theta").refuse("rope_theta", "other than 1, for yarn")
+    if scaling is _longrope and original == 1:
+        key = "original_max_position_embeddings"
+        (config if key in config.values else rope).refuse(key, "above 1, for longrope")
     scaled = scaling(_Rope(1 / powers, theta, context, original), rope)
     return RotarySpec(tuple(scaled.frequencies.astype(np.float32).tolist()), scaled.scale), scaled.context
 
 
+def _factor(options: Settings, default: float | None = None) -> float:
+    return options.number("factor", lowest=_SMALLEST_FACTOR) if "factor" in options.values or not default else default
+
+
 def _linear(rope: _Rope, options: Settings) -> _Rope:
-    return replace(rope, frequencies=rope.frequencies / options.number("factor"))
+    return replace(rope, frequencies=rope.frequencies / _factor(options))
+
+
+def _attention_factor(options: Settings, default: float) -> float:
+    given = "attention_factor" in options.values
+    return options.number("attention_factor", highest=_LARGEST_FACTOR) if given else default
 
 
 def _blend(rope: _Rope, factor: float, stretched_share: Array) -> _Rope:
@@ -64,33 +81,35 @@ def _blend(rope: _Rope, factor: float, stretched_share: Array) -> _Rope:
 
 
 def _llama3(rope: _Rope, options: Settings) -> _Rope:
-    low, high = options.number("low_freq_factor"), options.number("high_freq_factor")
+    low = options.number("low_freq_factor", highest=_LARGEST_FACTOR)
+    high = options.number("high_freq_factor", lowest=low, highest=_LARGEST_FACTOR)
     turns = rope.original_context * rope.frequencies / (2 * math.pi)
-    return _blend(rope, options.number("factor"), (high - turns) / max(high - low, 1e-9))
+    return _blend(rope, _factor(options), (high - turns) / max(high - low, 1e-9))
 
 
 def _yarn(rope: _Rope, options: Settings) -> _Rope:
-    factor = options.number("factor", rope.context / rope.original_context)
+    factor = _factor(options, rope.context / rope.original_context)
     count = len(rope.frequencies)
 
     def index_with_turns(turns: float) -> float:
         return count * math.log(rope.original_context / (2 * math.pi * turns)) / math.log(rope.theta)
 
-    def magnitude(slope: float) -> float:
+    def magnitude(key: str | None = None) -> float:
+        slope = options.number(key, highest=_LARGEST_FACTOR) if key else 1
         return 1 + 0.1 * slope * math.log(max(factor, 1))
 
     low, high = (
         index_with_turns(options.number("beta_fast", 32)),
         index_with_turns(options.number("beta_slow", 1)),
     )
-    if options.flag("truncate", True):
+    if options.flag("truncate", not options.is_null("truncate")):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * count - 1)
-    scale = magnitude(1)
+    scale = magnitude()
     if options.values.get("mscale") and options.values.get("mscale_all_dim"):
-        scale = magnitude(options.number("mscale")) / magnitude(options.number("mscale_all_dim"))
+        scale = magnitude("mscale") / magnitude("mscale_all_dim")
     blended = _blend(rope, factor, (np.arange(count, dtype=np.float32) - low) / (high - low or 0.001))
-    return replace(blended, scale=options.number("attention_factor", scale))
+    return replace(blended, scale=_attention_factor(options, scale))
 
 
 def _longrope(rope: _Rope, options: Settings) -> _Rope:
@@ -98,10 +117,10 @@ def _longrope(rope: _Rope, options: Settings) -> _Rope:
     factors: Any = options.values.get("short_factor")
     count = len(rope.frequencies)
     is_list = isinstance(factors, list) and len(factors) == count
-    if not (is_list and all(type(f) in (int, float) and 0 < f < math.inf for f in factors)):
-        options.refuse("short_factor", f"a list of {count} positive numbers")
-    factor = max(1.0, options.number("factor", rope.context / rope.original_context))
-    scale = options.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(rope.original_context)))
+    if not (is_list and all(type(f) in (int, float) and _SMALLEST_FACTOR <= f <= LARGEST for f in factors)):
+        options.refuse("short_factor", f"a list of {count} numbers from {_SMALLEST_FACTOR:g} to {LARGEST:g}")
+    factor = max(1.0, _factor(options, rope.context / rope.original_context))
+    scale = _attention_factor(options, math.sqrt(1 + math.log(factor) / math.log(rope.original_context)))
     frequencies = rope.frequencies / np.array(factors, np.float32)
     return replace(rope, frequencies=frequencies, scale=scale, context=min(rope.context, rope.original_context))
 

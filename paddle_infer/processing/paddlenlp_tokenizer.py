@@ -41,7 +41,7 @@ def stripping_tokens(settings: TokenizerSettings) -> list[AddedToken]:
             normalized=False,
             special=token.special,
         )
-        for token in settings.added_tokens()
+        for token in settings.added_tokens(paddlenlp=True)
     ]
 
 

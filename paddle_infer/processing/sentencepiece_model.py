@@ -4,13 +4,11 @@ import re
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from paddle_infer.errors import CheckpointError
 from paddle_infer.processing.paddlenlp_tokenizer import SENTENCEPIECE_FILE
-from paddle_infer.processing.tokenizer_settings import TokenizerSettings
-
-_SPACE = "\u2581"
+from paddle_infer.processing.tokenizer_settings import SPACE, TokenizerSettings, piece_decoder
 
 
 def from_sentencepiece(content: bytes, settings: TokenizerSettings, piecewise: bool = False) -> Tokenizer:
@@ -31,34 +29,32 @@ def from_sentencepiece(content: bytes, settings: TokenizerSettings, piecewise: b
     spaced = model.normalizer_spec.add_dummy_prefix and (
         piecewise or settings.values.get("add_prefix_space") is not False
     )
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if spaced else steps)
+    tokenizer.decoder = piece_decoder(spaced)
     if piecewise:
         _split_as_sentencepiece(tokenizer, model, spaced)
     else:
-        _split_as_transformers(tokenizer, model, spaced, legacy=bool(settings.values.get("legacy")))
+        _split_as_transformers(tokenizer, model, spaced, settings)
     roles = {"bos_token": model.trainer_spec.bos_id, "eos_token": model.trainer_spec.eos_id}
     named = {role: pieces[index] for role, index in roles.items() if index >= 0}
     settings.set_defaults(**named, unk_token=unknown, add_bos_token="bos_token" in named)
     return tokenizer
 
 
-def _split_as_transformers(tokenizer: Tokenizer, model: Any, spaced: bool, legacy: bool) -> None:
-    scheme = ("always" if legacy else "first") if spaced else "never"
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+def _split_as_transformers(tokenizer: Tokenizer, model: Any, spaced: bool, settings: TokenizerSettings) -> None:
+    tokenizer.pre_tokenizer = settings.metaspace(spaced)
     whole = [entry for entry in model.pieces if entry.type in (entry.CONTROL, entry.USER_DEFINED)]
     # Gemma has symbols for runs of spaces, which are matched once the spaces have been replaced.
-    runs = set() if spaced else {entry.piece for entry in whole if _SPACE in entry.piece}
+    runs = set() if spaced else {entry.piece for entry in whole if SPACE in entry.piece}
     if runs:
-        tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+        tokenizer.normalizer = normalizers.Replace(" ", SPACE)
     tokenizer.add_tokens([AddedToken(e.piece, special=e.type == e.CONTROL, normalized=e.piece in runs) for e in whole])
 
 
 def _split_as_sentencepiece(tokenizer: Tokenizer, model: Any, spaced: bool) -> None:
-    steps = [normalizers.Replace(" ", _SPACE)]
+    steps = [normalizers.Replace(" ", SPACE)]
     if model.normalizer_spec.remove_extra_whitespaces:
-        steps.insert(0, normalizers.Replace(Regex(rf"\A +|[ {_SPACE}]+\z|(?<= ) +"), ""))
-    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Prepend(_SPACE)] if spaced else steps)
+        steps.insert(0, normalizers.Replace(Regex(rf"\A +|[ {SPACE}]+\z|(?<= ) +"), ""))
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Prepend(SPACE)] if spaced else steps)
     # The model's own symbols stay whole, but unlike added tokens they start no new stretch.
     if symbols := [entry.piece for entry in model.pieces if entry.type == entry.USER_DEFINED]:
         longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))

@@ -1,6 +1,7 @@
 """Cuts an image into the square, normalised tiles that a vision tower takes."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,8 +14,26 @@ from paddle_infer.checkpoint.settings import Settings
 Size = tuple[int, int]  # Width and height, as Pillow has them.
 
 _LONGEST_SIDE = 4096  # Idefics3's processor goes no higher, whatever its settings say.
-_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-_HALVES = (0.5, 0.5, 0.5)
+_LARGEST_FIXED_SIDE = 8192
+_LARGEST_LEVEL = 1e6  # Of a scale, a mean or a spread. Within it, the normalised values stay finite.
+
+# The defaults of Transformers' image processors, by the first word of their names.
+_CLIP: dict[str, object] = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+    "resample": Image.Resampling.BICUBIC,
+}
+_HALVES = _CLIP | {"image_mean": 0.5, "image_std": 0.5}
+_RESIZING_PROCESSORS = {
+    "Blip": _CLIP,
+    "Idefics": _CLIP,
+    "CLIP": _CLIP | {"do_center_crop": True},
+    "Siglip": _HALVES,
+    "ViT": _HALVES | {"resample": Image.Resampling.BILINEAR},
+}
+_TILING_PROCESSORS = dict.fromkeys(("Idefics3", "SmolVLM"), _HALVES | {"resample": Image.Resampling.LANCZOS})
+_TILING_FAMILIES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
+_USUAL_PROCESSORS = {"blip-2": "Blip", "idefics": "Idefics", "paligemma": "Siglip", **_TILING_FAMILIES}
 
 
 class Tiles(NamedTuple):
@@ -82,25 +101,34 @@ def _grid(size: Size, side: int) -> Size:
 
 
 def read_tiler(settings: Settings, family: str, size: int, max_tiles: int | None) -> Tiler:
-    """`size` is the tower's. What the settings omit is the default of the family's processor."""
-    settings.forbid("do_center_crop")
-    mean, std = (_CLIP_MEAN, _CLIP_STD) if family in ("blip-2", "idefics") else (_HALVES, _HALVES)
-    levels = _levels(settings, mean, std)
+    """`size` is the tower's. What the settings omit is the default of the processor that they name."""
+    settings = settings.with_values({}, **_omitted(settings, family))
+    settings.forbid("do_center_crop", "pad_size")
+    levels = _levels(settings)
     resizes = settings.flag("do_resize", True)
-    if family not in ("idefics3", "smolvlm"):
+    if family not in _TILING_FAMILIES:
         if not resizes:
             settings.refuse("do_resize", "true")
         _check_square(settings, settings.spelling("image_size", "size") if family == "idefics" else "size", size)
-        return Tiler(size, _resample(settings, Image.Resampling.BICUBIC), levels)
+        return Tiler(size, _resample(settings), levels)
     if settings.section("max_image_size").size("longest_edge", 364) != size:
         settings.refuse("max_image_size", f"the vision tower's size, {{'longest_edge': {size}}}")
     first = settings.section("size")
     first_size: int | Size = first.size("longest_edge", 4 * 364)
     if first.values and "longest_edge" not in first.values:
-        first_size = (first.size("width"), first.size("height"))
+        first_size = (first.size("width", None, _LARGEST_FIXED_SIDE), first.size("height", None, _LARGEST_FIXED_SIDE))
     most_tiles = (max_tiles or math.inf) if settings.flag("do_image_splitting", True) else 1
-    resample = _resample(settings, Image.Resampling.LANCZOS)
-    return Tiler(size, resample, levels, first_size if resizes else None, most_tiles)
+    return Tiler(size, _resample(settings), levels, first_size if resizes else None, most_tiles)
+
+
+def _omitted(settings: Settings, family: str) -> dict[str, object]:
+    key = settings.spelling("image_processor_type", "feature_extractor_type")
+    kinds = _TILING_PROCESSORS if family in _TILING_FAMILIES else _RESIZING_PROCESSORS
+    named = str(settings.values.get(key, _USUAL_PROCESSORS[family]))
+    kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", named)
+    if kind not in kinds:
+        settings.refuse(key, "one of " + ", ".join(f"{each}ImageProcessor" for each in kinds))
+    return {name: value for name, value in kinds[kind].items() if name not in settings.values}
 
 
 def _check_square(settings: Settings, key: str, size: int) -> None:
@@ -111,27 +139,31 @@ def _check_square(settings: Settings, key: str, size: int) -> None:
         settings.refuse(key, f"the vision tower's size, {size} x {size}")
 
 
-def _resample(settings: Settings, default: Image.Resampling) -> Image.Resampling:
+def _resample(settings: Settings) -> Image.Resampling:
     try:
-        return Image.Resampling(settings.values.get("resample", default))
+        return Image.Resampling(settings.values["resample"])
     except ValueError:
         settings.refuse("resample", "the number of one of Pillow's filters")
 
 
-def _levels(settings: Settings, mean: tuple[float, ...], std: tuple[float, ...]) -> Array:
-    scale = settings.number("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1.0
+def _levels(settings: Settings) -> Array:
+    scale = (
+        settings.number("rescale_factor", 1 / 255, highest=_LARGEST_LEVEL) if settings.flag("do_rescale", True) else 1.0
+    )
     levels = np.tile((np.arange(256) * scale).astype(np.float32), (3, 1))
     if not settings.flag("do_normalize", True):
         return levels
-    spread = _per_channel(settings, "image_std", std)
-    if not spread.all():
-        settings.refuse("image_std", "other than zero")
-    return (levels - _per_channel(settings, "image_mean", mean)) / spread
+    spread = _per_channel(settings, "image_std")
+    if np.abs(spread).min() < 1 / _LARGEST_LEVEL:
+        settings.refuse("image_std", f"at least {1 / _LARGEST_LEVEL:g}")
+    return (levels - _per_channel(settings, "image_mean")) / spread
 
 
-def _per_channel(settings: Settings, key: str, default: tuple[float, ...]) -> Array:
-    value = settings.values.get(key, list(default))
+def _per_channel(settings: Settings, key: str) -> Array:
+    value = settings.values[key]
     numbers = value if isinstance(value, list) else [value] * 3
-    if len(numbers) != 3 or not all(type(number) in (int, float) and abs(number) < 1e30 for number in numbers):
-        settings.refuse(key, "a number, or three of them")
+    if len(numbers) != 3 or not all(
+        type(number) in (int, float) and abs(number) <= _LARGEST_LEVEL for number in numbers
+    ):
+        settings.refuse(key, f"a number up to {_LARGEST_LEVEL:g}, or three of them")
     return np.array(numbers, np.float32)[:, None]

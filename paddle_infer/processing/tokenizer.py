@@ -90,6 +90,7 @@ class Tokenizer:
             self._model = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode("utf-8-sig"))
             self._model.no_truncation()
             self._model.no_padding()
+            settings.amend(self._model)
         elif SENTENCEPIECE_FILE in files:
             self._model = from_sentencepiece(files[SENTENCEPIECE_FILE], settings, piecewise=True)
         elif paddlenlp == "Llama3Tokenizer":
@@ -100,7 +101,6 @@ class Tokenizer:
             self._model = _from_vocab_and_merges(files, settings)
         self._add(stripping_tokens(settings) if paddlenlp else settings.added_tokens())
         named = named_tokens(settings.values)
-        self.add_tokens(list(named.values()), special=True)
         defaults = {name: token for name, token in class_tokens(settings.values).items() if token in self._added_ids}
         self.special_tokens = defaults | named
         self.chat_template = find_template(files)

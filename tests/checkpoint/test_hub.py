@@ -7,6 +7,7 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
@@ -35,6 +36,14 @@ REPOSITORIES = {
     "owner/torch": {"config.json": b"{}", "pytorch_model.bin": b"3", "training_args.bin": b"6"} | PADDLE_SHARDS,
     "owner/paddle": PADDLE_FILES | {"optimizer.pdparams": b"7"},
     "owner/mamba": {"config.json": b'{"model_type": "mamba"}', "model.safetensors": b"8"},
+    "owner/lora": {"adapter_config.json": b"{ }", "config.json": b"{}", "model.safetensors": b"8"},
+    "owner/named": {
+        "config.json": b'{"transformers_weights": "best[1].safetensors"}',
+        "best[1].safetensors": b"1",
+        "model.safetensors": b"8",
+    },
+    "owner/gated": FILES,
+    "owner/denied": FILES,
 }
 FIND = """
 import sys
@@ -60,11 +69,15 @@ class Hub(BaseHTTPRequestHandler):
         elif "/tree/" in self.path:
             listing = [{"type": "file", "path": n, "size": len(c), "oid": _digest(c)} for n, c in files.items()]
             body, status = json.dumps(listing).encode(), 200
+        elif "/resolve/" in self.path and name in ("owner/gated", "owner/denied"):
+            body, status = b"{}", 401 if name == "owner/gated" else 403
         elif "/resolve/" in self.path:
-            body, status = files[self.path.rpartition("/")[2]], 200
+            body, status = files[unquote(self.path.rpartition("/")[2])], 200
         else:
             body, status = json.dumps({"id": name, "sha": COMMIT}).encode(), 200
         self.send_response(status)
+        if status == 401:
+            self.send_header("X-Error-Code", "GatedRepo")
         for header in {"Content-Length": len(body), "ETag": _digest(body), "X-Repo-Commit": COMMIT}.items():
             self.send_header(*header)
         self.end_headers()
@@ -131,8 +144,11 @@ def test_a_model_is_used_only_once_it_is_whole(hub, closed_port, tmp_path):
 
 
 def test_one_kind_of_weights_is_fetched_and_none_for_a_refused_config(hub, tmp_path):
-    names = ("owner/torch", "owner/paddle", "owner/mamba")
-    torch, paddle, mamba = run_python("-c", FIND, *names, **settings(tmp_path, hub.server_port)).out.splitlines()
+    names = ("owner/torch", "owner/paddle", "owner/mamba", "owner/lora", "owner/named")
+    outcome = run_python("-c", FIND, *names, **settings(tmp_path, hub.server_port))
+    torch, paddle, mamba, lora, named = outcome.out.splitlines()
+    assert {file.name for file in Path(named).iterdir()} == {"config.json", "best[1].safetensors"}
+    assert "holds an adapter" in lora and not list(tmp_path.glob("hub/*lora/snapshots/*/*.safetensors"))
     assert {file.name for file in Path(torch).iterdir()} == {"config.json", "pytorch_model.bin"}
     assert {file.name for file in Path(paddle).iterdir()} == set(PADDLE_FILES)
     assert mamba == "No mamba."
@@ -151,9 +167,12 @@ def test_an_unsupported_family_stops_the_download(monkeypatch, tmp_path):
         find_model("mamba")
 
 
-def test_a_wrong_name_is_told_from_an_outage(hub, tmp_path):
-    names = ("owner/typo", "owner/busy", "owner/a--b")
-    typo, busy, invalid = run_python("-c", FIND, *names, **settings(tmp_path, hub.server_port)).out.splitlines()
+def test_a_wrong_name_is_told_from_an_outage_and_from_a_gate(hub, tmp_path):
+    names = ("owner/typo", "owner/busy", "owner/a--b", "owner/gated", "owner/denied")
+    outcome = run_python("-c", FIND, *names, **settings(tmp_path, hub.server_port))
+    typo, busy, invalid, gated, denied = outcome.out.splitlines()
+    assert "is a gated model" in gated and "Ask for access" in gated and "hf auth login" in gated
+    assert "denies access" in denied and "gated repositories" in denied
     assert "does not serve a model of that name" in typo
     assert "503" in busy and "Try again" in busy
     assert "neither a folder nor a Hugging Face name" in invalid

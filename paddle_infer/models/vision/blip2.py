@@ -7,7 +7,7 @@ from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import CrossAttentionSpec, LinearSpec, VisionCard
 from paddle_infer.errors import CheckpointError
-from paddle_infer.models.family import ACTIVATIONS, Blueprint, VisionBlueprint, image_token_id
+from paddle_infer.models.family import ACTIVATIONS, Blueprint, VisionBlueprint, image_token_id, read_layers
 from paddle_infer.models.opt import opt
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.qformer import QFormer, QFormerSpec, qformer_rules
@@ -29,8 +29,8 @@ def blip2(config: Settings, tensors: Tensors) -> Blueprint:
         raise CheckpointError("This BLIP-2 has a Flan-T5 decoder (t5), which is not supported. Use one with OPT.")
     tensors.rename({r"language_model\.": ""})
     decoder = text.choice("model_type", "opt", {"opt": opt})(text, tensors)
-    tower = read_tower(vision.with_values(_TOWER_DEFAULTS), class_token=True)
-    qformer = _read_qformer(config, tower.width)
+    tower = read_tower(vision.with_values(_TOWER_DEFAULTS), tensors, class_token=True)
+    qformer = _read_qformer(config, tensors, tower.width)
     projection = LinearSpec(qformer.width, decoder.spec.embedding_width)
 
     embeddings, attention = ROOT + "embeddings.", ROOT + "encoder.layers.{}.self_attn."
@@ -49,17 +49,17 @@ def blip2(config: Settings, tensors: Tensors) -> Blueprint:
         lambda *storage: ImageEncoder(tower, QFormer(qformer, *storage), [projection], *storage),
         rules,
     )
-    return replace(decoder, vision=encoder, text_config=text)
+    return replace(decoder, vision=encoder, text_config=text, top_level_eos=False)
 
 
-def _read_qformer(config: Settings, image_width: int) -> QFormerSpec:
+def _read_qformer(config: Settings, tensors: Tensors, image_width: int) -> QFormerSpec:
     options = config.section("qformer_config")
     options.forbid("use_qformer_text_input")
     options.choice("position_embedding_type", "absolute", {"absolute": None})
     width, heads = options.size("hidden_size", 768), options.size("num_attention_heads", 12)
     return QFormerSpec(
         queries=config.size("num_query_tokens", 32),
-        layers=options.size("num_hidden_layers", 12),
+        layers=read_layers(options, "num_hidden_layers", 12, tensors, "qformer.encoder.layer.{}."),
         heads=CrossAttentionSpec(heads, options.quotient("num_attention_heads", width, heads)),
         intermediate=options.size("intermediate_size", 3072),
         activation=options.choice("hidden_act", "gelu", ACTIVATIONS),

@@ -6,7 +6,7 @@ from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import CrossAttentionSpec, LinearSpec, VisionCard
-from paddle_infer.models.family import AddedVocabulary, Blueprint, VisionBlueprint
+from paddle_infer.models.family import AddedVocabulary, Blueprint, VisionBlueprint, read_layers
 from paddle_infer.models.gated_cross_attention import gated_cross_attention_rules
 from paddle_infer.models.llama import llama
 from paddle_infer.models.vision.encoder import ImageEncoder
@@ -14,6 +14,7 @@ from paddle_infer.models.vision.perceiver import Perceiver, PerceiverSpec, perce
 from paddle_infer.models.vision.tower import ROOT, clip_style_rules, read_tower
 
 _CROSS_LAYER = "model.gated_cross_attn_layers.{}"
+_PERCEIVER = "model.perceiver_resampler."
 _TOWER_DEFAULTS = {
     "intermediate_size": 5120,
     "num_hidden_layers": 32,
@@ -45,16 +46,18 @@ def idefics(config: Settings, tensors: Tensors) -> Blueprint:
         spec=replace(decoder.spec, vocab_size=decoder.spec.vocab_size + added, cross_attention_interval=interval),
         rules=rules,
         added_vocabulary=AddedVocabulary(added, *added_keys) if added else None,
-        vision=_image_encoder(config, stack.heads * stack.head_size, cross_layers),
+        vision=_image_encoder(config, tensors, stack.heads * stack.head_size, cross_layers),
         ignored=f"{decoder.ignored}|{_UNUSED}",
     )
 
 
-def _image_encoder(config: Settings, inner_width: int, cross_layers: int) -> VisionBlueprint:
+def _image_encoder(config: Settings, tensors: Tensors, inner_width: int, cross_layers: int) -> VisionBlueprint:
     """Its features are the keys and values of all cross layers, so they are computed once for each image."""
     vision = config.section("vision_config")
-    width = vision.size(vision.spelling("embed_dim", "hidden_size"), 768)
-    tower = read_tower(vision.with_values(_TOWER_DEFAULTS, hidden_size=width), class_token=True, norm_first=True)
+    width = vision.size(vision.spelling("hidden_size", "embed_dim"), 768)
+    tower = read_tower(
+        vision.with_values(_TOWER_DEFAULTS, hidden_size=width), tensors, class_token=True, norm_first=True
+    )
     rules = [
         *clip_style_rules(tower, patch_bias=False),
         Rule("tower.constants.class_token", (ROOT + "embeddings.class_embedding",)),
@@ -62,11 +65,10 @@ def _image_encoder(config: Settings, inner_width: int, cross_layers: int) -> Vis
     for index in range(cross_layers):
         sources = (f"{_CROSS_LAYER.format(index)}.cross_attn.{x}_proj" for x in "kv")
         rules += module(f"projections.{index}.matrix", *sources, bias=False, parts=(inner_width,) * 2)
-    perceiver = (
-        _read_perceiver(config.section("perceiver_config"), width) if config.flag("use_resampler", False) else None
-    )
-    if perceiver:
-        rules += perceiver_rules(perceiver, "resampler.", "model.perceiver_resampler.")
+    perceiver = None
+    if config.flag("use_resampler", False):
+        perceiver = _read_perceiver(config.section("perceiver_config"), tensors, width)
+        rules += perceiver_rules(perceiver, "resampler.", _PERCEIVER)
     projections = [LinearSpec(width, 2 * inner_width)] * cross_layers
     rows = perceiver.latents if perceiver else tower.tokens
     return VisionBlueprint(
@@ -78,10 +80,10 @@ def _image_encoder(config: Settings, inner_width: int, cross_layers: int) -> Vis
     )
 
 
-def _read_perceiver(options: Settings, width: int) -> PerceiverSpec:
+def _read_perceiver(options: Settings, tensors: Tensors, width: int) -> PerceiverSpec:
     return PerceiverSpec(
         width=width,
-        depth=options.size("resampler_depth", 6),
+        depth=read_layers(options, "resampler_depth", 6, tensors, _PERCEIVER + "blocks.{}."),
         heads=CrossAttentionSpec(options.size("resampler_n_heads", 16), options.size("resampler_head_dim", 96)),
         latents=options.size("resampler_n_latents", 64),
         qk_norm=options.flag("qk_layer_norms_perceiver", False),

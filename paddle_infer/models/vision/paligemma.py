@@ -17,10 +17,29 @@ _SPELLINGS = {
     r"(model\.)?vision_tower\.(vision_model\.)?": ROOT,
     r"model\.multi_modal_projector\.": "multi_modal_projector.",
 }
+# These stand for a section that is absent as a whole.
+_DEFAULT_SECTIONS = {
+    "text_config": {
+        "vocab_size": 257152,
+        "hidden_size": 2048,
+        "intermediate_size": 16384,
+        "num_hidden_layers": 18,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+    },
+    "vision_config": {
+        "hidden_size": 1152,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "patch_size": 14,
+    },
+}
 
 
 def paligemma(config: Settings, tensors: Tensors) -> Blueprint:
     tensors.rename(_SPELLINGS)
+    config = config.with_values({}, **{key: it for key, it in _DEFAULT_SECTIONS.items() if key not in config.values})
     text, vision = config.section("text_config"), config.section("vision_config")
     if not text.flag("use_bidirectional_attention", True):
         text.refuse("use_bidirectional_attention", "absent or true")
@@ -28,7 +47,7 @@ def paligemma(config: Settings, tensors: Tensors) -> Blueprint:
     causal = text.with_values({}, use_bidirectional_attention=None)
     decoder = text.choice("model_type", "gemma", {"gemma": gemma, "gemma2": gemma2})(causal, tensors)
     vision.choice("model_type", "siglip_vision_model", {"siglip_vision_model": None})
-    tower = read_tower(vision.with_values(SIGLIP_DEFAULTS))
+    tower = read_tower(vision.with_values(SIGLIP_DEFAULTS), tensors)
     projection = LinearSpec(tower.width, decoder.spec.embedding_width)
     encoder = VisionBlueprint(
         VisionCard(tower.image_size, tower.tokens, projection.outputs, image_token_id(config, 256000)),

@@ -32,8 +32,10 @@ class _PixelShuffle(paddle.nn.Layer):
 def smolvlm(config: Settings, tensors: Tensors) -> Blueprint:
     tensors.rename(_SPELLINGS)
     text = config.section("text_config")
+    if "text_config" not in config.values:
+        text = text.with_values({"rms_norm_eps": 1e-5})
     decoder = text.choice("model_type", "llama", {"llama": llama})(text, tensors)
-    tower = read_tower(config.section("vision_config").with_values(_TOWER_DEFAULTS))
+    tower = read_tower(config.section("vision_config").with_values(_TOWER_DEFAULTS), tensors)
     factor = config.size("scale_factor", 2)
     side = config.quotient("scale_factor", tower.grid, factor)
     projection = LinearSpec(tower.width * factor**2, decoder.spec.embedding_width)

@@ -8,12 +8,13 @@ from paddle import Tensor
 from paddle_infer.batch import Step, blocks_for
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.config import LinearSpec, NormSpec, Shard, TransformerSpec, WeightFormat
 from paddle_infer.layers.constants import Constants, LayerNorm
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.layers.sharding import if_shared
 from paddle_infer.layers.transformer import FusedMultiTransformer
-from paddle_infer.models.family import ACTIVATIONS
+from paddle_infer.models.family import ACTIVATIONS, read_layers
 from paddle_infer.ops.backend import Backend
 
 ROOT = "vision_model."
@@ -49,19 +50,16 @@ class TowerSpec:
 
 
 def read_epsilon(config: Settings, default: float) -> float:
-    epsilon = config.number("layer_norm_eps", default)
-    if epsilon > 1e-3:  # Paddle's own layer norm takes no more.
-        config.refuse("layer_norm_eps", "at most 0.001")
-    return epsilon
+    return config.number("layer_norm_eps", default, highest=1e-3)  # Paddle's own layer norm takes no more.
 
 
-def read_tower(config: Settings, class_token: bool = False, norm_first: bool = False) -> TowerSpec:
+def read_tower(config: Settings, tensors: Tensors, class_token: bool = False, norm_first: bool = False) -> TowerSpec:
     """`config` has the family's defaults filled in."""
     if config.size("num_channels", 3) != 3:
         config.refuse("num_channels", "3")
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     transformer = TransformerSpec(
-        layers=config.size("num_hidden_layers"),
+        layers=read_layers(config, "num_hidden_layers", None, tensors, ROOT + "encoder.layers.{}."),
         width=width,
         heads=heads,
         kv_heads=heads,
