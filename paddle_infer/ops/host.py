@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import math
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -56,5 +57,12 @@ def as_tensor(array: Array, place: paddle.base.core.Place = CPU, share: bool = T
 
 
 def as_array(tensor: paddle.Tensor) -> Array:
-    """On the CPU the array shares the tensor's memory."""
-    return np.from_dlpack(tensor) if tensor.place.is_cpu_place() else tensor.numpy()
+    """On the CPU the array shares the tensor's memory, and can be written to."""
+    if not tensor.place.is_cpu_place():
+        return tensor.numpy()
+    array = np.from_dlpack(tensor)
+    if array.flags.writeable:
+        return array
+    # The first DLPack protocol, which Paddle 3.2 and NumPy 1 speak, makes every array read-only.
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))

@@ -16,6 +16,7 @@ from tests.support.oracle import random_prompts, reference_greedy, reference_log
 PACKAGES = Path(sys.prefix) / "oldest-paddle"
 OBJECTS = ROOT / "build" / "objects"
 
+# min_new_tokens edits the logits in place, which this Paddle hands over as read-only.
 GENERATE = """
 import json, pathlib, sys
 import paddle
@@ -27,7 +28,7 @@ library._FOLDER = folder
 loaded = Engine.from_pretrained(checkpoint, "float32", "cpu", threads=1)
 loaded.export(folder / "export")
 answers = [
-    (engine.generate([prompt], SamplingParams(max_new_tokens=4, ignore_eos=True))[0].token_ids,
+    (engine.generate([prompt], SamplingParams(max_new_tokens=4, min_new_tokens=4))[0].token_ids,
      engine.logits([prompt])[0].tolist())
     for engine in (loaded, Engine.from_pretrained(folder / "export", threads=1))
 ]
