@@ -19,9 +19,13 @@ SMALL_FILES = (
 )
 MERGE_ADAPTER = "Merge it into the weights (in PEFT, with `merge_and_unload()`), and save them into an empty folder"
 
-_MANIFEST = "paddle_infer.json"
+MANIFEST_FILE = "paddle_infer.json"
 _EXPORT_SUFFIXES = (".json", ".pdiparams")
 _VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "sentencepiece.bpe.model")
+
+
+def is_export(folder: Path) -> bool:
+    return os.path.exists(folder / MANIFEST_FILE)  # Unlike Path.exists, it takes a name that is too long.
 
 
 def check_folder(folder: Path) -> None:
@@ -61,8 +65,8 @@ def check_links(path: Path) -> None:
 def _files_in_use(folder: Path) -> list[str]:
     """Not those that another file supersedes: a partial checkout may leave them as links."""
     unused = _VOCABULARIES if os.path.exists(folder / "tokenizer.json") else ()
-    names = [_MANIFEST, *(name for name in SMALL_FILES if name not in unused)]
-    if os.path.exists(folder / _MANIFEST):
+    names = [MANIFEST_FILE, *(name for name in SMALL_FILES if name not in unused)]
+    if os.path.exists(folder / MANIFEST_FILE):
         return names + [path.name for path in folder.glob("*") if path.suffix in _EXPORT_SUFFIXES]
     weights = leading_file(folder)
     return [*names, weights] if weights else names

@@ -1,6 +1,8 @@
 """Typed access to config.json, with errors that name the option."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from paddle_infer.errors import CheckpointError
@@ -9,6 +11,17 @@ T = TypeVar("T")
 
 # Models compute in float32, and these leave it room.
 SMALLEST, LARGEST = 1e-30, 1e30
+
+
+@contextmanager
+def ignored_if(exported: bool) -> Iterator[None]:
+    """For an option that earlier releases passed over. Their exports must still open, so those get only a warning."""
+    try:
+        yield
+    except CheckpointError as error:
+        if not exported:
+            raise
+        warnings.warn(f"{error} The export runs without it, so its answers may differ from the model's.", stacklevel=3)
 
 
 class Settings:

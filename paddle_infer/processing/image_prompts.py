@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from paddle_infer.batch import Array
+from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.config import ModelCard, VisionCard
 from paddle_infer.errors import CheckpointError, RequestError
@@ -29,13 +30,14 @@ class ImageProcessor:
         vision: VisionCard,
         tokenizer: Tokenizer | None,
         max_tiles: int | None,
+        exported: bool = False,
     ) -> None:
         self.files = files
         self.vision = vision
         self.format = FORMATS[family]
         self._tokenizer = tokenizer
         settings = _image_settings(files)
-        self._tiler = read_tiler(settings, family, vision.image_size, max_tiles) if settings else None
+        self._tiler = read_tiler(settings, family, vision.image_size, max_tiles, exported) if settings else None
         if tokenizer:
             self.format.add_tokens(tokenizer)
             tokenizer.chat_template = find_template({**tokenizer.files, **files}, of_processor=True)
@@ -158,4 +160,4 @@ def load_image_processor(
             raise RequestError(f"A {card.family} model takes no images. Leave out max_tiles.")
         return None
     files = {name: read_bytes(folder / name) for name in PROCESSOR_FILES if (folder / name).exists()}
-    return ImageProcessor(files, card.family, card.vision, tokenizer, max_tiles)
+    return ImageProcessor(files, card.family, card.vision, tokenizer, max_tiles, is_export(folder))

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from paddle_infer.batch import Array
-from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.settings import Settings, ignored_if
 
 Size = tuple[int, int]  # Width and height, as Pillow has them.
 
@@ -100,10 +100,18 @@ def _grid(size: Size, side: int) -> Size:
     return max(math.ceil(width / side), 1), max(math.ceil(height / side), 1)
 
 
-def read_tiler(settings: Settings, family: str, size: int, max_tiles: int | None) -> Tiler:
+def read_tiler(settings: Settings, family: str, size: int, max_tiles: int | None, exported: bool = False) -> Tiler:
     """`size` is the tower's. What the settings omit is the default of the processor that they name."""
-    settings = settings.with_values({}, **_omitted(settings, family))
-    settings.forbid("do_center_crop", "pad_size")
+    kinds = _TILING_PROCESSORS if family in _TILING_FAMILIES else _RESIZING_PROCESSORS
+    defaults = kinds[_USUAL_PROCESSORS[family]]
+    with ignored_if(exported):
+        defaults = _named_defaults(settings, kinds) or defaults
+    with ignored_if(exported):
+        settings.forbid("pad_size")
+    settings = settings.with_values(
+        {}, **{name: value for name, value in defaults.items() if name not in settings.values}
+    )
+    settings.forbid("do_center_crop")
     levels = _levels(settings)
     resizes = settings.flag("do_resize", True)
     if family not in _TILING_FAMILIES:
@@ -121,14 +129,17 @@ def read_tiler(settings: Settings, family: str, size: int, max_tiles: int | None
     return Tiler(size, _resample(settings), levels, first_size if resizes else None, most_tiles)
 
 
-def _omitted(settings: Settings, family: str) -> dict[str, object]:
+def _named_defaults(settings: Settings, kinds: dict[str, dict[str, object]]) -> dict[str, object] | None:
+    """Those of the processor that the settings name, if they name one."""
     key = settings.spelling("image_processor_type", "feature_extractor_type")
-    kinds = _TILING_PROCESSORS if family in _TILING_FAMILIES else _RESIZING_PROCESSORS
-    named = str(settings.values.get(key, _USUAL_PROCESSORS[family]))
-    kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", named)
+    if key not in settings.values:
+        return None
+    kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(settings.values[key]))
     if kind not in kinds:
         settings.refuse(key, "one of " + ", ".join(f"{each}ImageProcessor" for each in kinds))
-    return {name: value for name, value in kinds[kind].items() if name not in settings.values}
+    if kinds[kind].get("do_center_crop") and "do_center_crop" not in settings.values:
+        settings.refuse("do_center_crop", f"false, since {kind}ImageProcessor crops by default")
+    return kinds[kind]
 
 
 def _check_square(settings: Settings, key: str, size: int) -> None:

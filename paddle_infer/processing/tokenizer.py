@@ -11,6 +11,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
+from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.errors import CheckpointError, PaddleInferError, RequestError
 from paddle_infer.files import TOKENIZER_FILES, parse_json, read_bytes
 from paddle_infer.processing.paddlenlp_tokenizer import (
@@ -78,11 +79,11 @@ def check_unicode(text: str) -> None:
 
 
 class Tokenizer:
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], exported: bool = False) -> None:
         self.files = files
         self._context: int | None = None
         self._split_bytes: dict[int, bytes | None] = {}
-        settings = TokenizerSettings(files)
+        settings = TokenizerSettings(files, exported)
         paddlenlp = paddlenlp_class(files, settings)
         # PaddleNLP's goes before the whole text, even one that starts with a space or a special token.
         self._prefix = " " if paddlenlp == "GPTTokenizer" and settings.values.pop("add_prefix_space", False) else ""
@@ -266,4 +267,4 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
             raise CheckpointError(f"{folder / absent[0]} is missing. Copy all of the tokenizer's files.")
     cause = f"The tokenizer in {folder} ({', '.join(files)}) is cut off or damaged"
     with _failing_as(CheckpointError, cause, "Download or copy it again."):
-        return Tokenizer(files)
+        return Tokenizer(files, is_export(folder))

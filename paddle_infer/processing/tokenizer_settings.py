@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
-from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.checkpoint.settings import Settings, ignored_if
 from paddle_infer.files import parse_json
 
 SPACE = "\u2581"  # As SentencePiece spells it.
@@ -40,12 +40,13 @@ def piece_decoder(spaced: bool) -> decoders.Decoder:
 
 
 class TokenizerSettings:
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], exported: bool = False) -> None:
         def read(name: str) -> dict[str, Any]:
             return parse_json(files[name], name) if name in files else {}
 
         self.values = read("tokenizer_config.json")
-        Settings(self.values, "tokenizer_config.json: ").forbid(*_UNSUPPORTED)
+        with ignored_if(exported):
+            Settings(self.values, "tokenizer_config.json: ").forbid(*_UNSUPPORTED)
         if "added_tokens_decoder" not in self.values:
             self._merge(read("special_tokens_map.json"))
         self._legacy_added_tokens = read("added_tokens.json")

@@ -12,13 +12,14 @@ import paddle
 import xxhash
 
 from paddle_infer.batch import BLOCK_TOKENS
+from paddle_infer.checkpoint.folder import MANIFEST_FILE as MANIFEST_FILE
+from paddle_infer.checkpoint.folder import is_export as is_export
 from paddle_infer.config import BACKENDS, WEIGHT_FORMATS, WHOLE, CacheSpec, ModelCard, Shard, VisionCard
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.files import read_json
 from paddle_infer.processing.prompt_formats import FORMATS
 from paddle_infer.version import __version__
 
-MANIFEST_FILE = "paddle_infer.json"
 PROGRAM_STEM = "model"
 VISION_STEM = "vision"
 LOOP_STEM = "loop"
@@ -71,10 +72,6 @@ def check_ranks(folder: Path, manifest: Manifest, asked: int) -> None:
             f"{folder} was exported with tensor_parallel={manifest.ranks}, so it cannot run with {asked}. "
             "Leave tensor_parallel out, or export the checkpoint again with it."
         )
-
-
-def is_export(folder: Path) -> bool:
-    return os.path.exists(folder / MANIFEST_FILE)  # Unlike Path.exists, it takes a name that is too long.
 
 
 def write_manifest(folder: Path, card: ModelCard, ranks: int = 1) -> None:

@@ -1,5 +1,6 @@
 """Exports that releases wrote still give their answers. If this fails, mend the code: users hold such folders."""
 
+import json
 import shutil
 
 import pytest
@@ -42,3 +43,22 @@ def test_verify_passes_it_and_a_new_export_replaces_it(export, tmp_path):
         outcome = run_command(*command, *flags)
         assert outcome.code == 0, outcome
     assert_engine_answers(Engine.from_pretrained(folder, device="cpu"), export)
+
+
+@pytest.mark.parametrize(
+    ("file", "option", "value"),
+    [
+        ("tokenizer_config.json", "split_special_tokens", True),
+        ("processor_config.json", "pad_size", {"height": 9, "width": 9}),
+        ("processor_config.json", "image_processor_type", "OwnImageProcessor"),
+    ],
+)
+@pytest.mark.parametrize("export", exports(lambda export: export.folder.name == "cpu-float16-blip-2"), ids=str)
+def test_an_option_that_the_release_passed_over_gives_only_a_warning(export, tmp_path, file, option, value):
+    folder = shutil.copytree(export.folder, tmp_path / "export")
+    values = json.loads((folder / file).read_text())
+    values.get("image_processor", values)[option] = value
+    (folder / file).write_text(json.dumps(values))
+    with pytest.warns(UserWarning, match=f"{option} is .*The export runs without it"):
+        engine = Engine.from_pretrained(folder, device="cpu")
+    assert_engine_answers(engine, export)
