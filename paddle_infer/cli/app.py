@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import typer
 
@@ -12,10 +13,12 @@ from paddle_infer.cli.export import export
 from paddle_infer.cli.generate import generate
 from paddle_infer.cli.info import info
 from paddle_infer.cli.serve import serve
+from paddle_infer.cli.standard_streams import ReaderGoneError, checked_stdout, print_last_error
 from paddle_infer.cli.verify import verify
 from paddle_infer.errors import PaddleInferError
 
 NOTHING_DONE = 2
+READER_GONE = 141  # What a shell reports for a program that SIGPIPE ended.
 
 app = typer.Typer(
     help="Fast transformer inference on PaddlePaddle.",
@@ -34,11 +37,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
+    with reported_errors():
         app(arguments, prog_name="paddle-infer")
+
+
+@contextmanager
+def reported_errors() -> Iterator[None]:
+    """Ends the process with one line and an exit code, rather than a traceback."""
+    try:
+        with checked_stdout():
+            yield
+    except ReaderGoneError:
+        sys.exit(READER_GONE)
     except PaddleInferError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print_last_error(error)
         sys.exit(NOTHING_DONE)
     except MemoryError:
-        print("error: Out of memory. Try smaller --weights, such as int8, or lower --cache-bytes.", file=sys.stderr)
+        print_last_error("Out of memory. Try smaller --weights, such as int8, or lower --cache-bytes.")
         sys.exit(NOTHING_DONE)

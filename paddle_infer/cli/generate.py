@@ -1,7 +1,7 @@
 """`paddle-infer generate`."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,9 +10,9 @@ import typer
 
 from paddle_infer.cli.options import EngineFlags, SamplingFlags, with_flag_groups
 from paddle_infer.cli.outcomes import needs_json, outcomes, under_label
-from paddle_infer.cli.outputs.result_files import json_line, result_row
+from paddle_infer.cli.outputs.result_files import print_row, result_row
 from paddle_infer.cli.outputs.run_settings import run_settings
-from paddle_infer.cli.prompt_jobs import RunRows, Written, plan_job, prompt_file, run_job
+from paddle_infer.cli.prompt_jobs import NumberedRows, RunRows, Written, plan_job, prompt_file, run_job
 from paddle_infer.cli.prompts.row import Row
 from paddle_infer.cli.workers import WorkerFlags
 from paddle_infer.errors import RequestError
@@ -42,10 +42,13 @@ def generate(
     prompt_column: Annotated[str | None, typer.Option(help="The column or field to read, if not `prompt`.")] = None,
     output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file. A killed run resumes.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put each prompt into the model's chat template.")] = False,
+    input_quoting: Annotated[
+        str | None, typer.Option(help="In a table: csv if quotes enclose cells, or none if they are text.")
+    ] = None,
 ) -> None:
     """Continue prompts, as one batch."""
     params = sampling_flags.params()
-    file = prompt_file(input_file, input_format, prompt_column, input_encoding)
+    file = prompt_file(input_file, input_format, prompt_column, input_encoding, input_quoting)
     if not prompts and not file:
         raise RequestError('There is no prompt. Give one, as in `paddle-infer generate "Once upon"`, or --input.')
     job = plan_job([Row({"prompt": prompt}, prompt) for prompt in prompts or []], file, output)
@@ -59,7 +62,7 @@ def generate(
 
     def show(row: Row, written: Written) -> None:
         if output is None and needs_json(params):
-            print(json_line(written), flush=True)
+            print_row(written)
         elif output is None and "error" not in written:
             print(_as_text(row, written, labelled=job.total != 1 or params.n > 1), flush=True)
 
@@ -67,7 +70,7 @@ def generate(
 
 
 def generate_rows(
-    engine: "Engine", params: SamplingParams, chat: bool, rows: Iterable[Row]
+    engine: "Engine", params: SamplingParams, chat: bool, rows: NumberedRows
 ) -> Iterator[tuple[Row, Written]]:
     """The step between reading and writing. What goes in and what comes out is plain data."""
     for row, outcome in _outcomes(engine, params, chat, rows):
@@ -75,10 +78,10 @@ def generate_rows(
 
 
 def _rows_from_workers(
-    workers: WorkerFlags, flags: EngineFlags, params: SamplingParams, chat: bool, rows: Iterable[Row]
+    workers: WorkerFlags, flags: EngineFlags, params: SamplingParams, chat: bool, rows: NumberedRows
 ) -> Iterator[tuple[Row, Written]]:
     check, work = functools.partial(_check_engine, chat), functools.partial(_do_batch, params, chat)
-    items = ((row, Row({}, _sendable(row.prompt), row.error)) for row in rows)
+    items = ((row, (number, Row({}, _sendable(row.prompt), row.error))) for number, row in rows)
     with closing(workers.map(flags, check, work, items, _BATCH_ROWS)) as results:
         for row, outcome in results:
             yield row, result_row(row.fields, outcome)
@@ -98,14 +101,14 @@ def _check_engine(chat: bool, engine: "Engine") -> None:
         engine.chat_prompt([{"role": "user", "content": "?"}])  # A model without a template fails once.
 
 
-def _do_batch(params: SamplingParams, chat: bool, engine: "Engine", rows: list[Row]) -> list[Result | str]:
+def _do_batch(params: SamplingParams, chat: bool, engine: "Engine", rows: NumberedRows) -> list[Result | str]:
     return [outcome for _, outcome in _outcomes(engine, params, chat, rows)]
 
 
 def _outcomes(
-    engine: "Engine", params: SamplingParams, chat: bool, rows: Iterable[Row]
+    engine: "Engine", params: SamplingParams, chat: bool, rows: NumberedRows
 ) -> Iterator[tuple[Row, Result | str]]:
-    return outcomes(engine, ((row, _prompt(engine, row, chat)) for row in rows), params)
+    return outcomes(engine, ((number, row, _prompt(engine, row, chat)) for number, row in rows), params)
 
 
 def _prompt(engine: "Engine", row: Row, chat: bool) -> "PromptLike | RequestError":

@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from paddle_infer.cli.outcomes import exit_if_any_failed
+from paddle_infer.cli.outputs.destinations import is_stream, open_output
+from paddle_infer.cli.outputs.held_failures import holding_failures
 from paddle_infer.cli.outputs.ordered_output import open_ordered, touched_paths
-from paddle_infer.cli.outputs.result_files import is_device, json_line, open_output
+from paddle_infer.cli.outputs.result_files import json_line
 from paddle_infer.cli.prompts.row import Row
 from paddle_infer.cli.prompts.source import PromptFile
 from paddle_infer.errors import RequestError
 from paddle_infer.progress import progress_bar
 
 Written = dict[str, Any]  # A row of the output.
-RunRows = Callable[[Iterable[Row]], Iterable[tuple[Row, Written]]]  # In the order of the rows.
+NumberedRows = Iterable[tuple[int, Row]]  # From 0, and counting the rows of earlier runs.
+RunRows = Callable[[NumberedRows], Iterable[tuple[Row, Written]]]  # In the order of the rows.
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,13 @@ class Job:
     output: Path | None
 
 
-def prompt_file(path: str | None, format: str | None, column: str | None, encoding: str | None) -> PromptFile | None:
+def prompt_file(
+    path: str | None, format: str | None, column: str | None, encoding: str | None, quoting: str | None = None
+) -> PromptFile | None:
     if path is not None:
-        return PromptFile(path, format, column, encoding)
-    for flag, value in (("--input-format", format), ("--prompt-column", column), ("--input-encoding", encoding)):
+        return PromptFile(path, format, column, encoding, quoting)
+    flags = ("--input-format", "--prompt-column", "--input-encoding", "--input-quoting")
+    for flag, value in zip(flags, (format, column, encoding, quoting), strict=True):
         if value is not None:
             raise RequestError(f"{flag} describes a file of prompts. Give one with --input, or `--input -` for stdin.")
     return None
@@ -58,9 +64,12 @@ def run_job(
     """`start` loads the model, and is called only if rows remain. `answer` is the field that holds a row's text."""
     done = failed = 0
     with ExitStack() as stack:
-        ordered = device = None
-        if job.output and is_device(job.output):
-            device = stack.enter_context(open_output(job.output))
+        ordered = to_stream = None
+        if job.output and is_stream(job.output):
+            stream = stack.enter_context(open_output(job.output))
+            to_stream = stack.enter_context(
+                holding_failures(lambda row: print(json_line(row), file=stream, flush=True))
+            )
         elif job.output:
             ordered = stack.enter_context(open_ordered(job.output, settings(), answer))
             done, failed = ordered.skip_done(job.rows)
@@ -69,17 +78,17 @@ def run_job(
         if (first := next(job.rows, None)) is not None:
             run = start()
             advance = stack.enter_context(progress_bar("Generating", job.total and job.total - done))
-            results = run(itertools.chain([first], job.rows))
+            results = run(enumerate(itertools.chain([first], job.rows), done))
             if isinstance(results, Generator):
                 stack.enter_context(closing(results))  # It may have a cluster to stop.
             for row, written in results:
                 done, failed = done + 1, failed + ("error" in written)
                 if ordered:
                     ordered.append(row, written)
-                if device:
-                    print(json_line(written), file=device, flush=True)
+                if to_stream:
+                    to_stream(written)
                 if "error" in written:
                     print(f"error: {f'Prompt {done}: ' if job.total != 1 else ''}{written['error']}", file=sys.stderr)
                 show(row, written)
                 advance(1)
-    exit_if_any_failed(failed, done)
+    exit_if_any_failed(failed, done, job.output)

@@ -1,6 +1,7 @@
 """`caption`: its rows, how it resumes, and its gallery."""
 
 import base64
+import hashlib
 import io
 import json
 import os
@@ -179,6 +180,61 @@ def test_a_name_that_is_not_text(run):
         assert run("old", "--output", "out.jsonl", "--html", "out.html").code == 0
         assert [row["image"] for row in rows_of()] == [name]
         assert "old/caf\ufffd\n.png" in Page("out.html").texts and len(Page("out.html").pictures) == 1
+
+
+def test_each_image_has_its_own_seed_through_a_resume(run):
+    for name in "abcd":
+        save(f"same/{name}.png")
+    flags = ("same", "--output", "out.jsonl", "--temperature", 5, "--seed", 3, "--logprobs", "--ignore-eos")
+    run(*flags)
+    whole = rows_of()
+    assert len({tuple(row["token_ids"]) for row in whole}) == 4
+    Path("out.jsonl").write_text(f"{json.dumps(whole[0])}\n{json.dumps(whole[2])}\n")
+    assert run(*flags).code == 0 and rows_of() == [whole[number] for number in (0, 2, 1, 3)]
+
+
+def test_a_run_in_which_every_image_fails_changes_nothing(run):
+    run("photos", "--html", "out.html")
+    os.symlink("absent", "link")
+    for output, content in (("out.jsonl", None), ("link", None), ("cut.jsonl", '{"image": "ph')):
+        if content:
+            Path(output).write_text(content)
+        before = all_files()
+        outcome = run("photos", "--stop-token-ids", 99999, "--output", output, "--html", "out.html")
+        assert outcome.code == 2 and all_files() == before
+
+
+def test_failed_images_are_written_once_any_has_a_caption(run):
+    Path("bad.png").touch()
+    assert run("bad.png", PHOTOS[0], "--output", "out.jsonl").code == 1
+    assert run(PHOTOS[0], "absent.png", "--output", "out.jsonl").code == 1
+    assert [row["image"] for row in rows_of()] == ["bad.png", PHOTOS[0], "absent.png"]
+
+
+@pytest.mark.parametrize(("flag", "start"), [("--output", '{"image"'), ("--html", "<!DOCTYPE")])
+def test_a_descriptor_is_added_to(run, flag, start):
+    Path("log").write_text("earlier\n")
+    with open("log", "a") as file:
+        assert run(PHOTOS[0], flag, f"/dev/fd/{file.fileno()}").code == 0
+    assert Path("log").read_text().startswith(f"earlier\n{start}")
+
+
+def test_a_gallery_keeps_its_mode_and_is_not_held_up_by_a_pipe(run):
+    Path("out.html").touch(0o600)
+    assert run(PHOTOS[0], "--html", "out.html").code == 0 and os.stat("out.html").st_mode & 0o777 == 0o600
+    os.mkfifo("out.html.partial")
+    assert_refused(run(PHOTOS[0], "--html", "out.html"), "out.html.partial", "not a regular file")
+
+
+def test_an_image_replaced_by_one_of_equal_size_is_pointed_out(run):
+    save("a.bmp", 1)
+    run("a.bmp", "--output", "out.jsonl")
+    [row], old = rows_of(), os.stat("a.bmp")
+    assert row["file_checksum"] == hashlib.sha256(Path("a.bmp").read_bytes()).hexdigest()[:16]
+    assert "Changed" not in run("a.bmp", "--output", "out.jsonl").err
+    save("a.bmp", 2)
+    os.utime("a.bmp", ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert os.path.getsize("a.bmp") == old.st_size and "Changed" in run("a.bmp", "--output", "out.jsonl").err
 
 
 def test_a_killed_run_resumes(run, built):

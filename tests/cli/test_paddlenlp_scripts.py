@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paddle_infer import Engine, SamplingParams
 from paddle_infer.cli.options import EngineFlags
+from paddle_infer.cli.outcomes import row_seed
 from paddle_infer.cli.paddlenlp import scripts
 from tests.support import command
 from tests.support.command import assert_refused
@@ -90,7 +92,7 @@ def test_five_prompts_in_batches_of_four_give_transformers_answers_in_both_modes
 @pytest.mark.parametrize(
     ("flags", "fields"),
     [
-        ("--seed 1 --stop e", {"max_new_tokens": 1024, "temperature": 0.95, "top_p": 0.7, "seed": 1, "stop": "e"}),
+        ("--stop e", {"max_new_tokens": 1024, "temperature": 0.95, "top_p": 0.7, "stop": "e"}),
         ("--max_length=2 --top_p 0 --min_length 2 --benchmark", {"min_new_tokens": 2, "ignore_eos": True}),
         ("--max_length 2 --top_k 3 --top_p 1 --temperature 2 --benchmark false", {"top_k": 3, "temperature": 2}),
         ("--max_length 2 --decode_strategy beam_search --num-beams 2 --lora_path None", {"num_beams": 2}),
@@ -120,7 +122,28 @@ def test_several_turns_are_a_conversation(predict, engine):
     expected = engine.chat([{"role": role, "content": text} for role, text in turns], SamplingParams(max_new_tokens=3))
     answered, failed = results()
     assert (answered["output"], answered["input_output"]) == (expected.text, 1) and "tgt" in failed["error"]
-    assert predict("--data_file dev.json --chat_template none").code == 2 and "2 turns" in results()[0]["error"]
+    refused = predict("--data_file dev.json --chat_template none")
+    assert refused.code == 2 and "2 turns" in refused.err and results() == [answered, failed]
+
+
+def test_each_row_has_its_own_seed_whatever_the_batch_size(predict, engine):
+    write_data([{"src": "Roll"}] * 5)
+    params = SamplingParams(max_new_tokens=3, min_new_tokens=1, temperature=0.95, top_p=0.7)
+    expected = engine.generate(["Roll"] * 5, [replace(params, seed=row_seed(4, number)) for number in range(5)])
+    for batch_size in (2, 5):
+        assert (
+            predict(f"--data_file dev.json --chat_template none --max_length 3 --seed 4 --batch_size {batch_size}").code
+            == 0
+        )
+        assert [row["output"] for row in results()] == [result.text for result in expected]
+
+
+@pytest.mark.parametrize("template", ["", "--chat_template none"])
+def test_a_far_too_long_row_fails_alone_without_being_tokenized(predict, template):
+    write_data([{"src": "word " * 200_000}, {"src": "Hi"}])
+    assert predict(f"--data_file dev.json --max_length 1 {template}").code == 1
+    failed, answered = results()
+    assert "more than" in failed["error"] and "output" in answered
 
 
 def test_quant_type_makes_a_quantised_export(tiny_folder):

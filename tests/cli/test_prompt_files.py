@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_infer.cli.prompts import decoding, json_rows
+from paddle_infer.cli.outputs.result_files import json_line
+from paddle_infer.cli.prompts import decoding, json_rows, table_records
 from paddle_infer.cli.prompts.source import PromptFile
 from paddle_infer.errors import RequestError
 
@@ -98,6 +99,12 @@ def test_particular_files(read, name, content, options, expected):
         ("a.txt", "你好\n".encode("gbk"), {}, ["No row", "--input-encoding"]),
         ("a.txt", "Hi\n".encode("utf-16")[:-1], {}, ["cut off", "UTF-8"]),
         ("a.txt", "Hi", {"encoding": "base64"}, ["base64", "not known"]),
+        ("a.tsv", 'id\tprompt\n1\t"Go\n2\tb\n3\t5"\n', {}, ["lines 2 to 4", "--input-quoting none"]),
+        ("a.tsv", 'id\tprompt\n1\t"Go\n\nbad\n2\t""\n3\t5"\n', {}, ["lines 2 to 6"]),
+        ("a.tsv", 'prompt\n"Go\n5"\n', {}, ["lines 2 to 3"]),
+        ("a.csv", 'prompt\tn\n"Go\t1\n5"\t2\n', {}, ["lines 2 to 3"]),
+        ("a.tsv", "prompt\nHi", {"quoting": "all"}, ["--input-quoting", "none"]),
+        ("a.txt", "Hi", {"quoting": "none"}, ["--input-quoting", "CSV and TSV"]),
         ("a.txt", "Hi", {"format": "xml"}, ["--input-format", "tsv"]),
         ("a.txt", "Hi", {"format": "text", "column": "q"}, ["no columns"]),
         ("a.xlsx", b"PK\x03\x04\0\0", {}, ["workbook", "CSV"]),
@@ -157,6 +164,64 @@ def test_no_guess_is_silent(read, capsys):
     assert len(read("a.csv", "Title\nprompt\na")) == 1 and "line 2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "quoting", "prompts", "noted"),
+    [
+        ("a.tsv", 'id\tprompt\n1\t"Go\n2\t5"\n', "none", ['"Go', '5"'], None),
+        ("a.tsv", 'id\tprompt\n1\t"Go\n2\t5"\n', "csv", ["Go\n2\t5"], None),
+        ("a.tsv", '"id"\t"prompt"\n1\t"Go\n2\t5"\n', None, ["Go\n2\t5"], "lines 2 to 3"),
+        ("a.tsv", 'id\tprompt\n1\t"Go\non"\n2\t"5"""\n', None, ["Go\non", '5"'], None),
+        ("a.tsv", 'id\tprompt\n1\ta\n2\t"Go"\n3\t"On"\n', None, ["a", "Go", "On"], "line 3"),
+        ("a.tsv", 'prompt\tn\n"Go\t1\nb\t5"\n', None, ['"Go', "b"], None),
+        ("a.tsv", 'prompt\tn\n"Go" on\t1\nb\t2\n', "csv", [None, "b"], None),
+        ("a.csv", 'id,prompt\n1,"Go\n2,b\n3,5"\n', None, ["Go\n2,b\n3,5"], "lines 2 to 4"),
+        ("a.csv", 'id,prompt\n1,"Go\n2,b\n3,5"\n', "none", ['"Go', "b", '5"'], None),
+        ("a.csv", 'prompt,n\n"Go,1\nb,2\nc,5"\n', None, [None, "b", "c"], None),
+        ("a.csv", 'id,prompt\n1,"Go\n2,b\n3,"Two\nlines"\n', None, [None, "b", "Two\nlines"], None),
+    ],
+)
+def test_quotes_that_can_be_read_in_two_ways(read, capsys, name, content, quoting, prompts, noted):
+    assert [row.prompt for row in read(name, content, quoting=quoting)] == prompts
+    notes = capsys.readouterr().err.splitlines()
+    assert [noted in note and "--input-quoting" in note for note in notes] == [True] * bool(noted)
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(*[st.text('a"', min_size=1, max_size=3)] * 2), min_size=1, max_size=6))
+def test_no_row_of_an_unquoted_tsv_is_swallowed(cells):
+    content = "".join(f"{prompt}\t{note}\n" for prompt, note in [("prompt", "note"), *cells]).encode()
+    assert [(row.prompt, row.fields["note"]) for row in from_stdin(content, format="tsv", quoting="none")] == cells
+    try:
+        rows = from_stdin(content, format="tsv")
+    except RequestError as error:
+        assert "--input-quoting" in str(error)
+    else:
+        assert len(rows) == sum(each != ('""', '""') for each in cells)
+
+
+@pytest.mark.parametrize("line", ['a","b', '"a,b', '1,"a""', 'a"\t"b'])
+def test_stray_quotes_do_not_have_lines_parsed_again_and_again(monkeypatch, line):
+    parsed, reader = [], csv.reader
+    monkeypatch.setattr(
+        table_records.csv,
+        "reader",
+        lambda lines, **options: reader((parsed.append(1) or each for each in lines), **options),
+    )
+    header = "id\tprompt" if "\t" in line else "id,prompt"
+    assert len(from_stdin(f"{header}\n".encode() + f"{line}\n".encode() * 1000, format="csv")) == 1000
+    assert len(parsed) < 2200
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(st.from_regex(r"-?(0|[1-9][0-9]{0,24})(\.[0-9]{1,24})?([eE][+-]?[0-9]{1,3})?", fullmatch=True), max_size=3)
+)
+def test_numbers_come_out_as_they_were_written(numbers):
+    line = f'{{"prompt": "1.50", "n": [{", ".join(numbers)}]}}'
+    for content in (line, f"[{line}]"):
+        assert [json_line(row.fields) for row in from_stdin(content.encode(), format="json")] == [line]
+
+
 CELLS = st.text('ab 1,;\t|"\\\n[]{}é😀', max_size=12)
 
 
@@ -164,7 +229,7 @@ CELLS = st.text('ab 1,;\t|"\\\n[]{}é😀', max_size=12)
 @given(st.lists(st.tuples(CELLS.filter(str.strip), CELLS), min_size=1, max_size=5), st.sampled_from(",;\t|"))
 def test_what_the_csv_module_writes_is_read_back(cells, delimiter):
     csv.writer(written := io.StringIO(), delimiter=delimiter).writerows([("prompt", "note"), *cells])
-    rows = from_stdin(written.getvalue().encode(), format="csv")
+    rows = from_stdin(written.getvalue().encode(), format="csv", quoting="csv" if delimiter == "\t" else None)
     assert [(row.prompt, row.fields["note"]) for row in rows] == cells
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paddle_infer.cli.image_files import read_ahead
-from paddle_infer.cli.outputs.result_files import open_output, partial_path, write_errors
+from paddle_infer.cli.outputs.destinations import check_working_file, is_stream, open_output, partial_path
+from paddle_infer.cli.standard_streams import write_errors
 from paddle_infer.errors import RequestError
 from paddle_infer.progress import progress_bar
 
@@ -49,13 +50,14 @@ def check_gallery_path(path: Path) -> None:
     """Fails now rather than after hours of work. Only a gallery is replaced: `--html *.jpg` must not cost a photo."""
     if os.path.isdir(path):
         raise RequestError(f"--html {path} is a folder. Name a file.")
+    if is_stream(path):
+        return
+    check_working_file(partial_path(path))
     with write_errors(path):
-        if os.path.isfile(path):
+        if path.exists():
             with path.open("rb") as file:
                 if file.read(len(_SIGNATURE)) not in (b"", _SIGNATURE.encode()):
                     raise RequestError(f"--html would overwrite {path}, which is not a gallery. Name another file.")
-        elif path.exists():  # A pipe or a device.
-            return
         tempfile.TemporaryFile(dir=partial_path(path).parent).close()
 
 

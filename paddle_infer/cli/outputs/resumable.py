@@ -9,7 +9,11 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from paddle_infer.cli.outputs.result_files import json_line, write_errors
+from paddle_infer.cli import exact_json
+from paddle_infer.cli.outputs.destinations import is_stream, stream_target
+from paddle_infer.cli.outputs.result_files import json_line
+from paddle_infer.cli.outputs.run_settings import difference, lacks_checksums
+from paddle_infer.cli.standard_streams import write_errors
 from paddle_infer.errors import RequestError
 
 
@@ -28,10 +32,11 @@ class ResumableOutput:
         self._settings = json.loads(json.dumps(settings))  # As they are read back: a tuple as a list.
         self._cut_line_start: int | None = None
         self._lacks_newline = False
+        self._has_unchecked_rows = False
 
     def earlier_rows(self) -> Iterator[dict[str, Any]]:
         """The whole rows of earlier runs. Read them all before appending: this refuses what must not be continued."""
-        if not os.path.isfile(self._path):  # A pipe or a device.
+        if is_stream(self._path):
             return
         with write_errors(self._path), self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -42,6 +47,15 @@ class ResumableOutput:
                 self._lacks_newline = not line.endswith(b"\n")
                 if line.strip():
                     yield self._checked(row, number)
+
+    def note_unchecked_rows(self) -> None:
+        """Call it once the earlier rows have been read."""
+        if self._has_unchecked_rows:
+            print(
+                f"{self._path} has rows from an earlier release. They record only the model's name, its config and "
+                "samples of its weights, so a change in its other files is not noticed.",
+                file=sys.stderr,
+            )
 
     def append(self, row: dict[str, Any]) -> None:
         line = ("\n" * self._lacks_newline + json_line(row | {"settings": self._settings}) + "\n").encode()
@@ -74,23 +88,26 @@ class ResumableOutput:
                 f"{self._path} cannot be continued: line {number} is not a row that this command wrote. "
                 "Name another --output, or delete the line or the file."
             )
-        theirs, ours = row["settings"], self._settings
-        if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
+        if differing := difference(row["settings"], self._settings):
             raise RequestError(
-                f"{self._path} was written with {_as_flags(theirs, differing)}, but this run has "
-                f"{_as_flags(ours, differing)}. Use the same settings, name another --output, or delete the file."
+                f"{self._path} was written with {differing}. Use the same settings, name another --output, or delete "
+                "the file."
             )
+        self._has_unchecked_rows |= lacks_checksums(row["settings"], self._settings)
         return row
 
 
 @contextmanager
-def open_resumable(path: Path, key: str, settings: dict[str, Any], answer: str = "text") -> Iterator[ResumableOutput]:
-    """A run that writes no row leaves the file as it was, or absent."""
+def open_resumable(
+    path: Path, key: str, settings: dict[str, Any], answer: str = "text", mode: int = 0o666
+) -> Iterator[ResumableOutput]:
+    """A run that writes no row leaves the file as it was, or absent. `mode` is for a new file."""
     if os.path.isdir(path):
         raise RequestError(f"--output {path} is a folder. Name a file.")
-    is_new = not os.path.lexists(path)
+    is_new = not os.path.exists(path)
     with write_errors(path):
-        file = FileIO(path, "a")
+        target = stream_target(path) if is_stream(path) else path
+        file = FileIO(target, "a", opener=lambda name, flags: os.open(name, flags, mode))
     with file:
         _lock(file, path)
         try:
@@ -100,12 +117,12 @@ def open_resumable(path: Path, key: str, settings: dict[str, Any], answer: str =
         finally:
             if is_new and os.fstat(file.fileno()).st_size == 0:
                 with suppress(OSError):
-                    path.unlink()
+                    os.unlink(os.path.realpath(path))
 
 
 def _lock(file: FileIO, path: Path) -> None:
     """Two runs at once would each add the missing rows. The lock ends with the process, however that ends."""
-    if sys.platform != "win32" and os.path.isfile(path):
+    if sys.platform != "win32" and not is_stream(path):
         import fcntl
 
         try:
@@ -118,13 +135,6 @@ def _lock(file: FileIO, path: Path) -> None:
 
 def _parse(line: bytes) -> Any:
     try:
-        return json.loads(line)
+        return exact_json.loads(line)
     except (ValueError, RecursionError):
         return None
-
-
-def _as_flags(settings: dict[str, Any], names: list[str]) -> str:
-    flags = {name: f"--{name.replace('_', '-')}" for name in names}
-    return " and ".join(
-        f"{flag} {settings[name]!r}" if name in settings else f"the default {flag}" for name, flag in flags.items()
-    )

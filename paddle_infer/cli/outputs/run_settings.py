@@ -1,46 +1,71 @@
 """What decides a run's results, so that a later run can tell whether it may continue them."""
 
-import hashlib
 import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from paddle_infer.cli.options import ModelFlags
-from paddle_infer.errors import CheckpointError
+from paddle_infer.cli.outputs.checksums import model_checksums, sampled_checksum
 from paddle_infer.generation.params import SamplingParams
 
-_WEIGHT_FILES = ("*.safetensors", "*.pdiparams")
-_PICKLED_WEIGHT_FILES = ("*.pdparams", "pytorch_model*.bin")
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
+Settings = dict[str, Any]
+
+# These change only speed or rounding. Every other flag of the engine or the sampler counts, a new one too.
+SPEED_FLAGS = (
+    "backend",
+    "device",
+    "threads",
+    "tensor_parallel",
+    "cache_bytes",
+    "step_tokens",
+    "prefix_caching",
+    "speculate",
+)
+_PART_NAMES = {
+    "config": "config or EOS ids",
+    "template": "chat template",
+    "tokenizer": "tokenizer or its chat template",
+    "programs": "exported programs",
+}
 
 
-def run_settings(flags: ModelFlags, params: SamplingParams, **others: object) -> dict[str, Any]:
-    """Leaves out what is at its default, and what changes only speed or rounding, such as the threads."""
-    name = Path(os.path.abspath(flags.model)).name
-    model = f"{name}@{_fingerprint(flags.folder())}"
-    settings = {"model": model, "weights": flags.weights, **others, **asdict(params)}
-    del settings["speculate"]
-    defaults = {"weights": "auto", **asdict(SamplingParams())}
-    return {name: value for name, value in settings.items() if value != defaults.get(name)}
+def run_settings(flags: ModelFlags, params: SamplingParams, **others: object) -> Settings:
+    """Leaves out what is at its default, so that a new flag does not outdate earlier rows."""
+    defaults = asdict(type(flags)()) | asdict(SamplingParams())
+    values = asdict(flags) | others | asdict(params)
+    chosen = {name: value for name, value in values.items() if name not in SPEED_FLAGS and value != defaults.get(name)}
+    folder = flags.folder()
+    model = f"{Path(os.path.abspath(flags.model)).name}@{sampled_checksum(folder)}"
+    return chosen | {"model": model, "checksums": model_checksums(folder)}
 
 
-def _fingerprint(folder: Path) -> str:
-    """Tells a model from one saved over it, but not from its own copy. Reading all of it would take too long."""
-    digest = hashlib.blake2b(digest_size=4)
-    weights = _matching(folder, *_WEIGHT_FILES) or _matching(folder, *_PICKLED_WEIGHT_FILES)
-    config = _matching(folder, "config.json") or _matching(folder, "model_config.json")
-    for path in sorted(weights + config):
-        try:
-            with path.open("rb") as file:
-                size = file.seek(0, os.SEEK_END)
-                for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                    file.seek(start)
-                    digest.update(file.read(_SAMPLE_BYTES))
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the folder's files.") from None
-    return digest.hexdigest()
+def lacks_checksums(theirs: Settings, ours: Settings) -> bool:
+    """The first release's rows do. Their model is known only by its name and `sampled_checksum`."""
+    return "checksums" in ours and not isinstance(theirs.get("checksums"), dict)
 
 
-def _matching(folder: Path, *patterns: str) -> list[Path]:
-    return [path for pattern in patterns for path in folder.glob(pattern)]
+def difference(theirs: Settings, ours: Settings) -> str | None:
+    """How an earlier row's settings differ from this run's, as words to follow "written with"."""
+    if theirs == ours:
+        return None
+    ignored = ["checksums"]
+    if "checksums" in ours and not lacks_checksums(theirs, ours):
+        ignored.append("model")  # The same files are the same model, under any name.
+        if parts := _differing(theirs["checksums"], ours["checksums"]):
+            names = "; ".join(_PART_NAMES.get(part, part) for part in parts)
+            return f"a --model whose files differ from this run's ({names})"
+    if flags := [name for name in _differing(theirs, ours) if name not in ignored]:
+        return f"{_as_flags(theirs, flags)}, but this run has {_as_flags(ours, flags)}"
+    return None
+
+
+def _differing(theirs: Settings, ours: Settings) -> list[str]:
+    return [name for name in theirs | ours if theirs.get(name) != ours.get(name)]
+
+
+def _as_flags(settings: Settings, names: list[str]) -> str:
+    flags = {name: f"--{name.replace('_', '-')}" for name in names}
+    return " and ".join(
+        f"{flag} {settings[name]!r}" if name in settings else f"the default {flag}" for name, flag in flags.items()
+    )

@@ -3,7 +3,7 @@
 import itertools
 import sys
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from paddle_infer.cli.paddlenlp.model import (
     note_what_has_no_effect,
     refuse_overlaps,
 )
-from paddle_infer.cli.prompt_jobs import Job, RunRows, Written, plan_job, prompt_file, run_job
+from paddle_infer.cli.prompt_jobs import Job, NumberedRows, RunRows, Written, plan_job, prompt_file, run_job
 from paddle_infer.cli.prompts.row import Row
 from paddle_infer.cli.startup import import_paddle_quietly
 from paddle_infer.errors import RequestError
@@ -65,7 +65,7 @@ def _job(theirs: Mapping[str, Any], given: Mapping[str, Any]) -> Job:
     column = given.get("prompt_column", "src" if "--data_file" in theirs else None)
     kind = given.get("input_format")
     path = theirs.get("--data_file", given.get("input_file"))
-    file = prompt_file(path, kind, column, given.get("input_encoding"))
+    file = prompt_file(path, kind, column, given.get("input_encoding"), given.get("input_quoting"))
     prompts = given.get("prompts")
     if not file and not prompts:
         note(f"There is no --data_file, so the prompt is {_DEMO_PROMPT!r}.")
@@ -123,7 +123,8 @@ class _Prompter:
         from paddle_infer.processing.tokenizer import load_tokenizer
 
         self.engine = engine
-        self._tokenizer = load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder)
+        self._tokenizer = tokenizer and tokenizer.within(engine.info.context_length)
         self._chat = bool(self._tokenizer and self._tokenizer.chat_template) if chat is None else chat
         self._src_length = src_length
         if self._chat:
@@ -165,12 +166,12 @@ def _conversation(questions: list[str], answers: object) -> list["Message"]:
 
 
 def _run(
-    prompter: _Prompter, params: SamplingParams, batch_size: int | None, benchmark: bool, rows: Iterable[Row]
+    prompter: _Prompter, params: SamplingParams, batch_size: int | None, benchmark: bool, rows: NumberedRows
 ) -> Iterator[tuple[Row, Written]]:
     started, tokens, remaining = time.perf_counter(), 0, iter(rows)
     for first in remaining:
         batch = itertools.chain([first], itertools.islice(remaining, batch_size and batch_size - 1))
-        for row, outcome in outcomes(prompter.engine, ((row, prompter(row)) for row in batch), params):
+        for row, outcome in outcomes(prompter.engine, ((number, row, prompter(row)) for number, row in batch), params):
             written = result_row(row.fields, outcome, answer="output")
             if not isinstance(outcome, str):
                 tokens += sum(len(each.token_ids) for each in outcome.candidates or [outcome])

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from paddle_infer.cli.app import app, main
+from paddle_infer.cli.app import app, main, reported_errors
 from paddle_infer.cli.export import export
 from paddle_infer.cli.paddlenlp.flags import ALWAYS_ON, HONOURED, CommandLine, parse, split
 from paddle_infer.cli.paddlenlp.model import (
@@ -35,9 +35,10 @@ def export_model(arguments: Sequence[str]) -> None:
 def _start(name: str, arguments: Sequence[str], their_flags: Sequence[str]) -> None:
     line = split(arguments, _our_flags(name))
     if "--help" in line.our_flags:
-        print("With any of PaddleNLP's flags, its defaults and files apply, and the options below work too:")
-        print(*(f"  {flag:<22}{HONOURED[flag][1]}" for flag in their_flags), sep="\n")
-        print(f"  Always on: {', '.join(ALWAYS_ON)}\n")
+        with reported_errors():
+            print("With any of PaddleNLP's flags, its defaults and files apply, and the options below work too:")
+            print(*(f"  {flag:<22}{HONOURED[flag][1]}" for flag in their_flags), sep="\n")
+            print(f"  Always on: {', '.join(ALWAYS_ON)}\n")
         main([name, "--help"])
     main(["paddlenlp", "--", name, *arguments] if line.theirs else [name, *arguments])
 

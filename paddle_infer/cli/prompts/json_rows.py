@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from paddle_infer.cli import exact_json
 from paddle_infer.cli.prompts.decoding import Text
 from paddle_infer.cli.prompts.row import FENCE, MOST_ROW_CHARACTERS, Row, encoding_error, named_like, quoted
 from paddle_infer.errors import RequestError
@@ -14,7 +15,8 @@ _FILLER = rf"(?:{FENCE}|[ \t]*(?://.*|#.*)?)"  # A line that holds no data.
 _FILLER_LINES = re.compile(rf"(?:{_FILLER}\n)*(?:{_FILLER}\Z)?")
 _ARRAY = re.compile(r'\s*\[\s*[{"\]]')
 _INDENTED_OBJECT = re.compile(r'\s*\{[ \t]*\n\s*"')
-_STRING_OR_PUNCTUATION = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*(?P<closed>")?|[\[\]{},]')
+# An escaped quote opens no string. If it did, each one after a stray quote would search to the end of the line.
+_STRING_OR_PUNCTUATION = re.compile(r'(?<!\\)"[^"\\\n]*(?:\\.[^"\\\n]*)*(?P<closed>")?|[\[\]{},]')
 _LINE_WITH_OBJECT = re.compile(r"^\{.*\}[ \t]*$", re.MULTILINE)
 
 
@@ -48,9 +50,9 @@ def _row(source: str, place: str, column: str) -> Row:
         return dict(its_pairs)
 
     try:
-        value = json.loads(source.rstrip().removesuffix(","), object_pairs_hook=as_object)
+        value = exact_json.loads(source.rstrip().removesuffix(","), object_pairs_hook=as_object)
     except (ValueError, RecursionError) as fault:
-        cause = fault.msg if isinstance(fault, json.JSONDecodeError) else "it is too deep, or a number is too long"
+        cause = fault.msg if isinstance(fault, json.JSONDecodeError) else "it is too deep"
         return Row({column: source}, error=f'{place} is not valid JSON ({cause}). Write it as {{"{column}": "..."}}.')
     if isinstance(value, str):
         return Row({column: value}, value)

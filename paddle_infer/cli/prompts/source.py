@@ -30,10 +30,13 @@ class PromptFile:
     format: str | None = None
     column: str | None = None
     encoding: str | None = None
+    quoting: str | None = None
 
     def __post_init__(self) -> None:
         if self.format is not None:
             check_choice("--input-format", self.format, FORMATS)
+        if self.quoting is not None:
+            check_choice("--input-quoting", self.quoting, ("csv", "none"))
         if self.column is not None and not self.column.strip():
             raise RequestError("--prompt-column is empty. Give the name of the column that holds the prompts.")
 
@@ -78,10 +81,12 @@ class PromptFile:
     def _parse(self, text: Text, note: Callable[[str], None]) -> Iterator[Row]:
         column = self.column or "prompt"
         kind = self.format or _SUFFIXES.get(Path(self.path).suffix.lower()) or self._tell(text.head, column, note)
+        if kind in ("csv", "tsv"):
+            return table_rows(text, self.name, column, self.column is not None, note, kind == "tsv", self.quoting)
+        if self.quoting is not None:
+            raise RequestError("--input-quoting is for CSV and TSV. Leave it out, or give another --input-format.")
         if kind in ("json", "jsonl"):
             return json_rows(text, self.name, column, says_lines=kind == "jsonl")
-        if kind in ("csv", "tsv"):
-            return table_rows(text, self.name, column, self.column is not None, note)
         if self.column is not None:
             raise RequestError("Text has no columns. Leave out --prompt-column, or give another --input-format.")
         return _text_rows(text)
@@ -95,7 +100,7 @@ class PromptFile:
         if self.path != "-":
             note(f"{self.name} is read as a prompt on each line. If it is {kind.upper()}, give --input-format {kind}.")
             return "text"
-        if kind == "csv" and header and (header.title_lines or not fits_header(head, header)):
+        if kind == "csv" and header and (header.title_lines or not fits_header(head, header, self.quoting)):
             raise RequestError(
                 f"Line {header.line} of stdin could be a prompt, or the header of a table. Give --input-format text "
                 "or --input-format csv."

@@ -3,31 +3,16 @@
 import csv
 import itertools
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 from paddle_infer.cli.prompts.decoding import Text
 from paddle_infer.cli.prompts.row import FENCE, MOST_ROW_CHARACTERS, Row, encoding_error, named_like, quoted, unpadded
+from paddle_infer.cli.prompts.table_records import NO_DELIMITER, Header, RecordReader
 from paddle_infer.errors import RequestError
 
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\uffff"  # Not a character, so in no text.
 _MOST_TITLE_LINES = 20
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*', re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Header:
-    line: int
-    cells: list[str]
-    delimiter: str
-    is_spaced: bool  # As in "id, prompt", where the space belongs to the delimiter.
-    title_lines: int = 0
-
-    @property
-    def names(self) -> list[str]:
-        return [name for name in map(unpadded, self.cells) if name]
 
 
 def find_headers(head: str, column: str) -> Iterator[Header]:
@@ -43,18 +28,28 @@ def find_headers(head: str, column: str) -> Iterator[Header]:
                 cells = splits[delimiter]
                 is_spaced = line.count(f"{delimiter} ") >= len(cells) - 1 > 0
                 # With one column, a comma can only be part of the text.
-                yield Header(number, cells, delimiter if len(cells) > 1 else _NO_DELIMITER, is_spaced, title_lines)
+                delimiter = delimiter if len(cells) > 1 else NO_DELIMITER
+                yield Header(number, cells, delimiter, is_spaced, title_lines, has_quotes=line.startswith('"'))
             title_lines += 1
 
 
-def fits_header(head: str, header: Header) -> bool:
+def fits_header(head: str, header: Header, quoting: str | None) -> bool:
     """Whether the first record is as wide as a header of several columns, which prose hardly ever is."""
-    records = _records(head.splitlines(keepends=True)[header.line :], header)
-    cells = next((cells for _, source, cells in records if source.strip()), None)
+    lines = head.splitlines(keepends=True)[header.line :]
+    records = RecordReader(header, "stdin", lambda _: None, quoting=quoting).records(lines)
+    cells = next((record.cells for record in records if record.source.strip()), None)
     return len(cells or ()) == len(header.cells) > 1
 
 
-def table_rows(text: Text, name: str, column: str, is_named: bool, note: Callable[[str], None]) -> Iterator[Row]:
+def table_rows(
+    text: Text,
+    name: str,
+    column: str,
+    is_named: bool,
+    note: Callable[[str], None],
+    says_tabs: bool = False,
+    quoting: str | None = None,
+) -> Iterator[Row]:
     """`is_named` says that the user chose the column, whose exact spelling then decides among several."""
     if not text.head.strip():
         return
@@ -62,16 +57,16 @@ def table_rows(text: Text, name: str, column: str, is_named: bool, note: Callabl
     names = _field_names(header, name, column, is_named)
     if header.title_lines:
         note(f"{name}: the header is on line {header.line}, and what is above it is skipped.")
-    for line, source, cells in _records(itertools.islice(text.lines(), header.line, None), header):
+    reader = RecordReader(header, name, note, says_tabs, quoting)
+    for line, source, cells in reader.records(itertools.islice(text.lines(), header.line, None)):
         place = f"Line {line}"
         if cells is None:
-            fix = 'Put the cell in quotes, and write a quote inside it as ""'
-            yield Row({column: source}, error=f"{place} has a quote that is stray or never closed. {fix}.")
+            yield Row({column: source}, error=_parse_error(source, place))
         elif any(map(str.strip, cells)) and not _repeats(header, cells) and not re.fullmatch(FENCE, source):
             # A column without a name counts only where it holds something.
             filled = zip(names, header.cells, cells, strict=False)
             fields = {field: cell for field, written, cell in filled if unpadded(written) or cell.strip()}
-            if error := encoding_error(source, place) or _width_error(header, cells, place):
+            if error := encoding_error(source, place) or _width_error(header, cells, source, line):
                 yield Row({column: source}, error=error)
             else:
                 yield Row(fields, fields[column])
@@ -132,39 +127,21 @@ def _repeats(header: Header, cells: list[str]) -> bool:
     )
 
 
-def _width_error(header: Header, cells: list[str], place: str) -> str | None:
-    width = len(header.cells)
-    if any(map(str.strip, cells[width:])) or any(map(unpadded, header.cells[len(cells) :])):
-        return (
-            f"{place} has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, but the header has {width}. Give "
-            f"it one for each column, and put a cell that holds {header.delimiter!r} or a line break in quotes."
-        )
-    return None
+def _parse_error(source: str, place: str) -> str:
+    if len(source) > MOST_ROW_CHARACTERS:
+        return f"{place} has more than {MOST_ROW_CHARACTERS} characters. Shorten it."
+    return (
+        f'{place} has a quote that is stray or never closed. Put the cell in quotes and write a quote inside it as "", '
+        "or give --input-quoting none."
+    )
 
 
-def _records(lines: Iterable[str], header: Header) -> Iterator[tuple[int, str, list[str] | None]]:
-    """Each record's line, text and cells. After a bad quote there are no cells, and the next line is read afresh."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
-    unread, taken, again = iter(lines), list[str](), deque[str]()
-
-    def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(unread, ""):
-            taken.append(line)
-            yield line
-
-    number = header.line + 1
-    while True:
-        cells: list[str] | None
-        try:
-            reader = csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error:
-            again.extendleft(reversed(taken[1:]))
-            del taken[1:]
-            # Many programs that write tabs never quote, so there a quote is only text.
-            cells = taken[0].rstrip("\n").split("\t") if header.delimiter == "\t" else None
-        yield number, "".join(taken).removesuffix("\n"), cells
-        number += len(taken)
-        taken.clear()
+def _width_error(header: Header, cells: list[str], source: str, line: int) -> str | None:
+    if header.fits(cells):
+        return None
+    last = line + source.count("\n")
+    place = f"Line {line}" if last == line else f"The row that quotes make of lines {line} to {last}"
+    return (
+        f"{place} has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, but the header has {len(header.cells)}. "
+        f"Give it one for each column, and put a cell that holds {header.delimiter!r} or a line break in quotes."
+    )
