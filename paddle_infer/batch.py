@@ -1,7 +1,10 @@
-"""The packed step, which is the one input of every model, loaded or exported, and what is read from its logits."""
+"""The packed step, which is the one input of every model, loaded or exported."""
 
+import hashlib
+from array import array
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,8 +14,6 @@ Array = NDArray[Any]
 T = TypeVar("T")
 
 BLOCK_TOKENS = 32
-BARRED = -1e38  # A barred token's score. Finite, so that the check for non-finite logits still means what it says.
-HOTTEST = 1e30  # Any hotter, and a barred token could be drawn.
 
 
 def blocks_for(tokens: int) -> int:
@@ -32,6 +33,45 @@ class Step(NamedTuple, Generic[T]):
     wanted_rows: T  # [rows], increasing: the tokens whose logits are computed.
 
 
+@dataclass(frozen=True, eq=False)
+class ModelInputs:
+    """All that a sequence's keys and values depend on, besides its tokens."""
+
+    embeds: Array | None = None  # The token id -1 - n stands for row n.
+    prefix_length: int = 0  # Leading tokens that attend to each other bidirectionally.
+    memory: tuple[Array, ...] = ()  # For cross-attention: each image's keys and values.
+    image_starts: tuple[int, ...] = ()  # For each of `memory`, the first token that sees it.
+
+    def block_digest(self, tokens: Sequence[int], index: int, previous: bytes | None) -> bytes:
+        """Identifies the contents of a full cache block. `previous` is that of the block before it, if there is one."""
+        if previous is None:
+            previous = self._digest(tokens, 0, self.prefix_length, b"")  # Each block depends on all of the prefix.
+        return self._digest(tokens, index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS, previous)
+
+    def _digest(self, tokens: Sequence[int], start: int, end: int, previous: bytes) -> bytes:
+        tokens = tokens[start:end]
+        digest = hashlib.sha256(previous + array("i", tokens).tobytes())
+        if self.embeds is not None:
+            digest.update(self.embeds[[-1 - token for token in tokens if token < 0]].tobytes())
+        for first_token, image in zip(self.image_starts, self.memory, strict=True):
+            if start <= first_token < end:
+                digest.update(array("i", [first_token]).tobytes() + image.tobytes())
+        return digest.digest()
+
+    def with_each(self, kind: type[T], convert: Callable[[T], Any]) -> "ModelInputs":
+        """A copy in which each value of this type, in any field, is converted. Ranks get arrays by key this way."""
+
+        def converted(value: object) -> Any:
+            if isinstance(value, kind):
+                return convert(value)
+            return tuple(map(converted, value)) if isinstance(value, tuple) else value
+
+        return replace(self, **{field.name: converted(getattr(self, field.name)) for field in fields(self)})
+
+
+ONLY_TOKENS = ModelInputs()
+
+
 class Run(NamedTuple):
     """One sequence's part in a step."""
 
@@ -39,64 +79,7 @@ class Run(NamedTuple):
     past_length: int
     blocks: Sequence[int]
     wanted: int  # Logits are wanted for this many of the last tokens.
-    embeds: Array | None = None  # The rows that negative ids stand for.
-    prefix_length: int = 0
-    memory: Sequence[Array] = ()  # For cross-attention: each image's keys and values,
-    image_starts: Sequence[int] = ()  # and the first token that sees it.
-
-
-class Draw(NamedTuple):
-    """How to pick one token from a row of a step's logits. The filters apply in the order of these fields."""
-
-    row: int
-    temperature: float = 0.0  # 0 picks the first of the largest logits.
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    uniform: float = 0.0  # The random number, from 0 up to but not including 1.
-
-
-class Edits(NamedTuple):
-    """Changes to a few scores of a row, made in the order of these fields."""
-
-    prompt_ids: Array
-    generated: Sequence[int]
-    repetition: float = 1.0  # Divides the score of each of those tokens, or multiplies it if it is negative.
-    frequency: float = 0.0  # Subtracted for each time that a token was generated,
-    presence: float = 0.0  # and this once.
-    barred: Collection[int] = ()
-
-
-class Scoring(NamedTuple):
-    """Which log-probabilities of a row are wanted, besides those of the tokens that are drawn from it."""
-
-    tokens: Collection[int] = ()
-    top: int = 0  # This many of the likeliest tokens.
-    candidates: int = 0  # For beam search: this many of the best tokens,
-    edits: Edits | None = None  # after these edits to the log-probabilities.
-
-
-class Logprobs(NamedTuple):
-    """What a Scoring finds. Of tokens that tie, the lowest id ranks first."""
-
-    of: dict[int, float]  # The model's own, of all tokens that were given, drawn or ranked.
-    top: list[int]  # Best first.
-    candidates: dict[int, float]  # After the edits: the best first, then the other given tokens.
-
-
-class Query(NamedTuple):
-    """All that is to be read from a step's logits. It is known before the step, so they can stay on their device."""
-
-    draws: list[Draw]
-    edits: dict[int, Edits]  # By row. Only the draws see them.
-    scorings: dict[int, Scoring]  # By row.
-    whole_rows: list[int]  # None of which may have edits.
-
-
-class Answers(NamedTuple):
-    drawn: list[int]  # For each draw: -1 if its row is not finite.
-    logprobs: dict[int, Logprobs]  # By row, and missing if it is not finite.
-    whole_rows: dict[int, Array]  # The next step may overwrite them.
+    inputs: ModelInputs = ONLY_TOKENS
 
 
 def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
@@ -107,12 +90,12 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
     wanted_rows: list[int] = []
     block_tables = np.zeros((len(runs), max(len(run.blocks) for run in runs)), np.int32)
     for table, run in zip(block_tables, runs, strict=True):
-        if run.embeds is None:
+        if run.inputs.embeds is None:
             token_ids += run.token_ids
         else:
             for token in run.token_ids:
                 if token < 0:
-                    embeds.append(run.embeds[-1 - token])
+                    embeds.append(run.inputs.embeds[-1 - token])
                 token_ids.append(token if token >= 0 else -len(embeds))
         positions += range(run.past_length, run.past_length + len(run.token_ids))
         offsets.append(len(token_ids))
@@ -125,7 +108,7 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
         positions=np.array(positions, np.int32),
         offsets=np.array(offsets, np.int32),
         past_lengths=np.array([run.past_length for run in runs], np.int32),
-        prefix_lengths=np.array([run.prefix_length for run in runs], np.int32),
+        prefix_lengths=np.array([run.inputs.prefix_length for run in runs], np.int32),
         block_tables=block_tables,
         wanted_rows=np.array(wanted_rows or [0], np.int32),
     )
@@ -141,8 +124,8 @@ def pack_spans(runs: Sequence[Run]) -> tuple[list[Array], Array]:
     spans = []
     for run in runs:
         for index in range(run.past_length, run.past_length + len(run.token_ids)):
-            seen = bisect_right(run.image_starts, index)
-            image = run.memory[seen - 1] if seen else None
+            seen = bisect_right(run.inputs.image_starts, index)
+            image = run.inputs.memory[seen - 1] if seen else None
             if image is not None and id(image) not in span_of:
                 span_of[id(image)] = (1 + sum(map(len, images)), len(image))
                 images.append(image)

@@ -1,8 +1,5 @@
 """Keeps count of the cache's blocks: who holds them, and which hold a prefix worth finding again."""
 
-import hashlib
-from array import array
-
 from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.sequence import Sequence
 
@@ -91,7 +88,7 @@ class BlockManager:
             if key not in self._block_of:
                 break
             found.append(self._block_of[key])
-        return found if len(found) * BLOCK_TOKENS >= sequence.prefix_length else []
+        return found if len(found) * BLOCK_TOKENS >= sequence.inputs.prefix_length else []
 
     def _hold(self, blocks: list[int]) -> None:
         for block in blocks:
@@ -115,18 +112,5 @@ def _block_keys(sequence: Sequence, count: int) -> list[bytes]:
     """A block's key is a digest of everything that its keys and values depend on."""
     keys = sequence.block_keys
     while len(keys) < count:
-        start = len(keys) * BLOCK_TOKENS
-        before = keys[-1] if keys else _digest(sequence, b"", 0, sequence.prefix_length)
-        keys.append(_digest(sequence, before, start, start + BLOCK_TOKENS))
+        keys.append(sequence.inputs.block_digest(sequence.tokens, len(keys), keys[-1] if keys else None))
     return keys
-
-
-def _digest(sequence: Sequence, before: bytes, start: int, end: int) -> bytes:
-    tokens = sequence.tokens[start:end]
-    digest = hashlib.sha256(before + array("i", tokens).tobytes())
-    if sequence.embeds is not None:
-        digest.update(sequence.embeds[[-1 - token for token in tokens if token < 0]].tobytes())
-    for first_token, image in zip(sequence.image_starts, sequence.memory, strict=True):
-        if start <= first_token < end:
-            digest.update(array("i", [first_token]).tobytes() + image.tobytes())
-    return digest.digest()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from paddle_infer.batch import BLOCK_TOKENS, Answers, Logprobs, Query, Scoring
+from paddle_infer.batch import BLOCK_TOKENS
 from paddle_infer.engine.engine import Engine
 from paddle_infer.engine.generating import GenerationRequest
 from paddle_infer.engine.request import Request
@@ -13,6 +13,7 @@ from paddle_infer.engine.sequence import Sequence
 from paddle_infer.generation.logprobs import logprobs_of
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.processing.prompt import EncodedPrompt, PromptLike
+from paddle_infer.query import Answers, Logprobs, Query, Scoring
 
 
 class PromptLogprobsRequest(Request[list[Logprobs]]):

@@ -5,7 +5,6 @@ import secrets
 from collections import deque
 from dataclasses import dataclass, replace
 
-from paddle_infer.batch import HOTTEST, Answers, Draw, Logprobs, Query, Scoring
 from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
@@ -16,6 +15,7 @@ from paddle_infer.generation.penalties import edits_of, has_penalties
 from paddle_infer.generation.prompt_lookup import PromptLookup
 from paddle_infer.generation.results import Chunk, Result
 from paddle_infer.processing.prompt import EncodedPrompt
+from paddle_infer.query import MAX_TEMPERATURE, Answers, Draw, Logprobs, Query, Scoring
 
 
 class GenerationRequest(Request[Result]):
@@ -75,7 +75,12 @@ class SamplingRequest(GenerationRequest):
         if params.temperature == 0:
             query.draws.extend(map(Draw, rows))
             return
-        filters = (min(params.temperature, HOTTEST), min(params.top_k, goal.vocab_size), params.top_p, params.min_p)
+        filters = (
+            min(params.temperature, MAX_TEMPERATURE),
+            min(params.top_k, goal.vocab_size),
+            params.top_p,
+            params.min_p,
+        )
         for sample in samples:
             for position, row in enumerate(rows, len(generated)):
                 query.draws.append(Draw(row, *filters, self._uniform(sample.number, position)))

@@ -29,11 +29,14 @@ class ImageFeatures:
         if not prompt.images or vision is None:
             return prompt
         features = tuple(image if image.ndim == 2 else self._encode(image)[0] for image in prompt.images)
+        inputs = prompt.inputs
         if vision.cross_attention:
-            return replace(prompt, images=(), memory=features)
-        return replace(
-            prompt, images=(), embeds=np.concatenate([*([] if prompt.embeds is None else [prompt.embeds]), *features])
-        )
+            inputs = replace(inputs, memory=features)
+        else:
+            inputs = replace(
+                inputs, embeds=np.concatenate([*([] if inputs.embeds is None else [inputs.embeds]), *features])
+            )
+        return replace(prompt, inputs=inputs, images=())
 
     def mean_token(self, tiles: Array) -> Array:
         if tiles.ndim == 2:

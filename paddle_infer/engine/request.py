@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
-from paddle_infer.batch import Answers, Query
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.processing.prompt import EncodedPrompt
+from paddle_infer.query import Answers, Query
 
 T = TypeVar("T")
 
@@ -15,15 +15,7 @@ class Request(ABC, Generic[T]):
     """Owns some sequences, and reads an outcome from their logits. Only the stepping thread changes it."""
 
     def __init__(self, prompt: EncodedPrompt, first_wanted: int, longest: int) -> None:
-        self.root = Sequence(
-            prompt.token_ids[:],
-            first_wanted,
-            prompt.embeds,
-            prompt.prefix_length,
-            prompt.memory,
-            prompt.image_starts,
-            owner=self,
-        )
+        self.root = Sequence(prompt.token_ids[:], first_wanted, prompt.inputs, owner=self)
         self.longest = longest  # The most tokens that one of its sequences can have in the cache.
         self.sequences = {self.root}
         self.outcome: T | Exception | None = None

@@ -20,16 +20,7 @@ class Scheduled(NamedTuple):
         sequence = self.sequence
         tokens = sequence.tokens[sequence.computed : sequence.computed + self.tokens] + sequence.draft
         wanted = self.wanted + len(sequence.draft)
-        return Run(
-            tokens,
-            sequence.computed,
-            sequence.blocks,
-            wanted,
-            sequence.embeds,
-            sequence.prefix_length,
-            sequence.memory,
-            sequence.image_starts,
-        )
+        return Run(tokens, sequence.computed, sequence.blocks, wanted, sequence.inputs)
 
 
 class Scheduler:
@@ -82,7 +73,7 @@ class Scheduler:
                 start = sequence.computed
                 first_wanted = max(start, sequence.next_wanted)
                 # A bidirectional prefix is never split, even if it overruns the step.
-                end = max(min(len(sequence.tokens), start + tokens, first_wanted + rows), sequence.prefix_length)
+                end = max(min(len(sequence.tokens), start + tokens, first_wanted + rows), sequence.inputs.prefix_length)
                 step.append(Scheduled(sequence, end - start, max(0, end - first_wanted)))
                 tokens, rows = tokens - step[-1].tokens, rows - step[-1].wanted
         self._fit_drafts(step, min(tokens, rows, _DRAFT_STEP_TOKENS - (self._step_tokens - tokens)))

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from paddle_infer.batch import Answers, Array, Query, Scoring
+from paddle_infer.batch import Array
 from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.generation.logprobs import check_finite, logprobs_of
 from paddle_infer.processing.prompt import EncodedPrompt
+from paddle_infer.query import Answers, Query, Scoring
 
 
 class LogitsRequest(Request[Array]):

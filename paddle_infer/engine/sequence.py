@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from paddle_infer.batch import Array
+from paddle_infer.batch import ONLY_TOKENS, ModelInputs
 
 
 @dataclass(eq=False)
@@ -13,10 +13,7 @@ class Sequence:
 
     tokens: list[int]
     next_wanted: int  # The first token whose logits are still to be delivered; all later ones follow.
-    embeds: Array | None = None
-    prefix_length: int = 0
-    memory: tuple[Array, ...] = ()  # For cross-attention: each image's keys and values,
-    image_starts: tuple[int, ...] = ()  # and the first token that sees it.
+    inputs: ModelInputs = ONLY_TOKENS
     owner: Any = None  # Its request, until that lets go of it.
     computed: int = 0  # Tokens whose keys and values are in the cache.
     draft: list[int] = field(default_factory=list)  # Guesses of what follows, to check if a step has room.

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from paddle_infer.batch import Query
 from paddle_infer.engine.request import Request
 from paddle_infer.engine.scheduler import Scheduled, Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.errors import NumericalError, PaddleInferError
+from paddle_infer.query import Query
 from paddle_infer.runtime.interface import RunnerLike
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from paddle_infer.batch import Logprobs, Scoring
 from paddle_infer.generation.continuation import Continuation, Goal
 from paddle_infer.generation.penalties import edits_of, has_penalties
+from paddle_infer.query import Logprobs, Scoring
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Log-probabilities, and the error for logits that have none."""
 
-from paddle_infer.batch import Answers, Array, Logprobs
+from paddle_infer.batch import Array
 from paddle_infer.errors import NumericalError
 from paddle_infer.ops.host_readout import is_finite
+from paddle_infer.query import Answers, Logprobs
 
 
 def non_finite_logits() -> NumericalError:

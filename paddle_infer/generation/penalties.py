@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from paddle_infer.batch import Array, Edits
+from paddle_infer.batch import Array
 from paddle_infer.generation.params import SamplingParams
+from paddle_infer.query import Edits
 
 
 def has_penalties(params: SamplingParams) -> bool:

@@ -8,10 +8,11 @@ from typing import Protocol
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import Array, Draw, Step
+from paddle_infer.batch import Array, Step
 from paddle_infer.config import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 from paddle_infer.errors import CheckpointError
 from paddle_infer.ops import gpu
+from paddle_infer.query import Draw
 
 EmbedOp = Callable[[Tensor, Tensor | None], Tensor]
 LinearOp = Callable[[Tensor], Tensor]

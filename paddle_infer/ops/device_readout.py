@@ -10,8 +10,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import Answers, Array, Edits, Logprobs, Query, Scoring
+from paddle_infer.batch import Array
 from paddle_infer.ops import transfers
+from paddle_infer.query import Answers, Edits, Logprobs, Query, Scoring
 
 _EDITED_ROW = np.dtype(
     [("frequency", "f8"), ("presence", "f8"), ("repetition", "f4"), ("source", "i4"), ("bounds", "i4", 4)]

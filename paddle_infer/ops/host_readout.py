@@ -5,7 +5,8 @@ from math import isfinite
 
 import numpy as np
 
-from paddle_infer.batch import BARRED, Answers, Array, Draw, Edits, Logprobs, Query, Scoring
+from paddle_infer.batch import Array
+from paddle_infer.query import BARRED, Answers, Draw, Edits, Logprobs, Query, Scoring
 
 _SEGMENT = 256
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paddle_infer.batch import Array
+from paddle_infer.batch import ONLY_TOKENS, Array, ModelInputs
 from paddle_infer.config import ModelCard
 from paddle_infer.errors import RequestError
 from paddle_infer.processing.chat import IMAGE, Message
@@ -42,15 +42,12 @@ PromptLike = str | Sequence[int] | Array | Prompt
 
 @dataclass(frozen=True)
 class EncodedPrompt:
-    token_ids: list[int]  # The id -1 - n stands for row n of `embeds`.
-    embeds: Array | None = None
-    prefix_length: int = 0  # Leading tokens that attend to each other bidirectionally.
+    token_ids: list[int]
+    inputs: ModelInputs = ONLY_TOKENS  # Without the features of `images`, until the engine has encoded them.
     # Each is float32 tiles [tiles, 3, size, size], or ready-made features [rows, width]. Unless the model
     # cross-attends, their features continue the rows of `embeds`, in order. If it does, features of no rows
     # mean that the tokens from there on see no image.
     images: tuple[Array, ...] = ()
-    image_starts: tuple[int, ...] = ()  # With cross-attention: the first token that sees each image.
-    memory: tuple[Array, ...] = ()  # With cross-attention: each image's features, once the engine has them.
     opens_turn: bool = False
 
 
@@ -95,10 +92,10 @@ class PromptEncoder:
             encoded = self._encode_with_images(prompt, leading, embeds)
         elif prompt.text:
             ids = self.tokenizer("a text prompt").encode(prompt.text)
-            encoded = EncodedPrompt(leading + self.checked_ids(ids), embeds)
+            encoded = EncodedPrompt(leading + self.checked_ids(ids), ModelInputs(embeds))
         else:
             given = [] if prompt.token_ids is None else prompt.token_ids
-            encoded = EncodedPrompt(leading + self.checked_ids(given), embeds)
+            encoded = EncodedPrompt(leading + self.checked_ids(given), ModelInputs(embeds))
         if not encoded.token_ids:
             raise RequestError("The prompt is empty. Give some text, or at least one token id.")
         self.check_length(len(encoded.token_ids), "The prompt with its images" if encoded.images else "The prompt")
@@ -167,11 +164,11 @@ class PromptEncoder:
         if processor.vision.cross_attention:
             views = processor.views(ids, images)
             starts = tuple(len(leading) + position for position in views)
-            return EncodedPrompt(leading + ids, embeds, images=tuple(views.values()), image_starts=starts)
+            return EncodedPrompt(leading + ids, ModelInputs(embeds, image_starts=starts), tuple(views.values()))
         rows = itertools.count(-1 - len(leading), -1)
         ids = leading + [next(rows) if token == SLOT else token for token in processor.with_slots(ids, images)]
         prefix_length = len(ids) if images and processor.format.bidirectional else 0
-        return EncodedPrompt(ids, embeds, prefix_length, tuple(image.values for image in images))
+        return EncodedPrompt(ids, ModelInputs(embeds, prefix_length), tuple(image.values for image in images))
 
     def encode_continuation(self, continuation: str | Sequence[int]) -> list[int]:
         given = (

@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from paddle_infer.batch import BLOCK_TOKENS, Array, Run
+from paddle_infer.batch import BLOCK_TOKENS, Array, ModelInputs, Run
 from paddle_infer.errors import CheckpointError, ExportError
 from paddle_infer.progress import progress_bar
 from paddle_infer.runtime.dynamic import DynamicRunner
@@ -235,17 +235,13 @@ def _probe(runner: RunnerLike) -> dict[str, Array]:
     random = np.random.default_rng(0)
     long = random.integers(card.vocab_size, size=min(BLOCK_TOKENS + 3, card.context_length - 1)).tolist()
     embeds = random.normal(0, 0.05, (1, card.embedding_width)).astype(np.float32)
-    short = Run([-1], 0, [1], 1, embeds)
+    inputs = ModelInputs(embeds)
     if card.vision:
         size = card.vision.image_size
         features, _ = runner.encode_tile(random.normal(size=(3, size, size)).astype(np.float32))
         found["image features"] = features  # A gate that is nearly shut would hide their faults from the logits.
-        short = (
-            short._replace(memory=[features], image_starts=[0])
-            if card.vision.cross_attention
-            else short._replace(embeds=features)
-        )
+        inputs = ModelInputs(embeds, 0, (features,), (0,)) if card.vision.cross_attention else ModelInputs(features)
     cache = runner.new_cache(3)
-    first = runner.run([Run(long, 0, [2, 0], 1), short], cache).copy()
+    first = runner.run([Run(long, 0, [2, 0], 1), Run([-1], 0, [1], 1, inputs)], cache).copy()
     second = runner.run([Run(long[:1], 1, [1], 1), Run(long[:1], len(long), [2, 0], 1)], cache)
     return found | {"logits": np.concatenate([first, second])}

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from paddle_infer.batch import Answers, Array, Query, Run
+from paddle_infer.batch import Array, Run
 from paddle_infer.config import ModelCard
 from paddle_infer.ops.backend import Backend
+from paddle_infer.query import Answers, Query
 
 
 class Cache(Protocol):

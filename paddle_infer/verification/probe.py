@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paddle_infer.batch import BLOCK_TOKENS, Array, Run
+from paddle_infer.batch import BLOCK_TOKENS, Array, ModelInputs, Run
 from paddle_infer.config import ModelCard
 from paddle_infer.runtime.runner import Runner
 from paddle_infer.verification.tolerance import difference, logit_difference
@@ -47,11 +47,11 @@ class Probe:
             features = random.normal(size=(4, vision.feature_width)).astype(np.float32)
             last = self._sequences.pop()
             if vision.cross_attention:
-                self._sequences.append(last._replace(memory=[features], image_starts=[1]))
+                self._sequences.append(last._replace(inputs=ModelInputs(memory=(features,), image_starts=(1,))))
             else:
                 prefix = min(len(features), len(last.token_ids) - self._decode_steps)
                 ids = [*range(-1, -1 - prefix, -1), *last.token_ids[prefix:]]
-                self._sequences.append(last._replace(token_ids=ids, embeds=features, prefix_length=prefix))
+                self._sequences.append(last._replace(token_ids=ids, inputs=ModelInputs(features, prefix)))
 
     @property
     def description(self) -> str:

@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from paddle_infer.batch import BLOCK_TOKENS
+from paddle_infer.batch import BLOCK_TOKENS, ModelInputs
 from paddle_infer.engine.blocks import BlockManager
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
@@ -28,8 +28,8 @@ class Job:
 
 def slot_values(sequence, tokens):
     """For each position, a hash of all that it attends to."""
-    inputs = [token if token >= 0 else float(sequence.embeds[-1 - token, 0]) for token in tokens]
-    value, values = hash(tuple(inputs[: sequence.prefix_length])), []
+    inputs = [token if token >= 0 else float(sequence.inputs.embeds[-1 - token, 0]) for token in tokens]
+    value, values = hash(tuple(inputs[: sequence.inputs.prefix_length])), []
     for each in inputs:
         values.append(value := hash((value, each)))
     return values
@@ -68,7 +68,7 @@ class Scheduling(RuleBasedStateMachine):
             tokens[size // 2], embeds = -1, np.array([[embedding]], np.float32)
         job = Job(size + new, 3 if kind == "beams" else 0, kind == "drafts")
         first_wanted = max(0, size - 7) if kind == "scores" and not prefix else size - 1
-        job.sequences.append(Sequence(tokens, first_wanted, embeds, min(prefix, size), owner=job))
+        job.sequences.append(Sequence(tokens, first_wanted, ModelInputs(embeds, min(prefix, size)), owner=job))
         self.jobs.append(job)
         self.scheduler.add(job.sequences[0])
 
@@ -97,13 +97,13 @@ class Scheduling(RuleBasedStateMachine):
         self.books_balance()
         runs = [scheduled.run() for scheduled in step]
         assert sum(run.wanted for run in runs) <= self.step_rows
-        if all(run.past_length >= run.prefix_length for run in runs):
+        if all(run.past_length >= run.inputs.prefix_length for run in runs):
             assert sum(len(run.token_ids) for run in runs) <= self.step_tokens
         holders = Counter(block for sequence in self.sequences for block in sequence.blocks)
         for (sequence, _, _), run in zip(step, runs, strict=True):
             assert run.token_ids
-            assert not 0 < run.past_length < run.prefix_length <= run.past_length + len(run.token_ids)
-            assert run.past_length + len(run.token_ids) >= run.prefix_length
+            assert not 0 < run.past_length < run.inputs.prefix_length <= run.past_length + len(run.token_ids)
+            assert run.past_length + len(run.token_ids) >= run.inputs.prefix_length
             values = slot_values(sequence, sequence.tokens[: run.past_length] + run.token_ids)
             for position in range(run.past_length, len(values)):
                 block, slot = run.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS

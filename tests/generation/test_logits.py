@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_infer import SamplingParams
-from paddle_infer.batch import Draw
 from paddle_infer.generation.penalties import edits_of
 from paddle_infer.ops.host_readout import apply_edits, best_ids, log_softmax
 from paddle_infer.ops.selection import select_backend
+from paddle_infer.query import Draw
 
 
 def random_logits(size, seed=0):

@@ -68,11 +68,11 @@ class Model(NamedTuple):
         assert tiles.dtype == np.float32
         np.testing.assert_array_equal(tiles, expected["pixel_values"].flatten(0, -4).numpy())
         bidirectional = int((expected["token_type_ids"] == 0).sum()) if self.card.family == "paligemma" else 0
-        assert encoded.prefix_length == bidirectional
+        assert encoded.inputs.prefix_length == bidirectional
         if "image_attention_mask" in expected:
             seen = np.zeros(expected["image_attention_mask"].shape[1:], int)
             numbers = np.cumsum([len(image) for image in encoded.images]) - 1
-            for start, image, number in zip(encoded.image_starts, encoded.images, numbers, strict=True):
+            for start, image, number in zip(encoded.inputs.image_starts, encoded.images, numbers, strict=True):
                 seen[start:] = 0
                 seen[start:, number] = len(image)
             np.testing.assert_array_equal(seen, expected["image_attention_mask"][0])
@@ -141,7 +141,7 @@ def test_text_interleaved_with_images(models, family):
 def test_text_alone(model, images):
     encoded = model.encoder().encode(Prompt(" the cat ", images=images))
     assert encoded.token_ids == reference_inputs(model.processor, " the cat ", [])["input_ids"][0].tolist()
-    assert (encoded.images, encoded.prefix_length) == ((), 0)
+    assert (encoded.images, encoded.inputs.prefix_length) == ((), 0)
 
 
 def test_the_processors_own_ids_are_taken_as_they_are(model, tmp_path):

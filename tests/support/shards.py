@@ -1,5 +1,6 @@
 """Tensor-parallel ranks as threads of this process, with a stand-in for the all-reduce."""
 
+import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -7,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from paddle_infer.batch import Run, Step, pack_images, pack_spans, pack_step
+from paddle_infer.batch import ModelInputs, Run, Step, pack_images, pack_spans, pack_step
 from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.config import Shard
 from paddle_infer.layers.cache import KVCache
@@ -71,13 +72,15 @@ class Ranks:
 def probe(model, place):
     """Logits of a ragged prefill with embeddings or an image, and of a step after it. The first are PROMPT's."""
     card, random = model.card, np.random.default_rng(0)
-    mixed = Run([-2, card.vocab_size - 1, -1, 0], 0, [1], 2, random.normal(0, 0.3, (2, card.embedding_width)))
+    mixed = Run(
+        [-2, card.vocab_size - 1, -1, 0], 0, [1], 2, ModelInputs(random.normal(0, 0.3, (2, card.embedding_width)))
+    )
     if card.vision:
         pixels = random.normal(size=(3, card.vision.image_size, card.vision.image_size)).astype(np.float32)
         features = model.image_encoder(as_tensor(pixels, place))[0].numpy()
         assert features.shape == (card.vision.feature_rows, card.vision.feature_width)
-        seen = {"memory": [features], "image_starts": [1]} if card.vision.cross_attention else {"embeds": features}
-        mixed = mixed._replace(**seen)
+        seen = {"memory": (features,), "image_starts": (1,)} if card.vision.cross_attention else {"embeds": features}
+        mixed = mixed._replace(inputs=dataclasses.replace(mixed.inputs, **seen))
     prefill = [Run(PROMPT, 0, [2, 0], len(PROMPT)), mixed]
     decode = [mixed._replace(token_ids=[7], past_length=4, wanted=1), Run([9], len(PROMPT), [2, 0], 1)]
     cache, logits = KVCache(card.cache, 3, place), []

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from paddle_infer.batch import Run, Step, blocks_for, pack_step
+from paddle_infer.batch import ModelInputs, Run, Step, blocks_for, pack_step
 from paddle_infer.checkpoint.remap import Rule, remap
 from paddle_infer.checkpoint.tensors import ArrayTensors
 from paddle_infer.config import WHOLE
@@ -41,7 +41,7 @@ def run_in_two_steps(stack, lengths, prefix_lengths, seed=0):
     outputs = []
     for pasts, counts in (([0] * len(lengths), lengths), (lengths, [2] * len(lengths))):
         runs = [
-            Run([0] * count, past, table, min(count, 3), None, prefix)
+            Run([0] * count, past, table, min(count, 3), ModelInputs(prefix_length=prefix))
             for past, count, table, prefix in zip(pasts, counts, tables, prefix_lengths, strict=True)
         ]
         hidden = random.normal(size=(sum(counts), stack.spec.width)).astype(np.float32)

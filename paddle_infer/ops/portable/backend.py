@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import BLOCK_TOKENS, Array, Draw
+from paddle_infer.batch import BLOCK_TOKENS, Array
 from paddle_infer.config import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, TransformerOp, Weights
 from paddle_infer.ops.host import CPU
@@ -16,6 +16,7 @@ from paddle_infer.ops.portable.dense import activate, normalize, project
 from paddle_infer.ops.portable.sampling import draw_token, draw_tokens
 from paddle_infer.ops.portable.transformer import run_transformer
 from paddle_infer.ops.portable.weights import PlainWeights
+from paddle_infer.query import Draw
 
 
 class PortableBackend:

@@ -4,7 +4,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import Array, Draw
+from paddle_infer.batch import Array
+from paddle_infer.query import Draw
 
 
 def draw_token(logits: Array, draw: Draw) -> int:

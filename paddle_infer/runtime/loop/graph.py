@@ -3,10 +3,11 @@
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import BLOCK_TOKENS, HOTTEST, Step
+from paddle_infer.batch import BLOCK_TOKENS, Step
 from paddle_infer.config import ModelCard
 from paddle_infer.models.causal_lm import CausalLM
 from paddle_infer.ops.backend import Backend
+from paddle_infer.query import MAX_TEMPERATURE
 from paddle_infer.runtime.loop.inputs import Checks, LoopInputs, checked, size
 from paddle_infer.runtime.loop.penalties import edit_logits, edited_steps
 from paddle_infer.runtime.loop.prompts import pack_prompts
@@ -23,7 +24,7 @@ def generate(model: CausalLM, card: ModelCard, backend: Backend, inputs: LoopInp
     most_tokens = _most_tokens(inputs, prompts.lengths, card, checks)
     # The cache is not a loop variable, which Paddle may copy: the body updates it where it lies.
     cache, block_tables = _allocate(prompts.lengths + most_tokens - 1, card)
-    temperature = paddle.clip(inputs.temperature, max=HOTTEST)
+    temperature = paddle.clip(inputs.temperature, max=MAX_TEMPERATURE)
     filters = paddle.stack([x.astype("float64") for x in (temperature, inputs.top_k, inputs.top_p, inputs.min_p)], 1)
     uniforms, last_uniform = inputs.uniforms.astype("float64"), size(inputs.uniforms, 1) - 1
     edited = edited_steps(inputs)

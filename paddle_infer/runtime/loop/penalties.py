@@ -5,7 +5,7 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import BARRED
+from paddle_infer.query import BARRED
 from paddle_infer.runtime.loop.inputs import LoopInputs
 
 

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_infer.batch import BLOCK_TOKENS, Array, Draw, Run
+from paddle_infer.batch import BLOCK_TOKENS, Array, ModelInputs, Run
 from paddle_infer.ops.transfers import download, to_device
 from paddle_infer.processing.prompt_formats import FORMATS
+from paddle_infer.query import Draw
 from paddle_infer.runtime.loop.inputs import LoopInputs
 from paddle_infer.runtime.manifest import LOOP_STEM, PROGRAM_STEM
 from paddle_infer.runtime.predictor import load_predictor, run_predictor
@@ -30,7 +31,7 @@ def loop_follows_model(runner: Runner, folder: Path, tolerance: float) -> bool:
     if card.vision:
         prompt = [-1, *runs[1].token_ids[marker is not None :]]
         prefix_length = len(prompt) if FORMATS[card.family].bidirectional else 0
-        runs[1] = Run(prompt, 0, _BLOCKS[1], 1, features, prefix_length)
+        runs[1] = Run(prompt, 0, _BLOCKS[1], 1, ModelInputs(features, prefix_length))
         if marker is not None:
             ids[1, 0] = marker
     counts = [min(_NEW_TOKENS - row, card.context_length - len(run.token_ids) + 1) for row, run in enumerate(runs)]

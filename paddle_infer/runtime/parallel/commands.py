@@ -1,19 +1,19 @@
 """What a rank can be told to do. All ranks compute whole logits and features, and rank 0 reports them."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import Answers, Array, Query, Run
+from paddle_infer.batch import Array, Run
 from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.config import ModelCard, Shard, WeightFormat
 from paddle_infer.errors import BackendError
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops.selection import select_backend
+from paddle_infer.query import Answers, Query
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export import save_programs
 from paddle_infer.runtime.parallel.process import Rank
@@ -32,16 +32,12 @@ class Source(NamedTuple):
     threads: int  # Of one rank.
 
 
-class SentRun(NamedTuple):
-    """A run with keys in place of its arrays, which would be too large to send with every step."""
-
-    run: Run
-    embeds: int | None
-    memory: list[int]
+class ArrayKey(int):
+    """Stands for an array of a run's inputs, which would be too large to send with every step."""
 
 
 class SentStep(NamedTuple):
-    runs: list[SentRun]
+    runs: list[Run]  # With keys in place of their arrays.
     arrays: dict[int, Array | None]  # None for one that the last step on this cache had too.
     copies: list[tuple[int, int]]  # Of blocks, before the step.
 
@@ -107,10 +103,7 @@ def step(rank: Rank, cache_key: int, sent: SentStep, query: Query | None) -> Ans
     rank.held[cache_key] = _HeldCache(runner, cache, arrays)
     for source, target in sent.copies:
         cache.copy_block(source, target)
-    runs: Sequence[Run] = [
-        run._replace(embeds=None if embeds is None else arrays[embeds], memory=[arrays[key] for key in memory])
-        for run, embeds, memory in sent.runs
-    ]
+    runs = [run._replace(inputs=run.inputs.with_each(ArrayKey, arrays.__getitem__)) for run in sent.runs]
     if rank.index == 0:
         return runner.run(runs, cache) if query is None else runner.answer(runs, cache, query)
     runner.run_packed(runner.pack(runs), cache)

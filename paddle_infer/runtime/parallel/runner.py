@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from paddle_infer.batch import Answers, Array, Query, Run
+import numpy as np
+
+from paddle_infer.batch import Array, Run
 from paddle_infer.config import WeightFormat
 from paddle_infer.errors import BackendError, RankError
 from paddle_infer.layers.cache import block_bytes
@@ -16,9 +18,10 @@ from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.host import CPU
 from paddle_infer.progress import progress_bar
+from paddle_infer.query import Answers, Query
 from paddle_infer.runtime.manifest import is_export
 from paddle_infer.runtime.parallel import commands
-from paddle_infer.runtime.parallel.commands import SentRun, SentStep, Source
+from paddle_infer.runtime.parallel.commands import ArrayKey, SentStep, Source
 from paddle_infer.runtime.parallel.group import RankGroup
 
 
@@ -40,18 +43,11 @@ class ShardedCache:
         copies, known, self._copies, self._sent_arrays = self._copies, self._sent_arrays, [], {}
         arrays: dict[int, Array] = {}
 
-        def key_of(array: Array) -> int:
+        def key_of(array: Array) -> ArrayKey:
             arrays[id(array)] = array
-            return id(array)
+            return ArrayKey(id(array))
 
-        sent_runs = [
-            SentRun(
-                run._replace(embeds=None, memory=()),
-                None if run.embeds is None else key_of(run.embeds),
-                [*map(key_of, run.memory)],
-            )
-            for run in runs
-        ]
+        sent_runs = [run._replace(inputs=run.inputs.with_each(np.ndarray, key_of)) for run in runs]
         step = SentStep(sent_runs, {key: None if key in known else array for key, array in arrays.items()}, copies)
         answer = self._group.call(commands.step, self.key, step, query, collective=True)[0]
         self._sent_arrays = arrays

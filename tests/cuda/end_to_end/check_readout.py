@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_infer import Engine, NumericalError, SamplingParams
-from paddle_infer.batch import Draw, Edits, Query, Scoring
 from paddle_infer.ops import transfers
 from paddle_infer.ops.device_readout import DeviceReadout
 from paddle_infer.ops.host_readout import answer_on_host
+from paddle_infer.query import Draw, Edits, Query, Scoring
 from tests.support.oracle import random_prompts
 
 PROMPT = [5, 9, 2, 5, 9, 2, 5, 9]
