@@ -65,7 +65,7 @@ def on_the_cpu():
 @pytest.fixture(scope="session", autouse=True)
 def quick_tracing():
     """Paddle records the Python stack for each op that it traces, which under pytest takes most of an export's time."""
-    from paddle_infer.runtime import program
+    from paddle_infer.runtime.export import program
 
     with mock.patch.object(program, "_save", mock.patch("sys.tracebacklimit", 1, create=True)(program._save)):
         yield

@@ -19,9 +19,9 @@ from paddle_infer.checkpoint.stored import TYPE_NAMES, NotWeightsError, StoredTe
 from paddle_infer.checkpoint.torch_file import open_torch_file
 from paddle_infer.checkpoint.weight_files import PADDLE_FILE, SAFETENSORS_FILE, indexed_tensors, weight_files
 from paddle_infer.checkpoint.wrappers import unwrapped_keys
-from paddle_infer.config import WeightFormat
 from paddle_infer.errors import TensorError, some_of
 from paddle_infer.ops.host import float_type
+from paddle_infer.specs import WeightFormat
 
 _FORMATS: dict[str, WeightFormat] = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _RECOMPUTED = (".inv_freq", ".position_ids", ".attn.bias", ".attn.masked_bias")  # Buffers, which hold no weights.

@@ -41,7 +41,7 @@ def export(
 ) -> None:
     """Write a folder that runs on Paddle Inference."""
     import_paddle_quietly()
-    from paddle_infer.runtime.export import check_destination, check_loop_ranks
+    from paddle_infer.runtime.export.writing import check_destination, check_loop_ranks
 
     check_destination(output)  # Before the model is downloaded and loaded.
     if loop:

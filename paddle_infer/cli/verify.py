@@ -9,9 +9,9 @@ import typer
 
 from paddle_infer.cli.options import ModelFlags, with_flag_groups
 from paddle_infer.cli.startup import import_paddle_quietly
-from paddle_infer.config import BACKENDS, checked_format
 from paddle_infer.errors import RequestError
 from paddle_infer.machine import checked_threads
+from paddle_infer.specs import BACKENDS, checked_format
 from paddle_infer.validation import check_choice, check_integer
 
 _CHECK_FAILED = 1

@@ -6,8 +6,8 @@ from typing import Any
 
 from paddle_infer.batch import BLOCK_TOKENS
 from paddle_infer.engine.engine import Engine
-from paddle_infer.engine.generating import GenerationRequest
-from paddle_infer.engine.request import Request
+from paddle_infer.engine.requests.base import Request
+from paddle_infer.engine.requests.generation import GenerationRequest
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.generation.logprobs import logprobs_of

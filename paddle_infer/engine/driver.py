@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from paddle_infer.engine.request import Request
+from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.stepper import Stepper
 from paddle_infer.errors import PaddleInferError
 from paddle_infer.forking import fork_safe_lock

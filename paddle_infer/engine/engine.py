@@ -12,13 +12,13 @@ from paddle_infer.batch import Array
 from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_each, with_params
 from paddle_infer.engine.budget import check_fits
 from paddle_infer.engine.driver import Driver
-from paddle_infer.engine.generating import BeamRequest, GenerationRequest, SamplingRequest
 from paddle_infer.engine.images import ImageFeatures
 from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.loading import Loader
-from paddle_infer.engine.request import Request
+from paddle_infer.engine.requests.base import Request
+from paddle_infer.engine.requests.generation import BeamRequest, GenerationRequest, SamplingRequest
+from paddle_infer.engine.requests.scoring import LogitsRequest, ScoreRequest
 from paddle_infer.engine.scheduler import Scheduler
-from paddle_infer.engine.scoring import LogitsRequest, ScoreRequest
 from paddle_infer.engine.stepper import Stepper
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.generation.continuation import Continuation, Goal
@@ -30,7 +30,7 @@ from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.image_prompts import ImageProcessor
 from paddle_infer.processing.prompt import EncodedPrompt, Prompt, PromptEncoder, PromptLike
 from paddle_infer.processing.tokenizer import Tokenizer
-from paddle_infer.runtime.export import export_model
+from paddle_infer.runtime.export.writing import export_model
 from paddle_infer.runtime.interface import RunnerLike
 from paddle_infer.validation import check_flag
 

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
+from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.checkpoint.paddlenlp import live_checkpoint
-from paddle_infer.config import checked_format
 from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.errors import RequestError
@@ -18,10 +18,11 @@ from paddle_infer.processing.image_prompts import ImageProcessor, load_image_pro
 from paddle_infer.processing.paddlenlp_objects import save_preprocessing
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
+from paddle_infer.runtime.export.manifest import read_manifest
+from paddle_infer.runtime.export.predictor import PredictorRunner, open_export
 from paddle_infer.runtime.interface import RunnerLike
-from paddle_infer.runtime.manifest import is_export, read_manifest
 from paddle_infer.runtime.parallel.runner import start_runner
-from paddle_infer.runtime.predictor import PredictorRunner, open_export
+from paddle_infer.specs import checked_format
 from paddle_infer.validation import check_flag, check_integer
 
 Parts = tuple[RunnerLike, Tokenizer | None, ImageProcessor | None, Scheduler]

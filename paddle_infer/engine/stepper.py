@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paddle_infer.engine.request import Request
+from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.scheduler import Scheduled, Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.errors import NumericalError, PaddleInferError

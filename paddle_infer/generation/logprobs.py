@@ -2,7 +2,7 @@
 
 from paddle_infer.batch import Array
 from paddle_infer.errors import NumericalError
-from paddle_infer.ops.host_readout import is_finite
+from paddle_infer.ops.readout.host import is_finite
 from paddle_infer.query import Answers, Logprobs
 
 

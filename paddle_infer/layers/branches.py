@@ -6,10 +6,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.checkpoint.remap import Slot
-from paddle_infer.config import CrossAttentionSpec, LinearSpec, Shard, WeightFormat
 from paddle_infer.layers.fused import FusedLayer, norm_slots
 from paddle_infer.layers.parallel_linear import ColumnParallelLinear, RowParallelLinear
 from paddle_infer.ops.backend import Backend
+from paddle_infer.specs import CrossAttentionSpec, LinearSpec, Shard, WeightFormat
 
 
 class _Heads(FusedLayer):

@@ -7,8 +7,8 @@ import paddle
 
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.remap import Slot
-from paddle_infer.config import WeightFormat
 from paddle_infer.ops.backend import Backend
+from paddle_infer.specs import WeightFormat
 
 
 class FusedLayer(paddle.nn.Layer, ABC):

@@ -5,9 +5,9 @@ from paddle import Tensor
 
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.remap import Slot
-from paddle_infer.config import LinearSpec, WeightFormat
 from paddle_infer.layers.fused import FusedLayer, matrix_slots, norm_slots
 from paddle_infer.ops.backend import Backend
+from paddle_infer.specs import LinearSpec, WeightFormat
 
 
 class FusedLinear(FusedLayer):

@@ -6,12 +6,12 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.checkpoint.remap import Slot
-from paddle_infer.config import LinearSpec, Shard, WeightFormat
 from paddle_infer.layers.fused import matrix_slots, norm_slots
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.layers.sharding import column_slots, part_of, row_slots
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.portable.quantization import GROUP
+from paddle_infer.specs import LinearSpec, Shard, WeightFormat
 
 
 class ColumnParallelLinear(FusedLinear):

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from paddle_infer.checkpoint.remap import Share, Slot
-from paddle_infer.config import WHOLE, Shard
 from paddle_infer.ops.portable.quantization import GROUP
+from paddle_infer.specs import WHOLE, Shard
 
 
 def part_of(shard: Shard, total: int, unit: int = GROUP) -> range:

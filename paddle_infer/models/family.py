@@ -9,9 +9,9 @@ import paddle
 from paddle_infer.checkpoint.remap import SAME_MODEL, Rule
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import Activation, DecoderSpec, Shard, VisionCard, WeightFormat
 from paddle_infer.errors import TensorError, some_of
 from paddle_infer.ops.backend import Backend
+from paddle_infer.specs import Activation, DecoderSpec, Shard, VisionCard, WeightFormat
 
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",

@@ -5,10 +5,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.checkpoint.remap import Rule, module
-from paddle_infer.config import CrossAttentionSpec, LinearSpec, Shard, TransformerSpec, WeightFormat
 from paddle_infer.layers.branches import CrossAttention, FeedForward
 from paddle_infer.layers.constants import Constants
 from paddle_infer.ops.backend import Backend
+from paddle_infer.specs import CrossAttentionSpec, LinearSpec, Shard, TransformerSpec, WeightFormat
 
 
 class GatedCrossAttention(paddle.nn.Layer):

@@ -11,23 +11,23 @@ from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.remap import Rule
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import WHOLE, ModelCard, Shard, WeightFormat
 from paddle_infer.errors import RequestError
 from paddle_infer.layers.fused import fused_layers, size_in_bytes
 from paddle_infer.layers.loading import load_layers
 from paddle_infer.layers.sharding import can_share
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
 from paddle_infer.models.family import Blueprint, Family
-from paddle_infer.models.gemma import gemma, gemma2
-from paddle_infer.models.gpt2 import gpt2
-from paddle_infer.models.llama import llama, mistral
-from paddle_infer.models.opt import opt
-from paddle_infer.models.phi import phi, phi_msft
+from paddle_infer.models.text.gemma import gemma, gemma2
+from paddle_infer.models.text.gpt2 import gpt2
+from paddle_infer.models.text.llama import llama, mistral
+from paddle_infer.models.text.opt import opt
+from paddle_infer.models.text.phi import phi, phi_msft
 from paddle_infer.models.vision.blip2 import blip2
 from paddle_infer.models.vision.idefics import idefics
 from paddle_infer.models.vision.paligemma import paligemma
 from paddle_infer.models.vision.smolvlm import smolvlm
 from paddle_infer.ops.backend import Backend
+from paddle_infer.specs import WHOLE, ModelCard, Shard, WeightFormat
 
 FAMILIES: dict[str, Family] = {
     "gemma": gemma,

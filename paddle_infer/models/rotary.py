@@ -9,7 +9,7 @@ import numpy as np
 
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.settings import LARGEST, Settings
-from paddle_infer.config import RotarySpec
+from paddle_infer.specs import RotarySpec
 
 # Within these, angles and attention scores stay finite in float32.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-6, 1e6

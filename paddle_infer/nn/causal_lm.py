@@ -10,10 +10,10 @@ from paddle import Tensor
 from paddle.jit.sot.utils import no_eval_frame
 
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
+from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.checkpoint.paddlenlp import is_paddlenlp_object
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import ArrayTensors
-from paddle_infer.config import checked_format
 from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.engine import Engine, ParamsLike
 from paddle_infer.errors import CheckpointError, RequestError
@@ -29,8 +29,8 @@ from paddle_infer.ops.selection import select_backend, select_place
 from paddle_infer.ops.transfers import to_device
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.runtime.export import export_model
-from paddle_infer.runtime.manifest import is_export
+from paddle_infer.runtime.export.writing import export_model
+from paddle_infer.specs import checked_format
 from paddle_infer.validation import check_flag, check_integer
 
 

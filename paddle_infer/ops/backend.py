@@ -9,10 +9,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array, Step
-from paddle_infer.config import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 from paddle_infer.errors import CheckpointError
 from paddle_infer.ops import gpu
 from paddle_infer.query import Draw
+from paddle_infer.specs import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 
 EmbedOp = Callable[[Tensor, Tensor | None], Tensor]
 LinearOp = Callable[[Tensor], Tensor]

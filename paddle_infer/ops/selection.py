@@ -4,7 +4,6 @@ import functools
 import logging
 from pathlib import Path
 
-from paddle_infer.config import BACKENDS
 from paddle_infer.errors import BackendError, RequestError
 from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import Backend
@@ -13,6 +12,7 @@ from paddle_infer.ops.library import MissingCudaError, MissingLibraryError
 from paddle_infer.ops.native.backend import CpuBackend
 from paddle_infer.ops.native.cuda import CudaBackend
 from paddle_infer.ops.portable.backend import PortableBackend
+from paddle_infer.specs import BACKENDS
 from paddle_infer.validation import check_choice
 
 

@@ -6,10 +6,10 @@ from paddle import Tensor
 
 from paddle_infer.batch import Step
 from paddle_infer.checkpoint.contents import Checkpoint
-from paddle_infer.config import WHOLE, Shard, WeightFormat
 from paddle_infer.models.loader import load_model
 from paddle_infer.ops.backend import Backend, computing_on
 from paddle_infer.runtime.runner import Runner
+from paddle_infer.specs import WHOLE, Shard, WeightFormat
 
 
 class DynamicRunner(Runner):

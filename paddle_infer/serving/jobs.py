@@ -5,8 +5,8 @@ import time
 from typing import Any
 
 from paddle_infer.engine.direct import PromptLogprobsRequest
-from paddle_infer.engine.generating import GenerationRequest
-from paddle_infer.engine.request import Request
+from paddle_infer.engine.requests.base import Request
+from paddle_infer.engine.requests.generation import GenerationRequest
 from paddle_infer.generation.continuation import Progress
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from paddle_infer.batch import Array
-from paddle_infer.ops.host_readout import log_softmax
+from paddle_infer.ops.readout.host import log_softmax
 
 
 class Tally:

@@ -9,13 +9,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_infer.layers.transformer import FusedMultiTransformer
+from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.ops.gpu import on_device
 from paddle_infer.ops.host import CPU, as_array
 from paddle_infer.ops.portable.weights import PlainWeights
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.runtime.manifest import PROGRAM_STEM, VISION_STEM
-from paddle_infer.runtime.paths import utf8_path
+from paddle_infer.runtime.export.manifest import PROGRAM_STEM, VISION_STEM
+from paddle_infer.runtime.export.paths import utf8_path
 from paddle_infer.verification.parts import model_parts, part_name
 
 

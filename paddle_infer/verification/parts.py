@@ -3,7 +3,7 @@
 import re
 
 from paddle_infer.layers.fused import FusedLayer, fused_layers
-from paddle_infer.layers.transformer import FusedMultiTransformer
+from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.runtime.dynamic import DynamicRunner
 
 # By path, in the order in which they compute.

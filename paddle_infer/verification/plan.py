@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
-from paddle_infer.config import ModelCard, WeightFormat, checked_format
+from paddle_infer.checkpoint.folder import MANIFEST_FILE, is_export
 from paddle_infer.errors import CheckpointError, RequestError, TensorError
 from paddle_infer.models.source import find_model
 from paddle_infer.ops.backend import Backend
@@ -15,9 +15,10 @@ from paddle_infer.ops.portable.backend import PortableBackend
 from paddle_infer.ops.selection import select_backend, select_place
 from paddle_infer.processing.tokenizer import load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.runtime.manifest import MANIFEST_FILE, is_export, read_manifest
-from paddle_infer.runtime.predictor import PredictorRunner
-from paddle_infer.runtime.workspace import scratch_folder
+from paddle_infer.runtime.export.manifest import read_manifest
+from paddle_infer.runtime.export.predictor import PredictorRunner
+from paddle_infer.runtime.export.workspace import scratch_folder
+from paddle_infer.specs import ModelCard, WeightFormat, checked_format
 from paddle_infer.verification import account, backends, exports, quality
 from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.fingerprints import model_fingerprints

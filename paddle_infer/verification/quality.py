@@ -7,11 +7,11 @@ from typing import IO
 import numpy as np
 
 from paddle_infer.batch import Array, Run, blocks_for
-from paddle_infer.config import WeightFormat
 from paddle_infer.errors import CheckpointError, NumericalError, RequestError
 from paddle_infer.generation.logprobs import check_finite
 from paddle_infer.progress import progress_bar
 from paddle_infer.runtime.runner import Runner
+from paddle_infer.specs import WeightFormat
 from paddle_infer.verification.divergence import Tally
 from paddle_infer.verification.findings import Finding, Status
 from paddle_infer.verification.passage import Passage

@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_infer.batch import Array, Step
 from paddle_infer.layers.cache import KVCache
-from paddle_infer.layers.transformer import FusedMultiTransformer
+from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.ops.backend import Weights, computing_on
 from paddle_infer.ops.gpu import part_of
 from paddle_infer.ops.host import as_tensor

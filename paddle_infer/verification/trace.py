@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from paddle_infer.batch import Array, Step
 from paddle_infer.layers.fused import FusedLayer
-from paddle_infer.layers.transformer import FusedMultiTransformer
+from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.ops.backend import computing_on
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.runtime.dynamic import DynamicRunner

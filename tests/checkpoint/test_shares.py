@@ -15,8 +15,8 @@ from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.remap import Rule, Slot, remap
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import ArrayTensors, Tensors
-from paddle_infer.config import Shard
 from paddle_infer.layers.sharding import column_slots, part_of, row_slots
+from paddle_infer.specs import Shard
 
 
 def shards(size):

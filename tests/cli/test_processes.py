@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from paddle_infer import progress
-from paddle_infer.runtime import export
+from paddle_infer.runtime.export import writing as export
 from tests.support.command import ROOT, run_command, run_python
 
 

@@ -14,7 +14,7 @@ from paddle_infer.ops.library import MissingLibraryError
 from paddle_infer.ops.native.backend import CpuBackend
 from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.runtime.export.predictor import PredictorRunner
 from paddle_infer.verification.passage import built_in_prose
 from tests.support import vision
 from tests.support.checkpoints import ABSENT, edit_json, edit_tensors, save_tiny

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from paddle_infer import Engine, NumericalError, Prompt, RequestError, Result, SamplingParams
-from paddle_infer.config import WEIGHT_FORMATS
+from paddle_infer.specs import WEIGHT_FORMATS
 from tests.support.oracle import TINY_LLAMA, random_model, random_prompts, reference_greedy
 
 PROMPTS = random_prompts([70, 1, 33, 150, 32, 9, 64])

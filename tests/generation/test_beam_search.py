@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 from paddle_infer.generation.beam_search import BeamSearch
 from paddle_infer.generation.continuation import Continuation
-from paddle_infer.ops.host_readout import read_logprobs
+from paddle_infer.ops.readout.host import read_logprobs
 from tests.generation.goals import goal_of
 
 VOCAB_SIZE, LONGEST = 4, 4

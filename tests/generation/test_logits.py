@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from paddle_infer import SamplingParams
 from paddle_infer.generation.penalties import edits_of
-from paddle_infer.ops.host_readout import apply_edits, best_ids, log_softmax
+from paddle_infer.ops.readout.host import apply_edits, best_ids, log_softmax
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.query import Draw
 

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_infer.batch import Run, Step, pack_step
-from paddle_infer.config import LinearSpec, RotarySpec, TransformerSpec
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.native.weights import run_op
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.query import Draw
+from paddle_infer.specs import LinearSpec, RotarySpec, TransformerSpec
 from tests.ops.test_native_equals_portable import linear_layer
 from tests.support.stacks import random_stack
 

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_infer.config import CrossAttentionSpec
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.selection import select_backend
+from paddle_infer.specs import CrossAttentionSpec
 
 
 def attend(backend_name, spec, queries, memory, spans):

@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_infer import Engine, SamplingParams
-from paddle_infer.config import WEIGHT_FORMATS, LinearSpec, NormSpec, RotarySpec, TransformerSpec
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.ops.backend import UnfitWeightsError
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.selection import select_backend
+from paddle_infer.specs import WEIGHT_FORMATS, LinearSpec, NormSpec, RotarySpec, TransformerSpec
 from tests.support.oracle import random_prompts, relative_error
 from tests.support.stacks import MATRICES, random_stack, run_in_two_steps
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_infer.config import Shard, TransformerSpec
 from paddle_infer.ops.native.weights import run_op
+from paddle_infer.specs import Shard, TransformerSpec
 from tests.ops.test_native_equals_portable import BACKENDS, stacks
 from tests.support.oracle import relative_error
 from tests.support.shards import Ranks

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from paddle_infer import BackendError, CheckpointError, Engine, ExportError, RequestError, SamplingParams
-from paddle_infer.config import Shard
-from paddle_infer.runtime import manifest
+from paddle_infer.runtime.export import manifest
+from paddle_infer.runtime.export.signature import check_agreement
 from paddle_infer.runtime.parallel import runner
-from paddle_infer.runtime.signature import check_agreement
+from paddle_infer.specs import Shard
 from tests.support import rank_faults
 from tests.support.checkpoints import ABSENT, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from paddle_infer import CheckpointError, Engine, ExportError, Prompt, RequestError, SamplingParams
-from paddle_infer.config import WEIGHT_FORMATS, WHOLE
 from paddle_infer.ops.host import as_array
-from paddle_infer.runtime import export
-from paddle_infer.runtime.predictor import PredictorRunner
-from paddle_infer.runtime.signature import check_agreement
+from paddle_infer.runtime.export import writing as export
+from paddle_infer.runtime.export.predictor import PredictorRunner
+from paddle_infer.runtime.export.signature import check_agreement
+from paddle_infer.specs import WEIGHT_FORMATS, WHOLE
 from tests.support.checkpoints import ABSENT, OPT_350M, edit_json, save_tiny
 from tests.support.command import ROOT, assert_refused, run_command, run_python
 from tests.support.oracle import random_prompts, reference_greedy

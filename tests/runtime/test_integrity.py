@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
 from paddle_infer import CheckpointError, Engine, ExportError
-from paddle_infer.runtime import manifest
+from paddle_infer.runtime.export import manifest
 from tests.support.checkpoints import ABSENT, edit_json, save_tiny
 from tests.support.command import assert_refused, run_command
 from tests.support.vision import build
@@ -92,7 +92,8 @@ def test_a_load_hashes_each_file_once_and_says_nothing(exports, tmp_path, monkey
     (folder / MANIFEST).write_text(json.dumps(content, sort_keys=True, indent="\t"), "utf-16", newline="\r\n")
     hashed = []
     monkeypatch.setattr(
-        "paddle_infer.runtime.integrity.file_checksum", lambda file: hashed.append(file) or manifest.file_checksum(file)
+        "paddle_infer.runtime.export.integrity.file_checksum",
+        lambda file: hashed.append(file) or manifest.file_checksum(file),
     )
     Engine.from_pretrained(folder)
     assert sorted(hashed) == files and not caplog.text

@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_infer import CheckpointError, Engine, ExportError, Prompt, RequestError, SamplingParams
-from paddle_infer.engine.generating import SamplingRequest
+from paddle_infer.engine.requests.generation import SamplingRequest
 from paddle_infer.ops import load_native_ops
-from paddle_infer.runtime.loop import graph
+from paddle_infer.runtime.export.loop import graph
 from tests.support.checkpoints import save_tiny
 from tests.support.command import ROOT, assert_refused, run_command, run_python
 from tests.support.oracle import random_prompts, reference_greedy, reference_logits

@@ -14,8 +14,8 @@ import pytest
 
 from paddle_infer import BackendError, Engine
 from paddle_infer.batch import Run
-from paddle_infer.runtime import predictor
-from paddle_infer.runtime.predictor import PredictorRunner
+from paddle_infer.runtime.export import predictor
+from paddle_infer.runtime.export.predictor import PredictorRunner
 from tests.support.command import ROOT
 
 

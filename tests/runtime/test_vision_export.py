@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from paddle_infer import CheckpointError, Engine, SamplingParams
-from paddle_infer.config import WHOLE
-from paddle_infer.runtime.signature import check_agreement
+from paddle_infer.runtime.export.signature import check_agreement
+from paddle_infer.specs import WHOLE
 from tests.support.vision import FAMILIES, assert_matches_transformers, build, mixed_prompts
 
 BEAMS = SamplingParams(max_new_tokens=4, num_beams=3, logprobs=True)

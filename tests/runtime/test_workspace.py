@@ -11,15 +11,15 @@ import tempfile
 import pytest
 
 from paddle_infer import Engine, ExportError
-from paddle_infer.runtime import export
-from paddle_infer.runtime.workspace import remove_abandoned, scratch_folder
+from paddle_infer.runtime.export import writing as export
+from paddle_infer.runtime.export.workspace import remove_abandoned, scratch_folder
 from tests.support.command import ROOT, run_command
 
 # Replaces the folder `export`, and stops for good before its n-th change to the file system. It imports no Paddle.
 REPLACE = """
 import sys
 from pathlib import Path
-from paddle_infer.runtime.workspace import move_into_place, scratch_folder
+from paddle_infer.runtime.export.workspace import move_into_place, scratch_folder
 
 parent, left = Path(sys.argv[1]), int(sys.argv[2])
 

@@ -5,10 +5,10 @@ import numpy as np
 from paddle_infer.batch import ModelInputs, Run, Step, blocks_for, pack_step
 from paddle_infer.checkpoint.remap import Rule, remap
 from paddle_infer.checkpoint.tensors import ArrayTensors
-from paddle_infer.config import WHOLE
 from paddle_infer.layers.cache import KVCache
-from paddle_infer.layers.transformer import FusedMultiTransformer
+from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.ops.host import as_tensor
+from paddle_infer.specs import WHOLE
 
 MATRICES = [f"{branch}.{end}" for branch in ("attention", "feed_forward") for end in ("input", "output")]
 

@@ -77,7 +77,8 @@ def _job(theirs: Mapping[str, Any], given: Mapping[str, Any]) -> Job:
 def _for_mode(flags: EngineFlags, theirs: Mapping[str, Any]) -> EngineFlags:
     """Checks the mode and the weights against what the folder is, and chooses the device."""
     import_paddle_quietly()
-    from paddle_infer.runtime.manifest import is_export, read_manifest
+    from paddle_infer.checkpoint.folder import is_export
+    from paddle_infer.runtime.export.manifest import read_manifest
 
     flags = replace(flags, device=checked_device(theirs, flags.backend))  # Before the model is downloaded.
     folder, mode = flags.folder(), theirs.get("--mode")

@@ -5,13 +5,13 @@ from dataclasses import replace
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import CrossAttentionSpec, LinearSpec, VisionCard
 from paddle_infer.errors import CheckpointError
 from paddle_infer.models.family import ACTIVATIONS, Blueprint, VisionBlueprint, image_token_id, read_layers
-from paddle_infer.models.opt import opt
+from paddle_infer.models.text.opt import opt
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.qformer import QFormer, QFormerSpec, qformer_rules
 from paddle_infer.models.vision.tower import ROOT, read_epsilon, read_tower, tower_rules
+from paddle_infer.specs import CrossAttentionSpec, LinearSpec, VisionCard
 
 _TOWER_DEFAULTS = {
     "hidden_size": 1408,

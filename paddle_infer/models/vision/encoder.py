@@ -3,10 +3,10 @@
 import paddle
 from paddle import Tensor
 
-from paddle_infer.config import LinearSpec, Shard, WeightFormat
 from paddle_infer.layers.parallel_linear import GatheredLinear
 from paddle_infer.models.vision.tower import Tower, TowerSpec
 from paddle_infer.ops.backend import Backend
+from paddle_infer.specs import LinearSpec, Shard, WeightFormat
 
 
 class ImageEncoder(paddle.nn.Layer):

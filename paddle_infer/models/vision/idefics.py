@@ -5,13 +5,13 @@ from dataclasses import replace
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import CrossAttentionSpec, LinearSpec, VisionCard
 from paddle_infer.models.family import AddedVocabulary, Blueprint, VisionBlueprint, read_layers
 from paddle_infer.models.gated_cross_attention import gated_cross_attention_rules
-from paddle_infer.models.llama import llama
+from paddle_infer.models.text.llama import llama
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.perceiver import Perceiver, PerceiverSpec, perceiver_rules
 from paddle_infer.models.vision.tower import ROOT, clip_style_rules, read_tower
+from paddle_infer.specs import CrossAttentionSpec, LinearSpec, VisionCard
 
 _CROSS_LAYER = "model.gated_cross_attn_layers.{}"
 _PERCEIVER = "model.perceiver_resampler."

@@ -9,7 +9,6 @@ from paddle import Tensor
 
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.tensors import ArrayTensors
-from paddle_infer.config import WEIGHT_FORMATS, WHOLE, CrossAttentionSpec, LinearSpec, Shard, WeightFormat
 from paddle_infer.errors import RequestError
 from paddle_infer.layers.branches import CrossAttention, FeedForward, memory_projection
 from paddle_infer.layers.constants import Constants, LayerNorm
@@ -20,6 +19,7 @@ from paddle_infer.ops.backend import Backend, computing_on
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.ops.transfers import moved_to
+from paddle_infer.specs import WEIGHT_FORMATS, WHOLE, CrossAttentionSpec, LinearSpec, Shard, WeightFormat
 from paddle_infer.validation import check_choice, check_flag, check_integer
 
 _EPSILON = 1e-5

@@ -6,11 +6,11 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.checkpoint.remap import Rule, module
-from paddle_infer.config import Activation, CrossAttentionSpec, LinearSpec, Shard, WeightFormat
 from paddle_infer.layers.branches import CrossAttention, FeedForward, memory_projection
 from paddle_infer.layers.constants import Constants, LayerNorm
 from paddle_infer.layers.sharding import if_shared
 from paddle_infer.ops.backend import Backend
+from paddle_infer.specs import Activation, CrossAttentionSpec, LinearSpec, Shard, WeightFormat
 
 
 @dataclass(frozen=True)

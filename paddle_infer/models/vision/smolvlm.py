@@ -8,11 +8,11 @@ from paddle import Tensor
 from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import LinearSpec, VisionCard
 from paddle_infer.models.family import Blueprint, VisionBlueprint, image_token_id
-from paddle_infer.models.llama import llama
+from paddle_infer.models.text.llama import llama
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.tower import ROOT, SIGLIP_DEFAULTS, clip_style_rules, read_tower
+from paddle_infer.specs import LinearSpec, VisionCard
 
 _SPELLINGS = {r"model\.text_model\.": "model.", r"model\.vision_model\.": ROOT}
 _TOWER_DEFAULTS = SIGLIP_DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}

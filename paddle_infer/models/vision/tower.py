@@ -9,13 +9,13 @@ from paddle_infer.batch import Step, blocks_for
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import LinearSpec, NormSpec, Shard, TransformerSpec, WeightFormat
 from paddle_infer.layers.constants import Constants, LayerNorm
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.layers.sharding import if_shared
-from paddle_infer.layers.transformer import FusedMultiTransformer
+from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.models.family import ACTIVATIONS, read_layers
 from paddle_infer.ops.backend import Backend
+from paddle_infer.specs import LinearSpec, NormSpec, Shard, TransformerSpec, WeightFormat
 
 ROOT = "vision_model."
 SIGLIP_DEFAULTS = {

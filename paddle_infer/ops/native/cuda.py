@@ -3,13 +3,13 @@
 import numpy as np
 
 from paddle_infer.batch import Array
-from paddle_infer.config import WeightFormat
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.gpu import Place, device_zeros, on_device, part_of
 from paddle_infer.ops.host import as_array, as_tensor, float_type
 from paddle_infer.ops.library import require_cuda_ops
 from paddle_infer.ops.native.backend import CpuBackend
 from paddle_infer.ops.native.weights import PackedWeights
+from paddle_infer.specs import WeightFormat
 
 
 class DeviceWeights(PackedWeights):

@@ -7,9 +7,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Step
-from paddle_infer.config import AllReduce, TransformerSpec
 from paddle_infer.ops.backend import TransformerOp, sums_branches_together
 from paddle_infer.ops.native.weights import PackedWeights, as_options, run_op
+from paddle_infer.specs import AllReduce, TransformerSpec
 
 
 def stack_op(tensors: list[Tensor], options: str) -> TransformerOp:

@@ -5,9 +5,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array
-from paddle_infer.config import WeightFormat
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.host import as_tensor, lazy_zeros
+from paddle_infer.specs import WeightFormat
 
 # These mirror custom_ops/cpu/layout.h; the ops refuse any other shape.
 _TILE = 32

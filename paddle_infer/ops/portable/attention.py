@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Step
-from paddle_infer.config import TransformerSpec
+from paddle_infer.specs import TransformerSpec
 
 # Scores are held for this many queries at a time, so memory grows linearly with length.
 _QUERY_TILE = 128

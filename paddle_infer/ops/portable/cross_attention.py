@@ -3,9 +3,9 @@
 import paddle
 from paddle import Tensor
 
-from paddle_infer.config import CrossAttentionSpec
 from paddle_infer.ops.portable.dense import normalize
 from paddle_infer.ops.portable.weights import PlainWeights
+from paddle_infer.specs import CrossAttentionSpec
 
 
 def cross_attend(

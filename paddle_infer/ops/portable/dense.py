@@ -6,8 +6,8 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from paddle_infer.config import Activation, NormSpec
 from paddle_infer.ops.portable.weights import PlainWeights
+from paddle_infer.specs import Activation, NormSpec
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,

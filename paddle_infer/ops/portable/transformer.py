@@ -4,11 +4,11 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Step
-from paddle_infer.config import AllReduce, TransformerSpec
 from paddle_infer.ops.backend import sums_branches_together
 from paddle_infer.ops.portable.attention import PagedAttention, rotate
 from paddle_infer.ops.portable.dense import activate, normalize, project
 from paddle_infer.ops.portable.weights import PlainWeights
+from paddle_infer.specs import AllReduce, TransformerSpec
 
 
 def run_transformer(

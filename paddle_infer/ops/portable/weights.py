@@ -5,10 +5,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array
-from paddle_infer.config import WeightFormat
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.host import as_tensor, float_type
 from paddle_infer.ops.portable.quantization import GROUP, quantize_int4, quantize_int8
+from paddle_infer.specs import WeightFormat
 
 _LARGEST = {"float32": 3.38e38, "bfloat16": 3.38e38, "float16": 65504, "int8": 3.38e38, "int4": 65504}
 

@@ -9,16 +9,16 @@ from paddle import Tensor
 
 from paddle_infer.batch import Array, Run
 from paddle_infer.checkpoint.contents import read_checkpoint
-from paddle_infer.config import ModelCard, Shard, WeightFormat
 from paddle_infer.errors import BackendError
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.query import Answers, Query
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.runtime.export import save_programs
+from paddle_infer.runtime.export.predictor import PredictorRunner
+from paddle_infer.runtime.export.writing import save_programs
 from paddle_infer.runtime.parallel.process import Rank
-from paddle_infer.runtime.predictor import PredictorRunner
 from paddle_infer.runtime.runner import Runner
+from paddle_infer.specs import ModelCard, Shard, WeightFormat
 
 _DEFAULT_RING, _SUM = 0, 0
 

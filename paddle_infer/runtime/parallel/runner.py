@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from paddle_infer.batch import Array, Run
-from paddle_infer.config import WeightFormat
+from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.errors import BackendError, RankError
 from paddle_infer.layers.cache import block_bytes
 from paddle_infer.machine import threads_of_a_rank
@@ -19,10 +19,10 @@ from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.host import CPU
 from paddle_infer.progress import progress_bar
 from paddle_infer.query import Answers, Query
-from paddle_infer.runtime.manifest import is_export
 from paddle_infer.runtime.parallel import commands
 from paddle_infer.runtime.parallel.commands import ArrayKey, SentStep, Source
 from paddle_infer.runtime.parallel.group import RankGroup
+from paddle_infer.specs import WeightFormat
 
 
 class ShardedCache:

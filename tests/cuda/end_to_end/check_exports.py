@@ -8,7 +8,7 @@ import pytest
 
 from paddle_infer import BackendError, Engine, RequestError, SamplingParams
 from paddle_infer.ops import gpu, library
-from paddle_infer.runtime import predictor
+from paddle_infer.runtime.export import predictor
 from tests.cuda.emulation_counts import kernel_launches
 from tests.support.command import run_command
 from tests.support.oracle import random_prompts, reference_greedy, reference_logits, relative_error

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from paddle_infer import Engine, NumericalError, SamplingParams
 from paddle_infer.ops import transfers
-from paddle_infer.ops.device_readout import DeviceReadout
-from paddle_infer.ops.host_readout import answer_on_host
+from paddle_infer.ops.readout.device import DeviceReadout
+from paddle_infer.ops.readout.host import answer_on_host
 from paddle_infer.query import Draw, Edits, Query, Scoring
 from tests.support.oracle import random_prompts
 

@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 from paddle.static import InputSpec
 
-from paddle_infer.config import ModelCard
+from paddle_infer.specs import ModelCard
 
 T = TypeVar("T")
 

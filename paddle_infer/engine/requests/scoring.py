@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from paddle_infer.batch import Array
-from paddle_infer.engine.request import Request
+from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.generation.logprobs import check_finite, logprobs_of

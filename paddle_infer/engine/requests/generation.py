@@ -5,7 +5,7 @@ import secrets
 from collections import deque
 from dataclasses import dataclass, replace
 
-from paddle_infer.engine.request import Request
+from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.generation.beam_search import BeamSearch

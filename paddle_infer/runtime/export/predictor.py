@@ -9,7 +9,6 @@ from pathlib import Path
 from paddle import Tensor, inference
 
 from paddle_infer.batch import Step
-from paddle_infer.config import WHOLE, Shard
 from paddle_infer.errors import BackendError, CheckpointError, OutOfMemoryError, RequestError
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops import gpu
@@ -17,9 +16,9 @@ from paddle_infer.ops.backend import Backend, float32_products
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.library import private_weights, take_op_error
 from paddle_infer.ops.selection import select_for_export
-from paddle_infer.runtime.fork_safety import ForkSafePredictor
-from paddle_infer.runtime.integrity import check_checksums, check_sizes, warn_of_edits
-from paddle_infer.runtime.manifest import (
+from paddle_infer.runtime.export.fork_safety import ForkSafePredictor
+from paddle_infer.runtime.export.integrity import check_checksums, check_sizes, warn_of_edits
+from paddle_infer.runtime.export.manifest import (
     PROGRAM_STEM,
     VISION_STEM,
     Manifest,
@@ -27,8 +26,9 @@ from paddle_infer.runtime.manifest import (
     rank_stem,
     read_manifest,
 )
+from paddle_infer.runtime.export.signature import check_agreement
 from paddle_infer.runtime.runner import Runner
-from paddle_infer.runtime.signature import check_agreement
+from paddle_infer.specs import WHOLE, Shard
 
 _FIRST_POOL_MEGABYTES = 100  # Paddle's allocator grows from there.
 _WEIGHTS_MARGIN = 1.02  # The allocator rounds sizes up, and cannot use every idle byte.

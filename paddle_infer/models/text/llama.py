@@ -5,9 +5,9 @@ from dataclasses import replace
 from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import DecoderSpec, NormSpec, TransformerSpec
 from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_heads, read_layers
 from paddle_infer.models.rotary import read_rotary
+from paddle_infer.specs import DecoderSpec, NormSpec, TransformerSpec
 
 _MISTRAL_DEFAULTS = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 

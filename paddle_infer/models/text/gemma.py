@@ -6,7 +6,7 @@ from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix
-from paddle_infer.models.llama import llama
+from paddle_infer.models.text.llama import llama
 
 _DEFAULTS = {
     "vocab_size": 256000,

@@ -8,9 +8,9 @@ from paddle_infer.batch import BLOCK_TOKENS, Array, ModelInputs, Run
 from paddle_infer.ops.transfers import download, to_device
 from paddle_infer.processing.prompt_formats import FORMATS
 from paddle_infer.query import Draw
-from paddle_infer.runtime.loop.inputs import LoopInputs
-from paddle_infer.runtime.manifest import LOOP_STEM, PROGRAM_STEM
-from paddle_infer.runtime.predictor import load_predictor, run_predictor
+from paddle_infer.runtime.export.loop.inputs import LoopInputs
+from paddle_infer.runtime.export.manifest import LOOP_STEM, PROGRAM_STEM
+from paddle_infer.runtime.export.predictor import load_predictor, run_predictor
 from paddle_infer.runtime.runner import Runner
 
 _NEW_TOKENS = 4

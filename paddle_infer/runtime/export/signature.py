@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paddle_infer.config import ModelCard, Shard
+from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import read_json
-from paddle_infer.runtime.manifest import MANIFEST_FILE, PROGRAM_STEM, VISION_STEM, rank_stem
+from paddle_infer.runtime.export.manifest import PROGRAM_STEM, VISION_STEM, rank_stem
+from paddle_infer.specs import ModelCard, Shard
 
 _Op = dict[str, Any]
 _Comparison = tuple[str, object, object]  # A field's name, its value in the manifest, and in the program.

@@ -11,26 +11,25 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, ModelInputs, Run
+from paddle_infer.checkpoint.folder import MANIFEST_FILE, is_export
 from paddle_infer.errors import CheckpointError, ExportError
 from paddle_infer.progress import progress_bar
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.runtime.integrity import describe_edits, find_edits
-from paddle_infer.runtime.interface import RunnerLike
-from paddle_infer.runtime.loop.verification import loop_follows_model
-from paddle_infer.runtime.manifest import (
+from paddle_infer.runtime.export.integrity import describe_edits, find_edits
+from paddle_infer.runtime.export.loop.verification import loop_follows_model
+from paddle_infer.runtime.export.manifest import (
     LOOP_STEM,
-    MANIFEST_FILE,
     PROGRAM_STEM,
     VISION_STEM,
-    is_export,
     is_program_file,
     rank_stem,
     read_manifest,
     write_manifest,
 )
-from paddle_infer.runtime.predictor import PredictorRunner
-from paddle_infer.runtime.program import save_image_encoder, save_loop, save_program
-from paddle_infer.runtime.workspace import move_into_place, remove_abandoned, scratch_folder
+from paddle_infer.runtime.export.predictor import PredictorRunner
+from paddle_infer.runtime.export.program import save_image_encoder, save_loop, save_program
+from paddle_infer.runtime.export.workspace import move_into_place, remove_abandoned, scratch_folder
+from paddle_infer.runtime.interface import RunnerLike
 
 # Relative to the largest logit. Both sides run the same kernels, so only a fault comes near it.
 _TOLERANCE = 1e-4

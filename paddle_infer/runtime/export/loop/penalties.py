@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.query import BARRED
-from paddle_infer.runtime.loop.inputs import LoopInputs
+from paddle_infer.runtime.export.loop.inputs import LoopInputs
 
 
 def edit_logits(

@@ -3,8 +3,8 @@
 from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import DecoderSpec, NormSpec, TransformerSpec
 from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_layers
+from paddle_infer.specs import DecoderSpec, NormSpec, TransformerSpec
 
 
 def gpt2(config: Settings, tensors: Tensors) -> Blueprint:

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from paddle_infer.config import WHOLE, Shard
+from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
 from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE
-from paddle_infer.runtime.manifest import MANIFEST_FILE, Manifest, file_checksum, is_program_file
+from paddle_infer.runtime.export.manifest import Manifest, file_checksum, is_program_file
+from paddle_infer.specs import WHOLE, Shard
 
 Edit = Literal["changed", "added", "removed"]
 _REMEDY = "Copy the exported folder again, or export the model again."

@@ -3,8 +3,8 @@
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.config import DecoderSpec, TransformerSpec
 from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_layers
+from paddle_infer.specs import DecoderSpec, TransformerSpec
 
 _POSITION_OFFSET = 2
 

@@ -1,0 +1,1 @@
+"""Exported folders: writing them, checking them and running them."""
