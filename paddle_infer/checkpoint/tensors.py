@@ -20,6 +20,7 @@ from paddle_infer.checkpoint.torch_file import open_torch_file
 from paddle_infer.checkpoint.weight_files import PADDLE_FILE, SAFETENSORS_FILE, indexed_tensors, weight_files
 from paddle_infer.checkpoint.wrappers import unwrapped_keys
 from paddle_infer.errors import TensorError, some_of
+from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.host import float_type
 from paddle_infer.specs import WeightFormat
 
@@ -154,7 +155,7 @@ class ArrayTensors(Tensors):
         values = self._arrays[entry.stored_key]
         if isinstance(values, np.ndarray):
             return values[window or ...].copy()
-        if not values._is_initialized():
+        if not paddle_internals.is_initialized(values):
             raise TensorError(f"The tensor {entry.stored_key} has no values yet. Load the model's weights first.")
         copied: Array = values.numpy()
         return copied[window].copy() if window else copied

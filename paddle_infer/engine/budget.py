@@ -9,6 +9,7 @@ from paddle_infer.errors import BackendError, OutOfMemoryError, RequestError
 from paddle_infer.machine import mappable_bytes, memory_bytes
 from paddle_infer.ops import gpu
 from paddle_infer.ops.host import CPU
+from paddle_infer.options import EngineOptions
 from paddle_infer.runtime.interface import RunnerLike
 
 
@@ -27,19 +28,17 @@ _MOST_FULL_CONTEXTS = 1024
 _MOST_BLOCKS = 1 << 24
 
 
-def new_scheduler(
-    runner: RunnerLike, cache_bytes: int | None, step_tokens: int | None, prefix_caching: bool
-) -> Scheduler:
-    card = runner.card
+def new_scheduler(runner: RunnerLike, options: EngineOptions) -> Scheduler:
+    card, cache_bytes = runner.card, options.cache_bytes
     blocks = _budget(runner, cache_bytes) // runner.block_bytes
     if cache_bytes is None:
         blocks = min(blocks, _MOST_FULL_CONTEXTS * blocks_for(card.context_length))
     if blocks == 0:
         raise RequestError(f"cache_bytes must be at least {runner.block_bytes}, which holds {BLOCK_TOKENS} tokens.")
     limits = _CUDA_STEP if runner.backend.name == "cuda" else _HOST_STEP
-    step_tokens = limits.tokens if step_tokens is None else step_tokens
+    step_tokens = options.step_tokens or limits.tokens
     step_rows = max(_FEWEST_LOGIT_ROWS, limits.logits_bytes // (4 * card.vocab_size))
-    return Scheduler(BlockManager(min(blocks, _MOST_BLOCKS), prefix_caching), step_tokens, step_rows)
+    return Scheduler(BlockManager(min(blocks, _MOST_BLOCKS), options.prefix_caching), step_tokens, step_rows)
 
 
 def _budget(runner: RunnerLike, asked: int | None) -> int:

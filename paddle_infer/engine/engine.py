@@ -25,6 +25,7 @@ from paddle_infer.generation.continuation import Continuation, Goal
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Chunk, Result
 from paddle_infer.ops.gpu import device_name
+from paddle_infer.options import EngineOptions, takes_options
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.image_prompts import ImageProcessor
@@ -51,14 +52,14 @@ class Engine:
         tokenizer: Tokenizer | None,
         image_processor: ImageProcessor | None,
         scheduler: Scheduler,
-        special_tokens_in_messages: bool = False,
+        options: EngineOptions,
     ) -> None:
         """Not for direct use: see `from_pretrained`."""
         if tokenizer and (shortfall := tokenizer.shortfall(runner.card.vocab_size)):
             warnings.warn(shortfall, stacklevel=3)
         self._runner = runner
         self._tokenizer = tokenizer
-        self._encoder = PromptEncoder(runner.card, tokenizer, image_processor, special_tokens_in_messages)
+        self._encoder = PromptEncoder(runner.card, tokenizer, image_processor, options.special_tokens_in_messages)
         self._images = ImageFeatures(runner)
         self._side_files = {
             name: content for part in (tokenizer, image_processor) if part for name, content in part.files.items()
@@ -67,51 +68,18 @@ class Engine:
         self._driver = Driver(self._stepper)
 
     @classmethod
-    def from_pretrained(
-        cls,
-        source: str | os.PathLike[str],
-        weights: str = "auto",
-        backend: str = "auto",
-        threads: int | None = None,
-        *,
-        device: str = "auto",
-        cache_bytes: int | None = None,
-        step_tokens: int | None = None,
-        prefix_caching: bool = True,
-        max_tiles: int | None = None,
-        tensor_parallel: int | None = None,
-        special_tokens_in_messages: bool = False,
-    ) -> "Engine":
-        """Loads a Hugging Face name, a checkpoint folder or an exported folder. See docs/python.md."""
-        check_flag("special_tokens_in_messages", special_tokens_in_messages)
-        loader = Loader(
-            weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles, device, tensor_parallel
-        )
-        return cls(*loader.from_source(source), special_tokens_in_messages)
+    @takes_options
+    def from_pretrained(cls, source: str | os.PathLike[str], *arguments: Any, **keywords: Any) -> "Engine":
+        """Loads a Hugging Face name, a checkpoint folder or an exported folder. docs/python.md has the options."""
+        options = EngineOptions(*arguments, **keywords)
+        return cls(*Loader(options).from_source(source), options)
 
     @classmethod
-    def from_model(
-        cls,
-        model: object,
-        tokenizer: object = None,
-        weights: str = "auto",
-        backend: str = "auto",
-        threads: int | None = None,
-        *,
-        device: str = "auto",
-        cache_bytes: int | None = None,
-        step_tokens: int | None = None,
-        prefix_caching: bool = True,
-        max_tiles: int | None = None,
-        tensor_parallel: int | None = None,
-        special_tokens_in_messages: bool = False,
-    ) -> "Engine":
+    @takes_options
+    def from_model(cls, model: object, tokenizer: object = None, *arguments: Any, **keywords: Any) -> "Engine":
         """Copies a live PaddleNLP model, with its tokenizer or processor, and leaves them unchanged."""
-        check_flag("special_tokens_in_messages", special_tokens_in_messages)
-        loader = Loader(
-            weights, backend, threads, cache_bytes, step_tokens, prefix_caching, max_tiles, device, tensor_parallel
-        )
-        return cls(*loader.from_model(model, tokenizer), special_tokens_in_messages)
+        options = EngineOptions(*arguments, **keywords)
+        return cls(*Loader(options).from_model(model, tokenizer), options)
 
     def generate(
         self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Sequence[ParamsLike] = None

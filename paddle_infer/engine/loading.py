@@ -14,6 +14,7 @@ from paddle_infer.machine import checked_threads
 from paddle_infer.models.loader import check_divides
 from paddle_infer.models.source import find_model
 from paddle_infer.ops.selection import select_backend, select_place
+from paddle_infer.options import EngineOptions
 from paddle_infer.processing.image_prompts import ImageProcessor, load_image_processor
 from paddle_infer.processing.paddlenlp_objects import save_preprocessing
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
@@ -23,48 +24,35 @@ from paddle_infer.runtime.export.predictor import PredictorRunner, open_export
 from paddle_infer.runtime.interface import RunnerLike
 from paddle_infer.runtime.parallel.runner import start_runner
 from paddle_infer.specs import checked_format
-from paddle_infer.validation import check_flag, check_integer
 
 Parts = tuple[RunnerLike, Tokenizer | None, ImageProcessor | None, Scheduler]
 
 
 class Loader:
-    """Checks the options before anything is read."""
+    """Refuses a device that is not there before anything is read."""
 
-    def __init__(
-        self,
-        weights: str,
-        backend: str,
-        threads: int | None,
-        cache_bytes: int | None,
-        step_tokens: int | None,
-        prefix_caching: bool,
-        max_tiles: int | None,
-        device: str,
-        tensor_parallel: int | None = None,
-    ) -> None:
-        self._format = checked_format(weights)
-        select_place(backend, device)
-        check_flag("prefix_caching", prefix_caching)
-        self._weights, self._backend, self._device, self._prefix_caching = weights, backend, device, prefix_caching
-        self._step_tokens = None if step_tokens is None else check_integer("step_tokens", step_tokens, 1)
-        self._threads = checked_threads(threads)
-        self._cache_bytes = None if cache_bytes is None else check_integer("cache_bytes", cache_bytes, 1)
-        self._max_tiles = None if max_tiles is None else check_integer("max_tiles", max_tiles, 1)
-        self._ranks = None if tensor_parallel is None else check_integer("tensor_parallel", tensor_parallel, 1)
+    def __init__(self, options: EngineOptions) -> None:
+        select_place(options.backend, options.device)
+        self._options, self._format, self._threads = (
+            options,
+            checked_format(options.weights),
+            checked_threads(options.threads),
+        )
 
     def from_source(self, source: str | os.PathLike[str]) -> Parts:
         folder = find_model(source)
-        ranks = self._ranks or (read_manifest(folder).ranks if is_export(folder) else 1)
+        ranks = self._options.tensor_parallel or (read_manifest(folder).ranks if is_export(folder) else 1)
         if ranks > 1:
             return self._sharded_parts(folder, ranks)
         if is_export(folder):
-            runner = PredictorRunner(folder, self._threads, self._weights, self._backend, self._device)
+            runner = PredictorRunner(
+                folder, self._threads, self._options.weights, self._options.backend, self._options.device
+            )
             return self._parts(runner, folder)
         return self._parts(self._dynamic_runner(read_checkpoint(folder)), folder)
 
     def from_model(self, model: object, tokenizer: object) -> Parts:
-        if self._ranks not in (None, 1):
+        if self._options.tensor_parallel not in (None, 1):
             raise RequestError(
                 "from_model cannot take tensor_parallel, as each rank reads its shard from files. "
                 "Call the model's save_pretrained, and give that folder to from_pretrained."
@@ -77,10 +65,10 @@ class Loader:
 
     def _sharded_parts(self, folder: Path, ranks: int) -> Parts:
         if is_export(folder):
-            _, backend = open_export(folder, ranks, self._weights, self._backend, self._device)
+            _, backend = open_export(folder, ranks, self._options.weights, self._options.backend, self._options.device)
         else:
             check_divides(read_checkpoint(folder), ranks)
-            backend = select_backend(self._backend, self._device)
+            backend = select_backend(self._options.backend, self._options.device)
         runner = start_runner(folder, ranks, backend, self._format, self._threads)
         try:
             return self._parts(runner, folder)
@@ -89,10 +77,12 @@ class Loader:
             raise
 
     def _dynamic_runner(self, checkpoint: Checkpoint) -> DynamicRunner:
-        return DynamicRunner(checkpoint, select_backend(self._backend, self._device), self._format, self._threads)
+        return DynamicRunner(
+            checkpoint, select_backend(self._options.backend, self._options.device), self._format, self._threads
+        )
 
     def _parts(self, runner: RunnerLike, folder: Path) -> Parts:
         tokenizer = load_tokenizer(folder)
-        image_processor = load_image_processor(folder, runner.card, tokenizer, self._max_tiles)
-        scheduler = new_scheduler(runner, self._cache_bytes, self._step_tokens, self._prefix_caching)
+        image_processor = load_image_processor(folder, runner.card, tokenizer, self._options.max_tiles)
+        scheduler = new_scheduler(runner, self._options)
         return runner, tokenizer, image_processor, scheduler

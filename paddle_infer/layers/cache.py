@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-import paddle
 
 from paddle_infer.ops.gpu import device_zeros, on_device, part_of
 from paddle_infer.ops.host import CPU, as_tensor, lazy_zeros
+from paddle_infer.ops.paddle_internals import Place
 from paddle_infer.specs import CacheSpec
 
 
@@ -17,7 +17,7 @@ def block_bytes(spec: CacheSpec) -> int:
 class KVCache:
     """On the CPU, blocks take up memory only once they are written."""
 
-    def __init__(self, spec: CacheSpec, blocks: int, place: paddle.base.core.Place) -> None:
+    def __init__(self, spec: CacheSpec, blocks: int, place: Place) -> None:
         shape = (spec.layers, blocks, *spec.block_shape)
         self._place, self._layers = place, spec.layers
         if place is CPU:

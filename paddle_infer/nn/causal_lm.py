@@ -27,6 +27,7 @@ from paddle_infer.nn.state import FUSED_PREFIX, copy_state, fused_name, is_fused
 from paddle_infer.ops.backend import computing_on
 from paddle_infer.ops.selection import select_backend, select_place
 from paddle_infer.ops.transfers import to_device
+from paddle_infer.options import EngineOptions
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export.writing import export_model
@@ -135,7 +136,8 @@ class FusedCausalLM(paddle.nn.Layer):
         if self._engine is None:
             runner = self._loaded()
             # No prefix cache: a parent layer's set_state_dict changes the weights without telling this layer.
-            self._engine = Engine(runner, self._tokenizer, None, new_scheduler(runner, None, None, False))
+            options = EngineOptions(prefix_caching=False)
+            self._engine = Engine(runner, self._tokenizer, None, new_scheduler(runner, options), options)
         return self._engine
 
     def to_static(self, folder: str | os.PathLike[str], *, loop: bool = False) -> None:

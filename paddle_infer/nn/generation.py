@@ -5,7 +5,6 @@ from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from paddle_infer.engine.arguments import as_params, one_each
@@ -13,6 +12,7 @@ from paddle_infer.engine.engine import Engine, ParamsLike
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.nn.padded_batch import PaddedBatch
+from paddle_infer.ops.paddle_internals import Place
 from paddle_infer.ops.transfers import to_device
 
 
@@ -29,7 +29,7 @@ def generate_padded(
     params: ParamsLike | Sequence[ParamsLike],
     settings: Mapping[str, Any],
     pad_token_id: int,
-    place: paddle.base.core.Place,
+    place: Place,
 ) -> Generated:
     """A row that is all padding generates nothing."""
     rows = range(len(batch.mask))

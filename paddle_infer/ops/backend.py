@@ -11,6 +11,7 @@ from paddle import Tensor
 from paddle_infer.batch import Array, Step
 from paddle_infer.errors import CheckpointError
 from paddle_infer.ops import gpu
+from paddle_infer.ops.paddle_internals import Place
 from paddle_infer.query import Draw
 from paddle_infer.specs import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 
@@ -54,7 +55,7 @@ class Backend(Protocol):
 
     name: str
     instruction_set: str | None
-    place: paddle.base.core.Place
+    place: Place
     reads_on_device: bool  # A step's inputs go up in one copy, and only the answers to its query come back.
 
     def use_threads(self, threads: int) -> None:

@@ -5,28 +5,20 @@ import functools
 import math
 import operator
 import os
-import re
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 import paddle
 from paddle import Tensor
 
-from paddle_infer.errors import BackendError, OutOfMemoryError, RequestError
+from paddle_infer.errors import BackendError, OutOfMemoryError
 from paddle_infer.forking import fork_safe_lock
+from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.host import CPU
-
-Place: TypeAlias = paddle.base.core.Place
+from paddle_infer.ops.paddle_internals import Place as Place
 
 # Each lets a float32 matmul keep fewer bits. Releases differ in which of them they have.
 _INEXACT_PRODUCT_FLAGS = ("FLAGS_cublas_allow_tf32", "FLAGS_enable_cublas_tensor_op_math")
 _default_place_lock = fork_safe_lock()
-
-
-def check_device(device: object) -> str:
-    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", device):
-        raise RequestError(f"device must be auto, cpu, gpu or gpu:N, not {device!r}.")
-    return device
 
 
 def gpu_count() -> int:
@@ -39,7 +31,7 @@ def default_place() -> Place:
         name = paddle.get_device()
         if name.startswith("gpu"):
             return gpu_place(int(name.partition(":")[2] or 0))
-        return CPU if name == "cpu" else paddle.framework._current_expected_place_()
+        return CPU if name == "cpu" else paddle_internals.default_place()
 
 
 def gpu_place(index: int) -> Place:
@@ -103,7 +95,7 @@ def _first_process_on_a_gpu() -> int:
 @contextlib.contextmanager
 def _as_default(place: Place) -> Iterator[None]:
     # The default belongs to the process, so threads take turns.
-    with _default_place_lock, paddle.base.framework._dygraph_place_guard(place):
+    with _default_place_lock, paddle_internals.default_place_guard(place):
         yield
 
 
@@ -113,16 +105,15 @@ def exact_products() -> Iterator[None]:
 
     Paddle reads these settings as it queues each product. They belong to the process, so threads take turns.
     """
-    core = paddle.base.core
     with _default_place_lock:
-        flags, allowed_tf32 = core.globals(), core.get_cublas_switch()
-        turned_on = [name for name in _INEXACT_PRODUCT_FLAGS if flags.is_public(name) and flags[name]]
+        allowed_tf32 = paddle_internals.tf32_is_allowed()
+        turned_on = [name for name in _INEXACT_PRODUCT_FLAGS if paddle_internals.flag_is_on(name)]
         try:
-            core.set_cublas_switch(False)
+            paddle_internals.allow_tf32(False)
             paddle.set_flags(dict.fromkeys(turned_on, False))
             yield
         finally:
-            core.set_cublas_switch(allowed_tf32)
+            paddle_internals.allow_tf32(allowed_tf32)
             paddle.set_flags(dict.fromkeys(turned_on, True))
 
 
@@ -137,7 +128,7 @@ def free_bytes(place: Place) -> int:
     cuda = paddle.device.cuda
     with on_device(place):
         paddle.zeros([1])  # An op makes this the thread's GPU, which is the one that the next call asks.
-        return int(paddle.base.core.gpu_memory_available() + cuda.memory_reserved(place) - cuda.memory_allocated(place))
+        return int(paddle_internals.gpu_memory_available() + cuda.memory_reserved(place) - cuda.memory_allocated(place))
 
 
 def device_zeros(shape: Sequence[int], dtype: str, place: Place, purpose: str, remedy: str) -> Tensor:
@@ -158,4 +149,4 @@ def part_of(tensor: Tensor, *index: int) -> Tensor:
     shape = list(tensor.shape)
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     offset = tensor.offset + tensor.element_size() * sum(map(operator.mul, index, strides))
-    return paddle._C_ops.as_strided(tensor, [1] * len(index) + shape[len(index) :], strides, offset)
+    return paddle_internals.strided_view(tensor, [1] * len(index) + shape[len(index) :], strides, offset)

@@ -12,13 +12,12 @@ from numpy.typing import DTypeLike
 
 from paddle_infer.batch import Array
 from paddle_infer.errors import OutOfMemoryError
+from paddle_infer.ops import paddle_internals
+from paddle_infer.ops.paddle_internals import Place
 
 CPU = paddle.CPUPlace()
 
 _HUGE_PAGE = 2 << 20
-_Tensor = paddle.base.core.eager.Tensor
-# Paddle wraps the constructor in Python that costs more than the call, and a step makes ten tensors.
-_initialize = getattr(paddle, "original_init", _Tensor.__init__)
 
 
 def float_type(name: str) -> np.dtype:
@@ -49,11 +48,9 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def as_tensor(array: Array, place: paddle.base.core.Place = CPU, share: bool = True) -> paddle.Tensor:
+def as_tensor(array: Array, place: Place = CPU, share: bool = True) -> paddle.Tensor:
     """With `share`, a CPU tensor uses the contiguous array's memory, and keeps it alive."""
-    tensor = _Tensor.__new__(_Tensor)
-    _initialize(tensor, array, place, False, share and place is CPU)
-    return tensor
+    return paddle_internals.new_tensor(array, place, share and place is CPU)
 
 
 def as_array(tensor: paddle.Tensor) -> Array:

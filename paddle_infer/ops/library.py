@@ -10,6 +10,7 @@ import paddle
 
 from paddle_infer.errors import BackendError
 from paddle_infer.machine import checked_threads
+from paddle_infer.ops import paddle_internals
 
 _FOLDER = Path(__file__).parent
 _STEM = "libpaddle_infer_ops-"
@@ -93,5 +94,5 @@ def load_library() -> ctypes.CDLL:
         getattr(library, f"paddle_infer_{name}").restype = ctypes.c_char_p
     if message := library.paddle_infer_startup_error():
         raise BackendError(message.decode(errors="replace"))
-    paddle.base.core.load_op_meta_info_and_register_op(str(path))
+    paddle_internals.register_custom_ops(path)
     return library

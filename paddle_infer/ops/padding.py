@@ -5,11 +5,10 @@ Values are checked in eager mode only: while a program is traced there are none 
 
 import numpy as np
 import paddle
-from paddle.base.data_feeder import convert_dtype
 
 from paddle_infer.batch import Array
 from paddle_infer.errors import RequestError
-from paddle_infer.ops import gpu
+from paddle_infer.ops import gpu, paddle_internals
 from paddle_infer.ops.library import MissingCudaError, MissingLibraryError, require_cuda_ops
 from paddle_infer.ops.transfers import download
 
@@ -85,7 +84,9 @@ def _stock_last_tokens(
     row_lengths = seq_lens.astype("int64").reshape([-1])
     ends = paddle.arange(batch, dtype="int64") * width - padding_offset.astype("int64").reshape([-1]) + row_lengths
     # With a row of zeros put first, a row's end is the index of its last token, and an empty row can point at zeros.
-    dtype = "float32" if convert_dtype(tmp_out.dtype) == "float16" else tmp_out.dtype  # No float16 gather on the CPU.
+    dtype = (
+        "float32" if paddle_internals.dtype_name(tmp_out) == "float16" else tmp_out.dtype
+    )  # No float16 gather on the CPU.
     rows = paddle.concat([paddle.zeros([1, paddle.shape(tmp_out)[1]], dtype), tmp_out.astype(dtype)])
     return paddle.gather(rows, ends * (row_lengths > 0).astype("int64")).astype(tmp_out.dtype)
 
@@ -111,7 +112,7 @@ def _run(
 ) -> list[paddle.Tensor]:
     with gpu.on_device(gpu.gpu_place(_gpu_of(rows))):
         tensors = [tensor.contiguous() for tensor in (rows, offsets.reshape([-1]), lengths.reshape([-1]))]
-        outputs: list[paddle.Tensor] = paddle._C_ops._run_custom_op(f"paddle_infer_{op}", *tensors, size)
+        outputs: list[paddle.Tensor] = paddle_internals.run_custom_op(f"paddle_infer_{op}", *tensors, size)
     return outputs
 
 

@@ -12,6 +12,7 @@ from paddle_infer.ops.library import MissingCudaError, MissingLibraryError
 from paddle_infer.ops.native.backend import CpuBackend
 from paddle_infer.ops.native.cuda import CudaBackend
 from paddle_infer.ops.portable.backend import PortableBackend
+from paddle_infer.options import check_device
 from paddle_infer.specs import BACKENDS
 from paddle_infer.validation import check_choice
 
@@ -19,7 +20,7 @@ from paddle_infer.validation import check_choice
 def select_place(backend: str, device: str) -> gpu.Place:
     """Refuses a device that is not there, or that the backend cannot run on."""
     check_choice("backend", backend, BACKENDS)
-    wants_gpu = gpu.check_device(device).startswith("gpu")
+    wants_gpu = check_device(device).startswith("gpu")
     place = gpu.find_gpu(device, f"The device '{device}'", "use the device 'cpu'") if wants_gpu else None
     if (backend == "cpu" and wants_gpu) or (backend == "cuda" and device == "cpu"):
         raise RequestError(f"The backend '{backend}' cannot run on the device '{device}'. Leave one of them at 'auto'.")
@@ -57,7 +58,7 @@ def select_for_export(folder: Path, exported_with: str, name: str, device: str) 
         remedy = "export the checkpoint again with the backend 'cpu', whose exports run on both"
         if device == "cpu":
             raise RequestError(f"{asker} cannot run on the device 'cpu'. Use a GPU, or {remedy}.")
-        gpu.find_gpu(gpu.check_device(device), asker, remedy)
+        gpu.find_gpu(check_device(device), asker, remedy)
         name = "cuda"
     try:
         return _native_backend(name, device)

@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array
-from paddle_infer.ops import gpu
+from paddle_infer.ops import gpu, paddle_internals
 from paddle_infer.ops.host import CPU, as_tensor
 
 _ALIGNMENT = 4  # In words: kernels read up to 16 bytes at a time.
@@ -26,10 +26,10 @@ def upload(arrays: Sequence[Array], place: gpu.Place) -> list[Tensor]:
         words[start : start + array.size] = array.reshape(-1).view(np.int32)
     with gpu.on_device(place):
         integers = to_device(words, place)
-        floats = paddle._C_ops.view_dtype(integers, paddle.float32)
+        floats = paddle_internals.view_as(integers, paddle.float32)
         # Not `_slice`, which copies its result to Paddle's default device if that is another.
         return [
-            paddle._C_ops.as_strided(
+            paddle_internals.strided_view(
                 floats if array.dtype == np.float32 else integers,
                 array.shape,
                 (*array.shape[1:], 1),
@@ -53,10 +53,10 @@ def download(tensor: Tensor) -> Array:
 
 def moved_to(tensor: Tensor, place: gpu.Place) -> Tensor:
     """Paddle moves the inputs of stock ops by itself, but not those of the native ones. A traced tensor is left."""
-    if not paddle.in_dynamic_mode() or tensor.place._equals(place):
+    if not paddle.in_dynamic_mode() or paddle_internals.is_on(tensor, place):
         return tensor
     on_host = _to_host(tensor)
-    return _to_gpu(on_host, place) if gpu.is_gpu(place) else on_host._copy_to(place, True)
+    return _to_gpu(on_host, place) if gpu.is_gpu(place) else paddle_internals.blocking_copy(on_host, place)
 
 
 def _to_gpu(on_host: Tensor, place: gpu.Place) -> Tensor:
@@ -68,7 +68,7 @@ def _to_gpu(on_host: Tensor, place: gpu.Place) -> Tensor:
 def _to_host(tensor: Tensor) -> Tensor:
     place = gpu.gpu_of(tensor)
     if place is None:
-        return tensor if tensor.place.is_cpu_place() else tensor._copy_to(CPU, True)
+        return tensor if tensor.place.is_cpu_place() else paddle_internals.blocking_copy(tensor, CPU)
     with gpu.on_device(place):  # Paddle refuses to copy from any GPU but its default one.
         on_host = _queued_copy(tensor, CPU)
         gpu.wait_for_stream(place)
@@ -76,7 +76,7 @@ def _to_host(tensor: Tensor) -> Tensor:
 
 
 def _queued_copy(source: Tensor, place: gpu.Place) -> Tensor:
-    # Not `_copy_to`, which would also queue a host callback that stalls the stream.
-    target = paddle._C_ops.empty(source.shape, source.dtype, place)
+    # Not Paddle's copy to a place, which would also queue a host callback that stalls the stream.
+    target = paddle_internals.empty_tensor(source.shape, source.dtype, place)
     target.copy_(source.contiguous(), False)
     return target

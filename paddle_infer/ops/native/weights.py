@@ -1,10 +1,10 @@
 """Packed weights, and the arguments that they become in a call of a native op."""
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array
+from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.host import as_tensor, lazy_zeros
 from paddle_infer.specs import WeightFormat
@@ -14,7 +14,7 @@ _TILE = 32
 _TILE_BYTES = {"float32": 4096, "float16": 2048, "bfloat16": 2048, "int8": 1024, "int4": 576}
 _INT8_SCALE_BYTES = 128
 
-run_op = paddle._C_ops._run_custom_op
+run_op = paddle_internals.run_custom_op
 
 
 def as_options(**values: object) -> str:

@@ -4,6 +4,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Step
+from paddle_infer.ops import paddle_internals
 from paddle_infer.specs import TransformerSpec
 
 # Scores are held for this many queries at a time, so memory grows linearly with length.
@@ -38,9 +39,8 @@ class PagedAttention:
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Takes [tokens, heads, head size] tensors, and returns one like the queries."""
         entries = paddle.concat([keys, values], axis=1).flatten(1)
-        # The public in-place ops turn into copying ones when they are traced.
         places = self._places(layer, self._sequences, self._indices)
-        self._cache = paddle._C_ops.index_put_(self._cache, places, entries, False)
+        self._cache = paddle_internals.index_put_in_place(self._cache, places, entries)
 
         def attend_to_next_tile(start: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
             end = paddle.minimum(start + _QUERY_TILE, paddle.gather(self._row_ends, start))

@@ -8,8 +8,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Array
+from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, TransformerOp, Weights
 from paddle_infer.ops.host import CPU
+from paddle_infer.ops.paddle_internals import Place
 from paddle_infer.ops.portable.cross_attention import cross_attend
 from paddle_infer.ops.portable.dense import activate, normalize, project
 from paddle_infer.ops.portable.sampling import draw_token, draw_tokens
@@ -24,11 +26,11 @@ class PortableBackend:
     instruction_set: str | None = None
     reads_on_device = False
 
-    def __init__(self, place: paddle.base.core.Place = CPU) -> None:
+    def __init__(self, place: Place = CPU) -> None:
         self.place = place
 
     def use_threads(self, threads: int) -> None:
-        paddle.base.core.set_num_threads(threads)
+        paddle_internals.set_num_threads(threads)
 
     def new_weights(self, weight_format: WeightFormat, layers: int = 1) -> Weights:
         return PlainWeights(weight_format, layers, self.place)

@@ -7,6 +7,7 @@ from paddle import Tensor
 from paddle_infer.batch import Array
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.host import as_tensor, float_type
+from paddle_infer.ops.paddle_internals import Place
 from paddle_infer.ops.portable.quantization import GROUP, quantize_int4, quantize_int8
 from paddle_infer.specs import WeightFormat
 
@@ -23,7 +24,7 @@ class PlainWeights(Weights):
     Quantised weights stay small, and are widened each time they are used.
     """
 
-    def __init__(self, weight_format: WeightFormat, layers: int, place: paddle.base.core.Place) -> None:
+    def __init__(self, weight_format: WeightFormat, layers: int, place: Place) -> None:
         super().__init__(weight_format, layers)
         self._place = place
         self._inputs: dict[str, int] = {}

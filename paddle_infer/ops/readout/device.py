@@ -7,11 +7,10 @@ from math import isnan
 from typing import NamedTuple
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array
-from paddle_infer.ops import transfers
+from paddle_infer.ops import paddle_internals, transfers
 from paddle_infer.query import Answers, Edits, Logprobs, Query, Scoring
 
 _EDITED_ROW = np.dtype(
@@ -69,7 +68,7 @@ class DeviceReadout:
             return Answers([], {}, {})  # The middle of a long prompt, which need not be waited for.
         sizes = [len(query.draws), len(self._edited), self._edit_token_count, len(query.scorings)]
         sizes += [len(query.whole_rows), len(self._rankings), len(self._lookups), picks]
-        results = transfers.download(paddle._C_ops._run_custom_op("paddle_infer_readout", logits, words, sizes)[0])
+        results = transfers.download(paddle_internals.run_custom_op("paddle_infer_readout", logits, words, sizes)[0])
         picked: list[int] = results[:picks].tolist()
         if len(results) == picks:
             return Answers(picked, {}, {})

@@ -11,6 +11,7 @@ from paddle_infer.batch import Array, Run
 from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.errors import BackendError
 from paddle_infer.layers.cache import KVCache
+from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.query import Answers, Query
 from paddle_infer.runtime.dynamic import DynamicRunner
@@ -51,7 +52,9 @@ class _HeldCache(NamedTuple):
 def all_reduce(partial: Tensor) -> Tensor:
     """Takes float32: over gloo, float16 sums to infinity. It may overwrite `partial`."""
     if not paddle.in_dynamic_mode():
-        return paddle._C_ops.all_reduce(partial, _DEFAULT_RING, _SUM)  # A saved program loses `dist.all_reduce`.
+        return paddle_internals.traced_all_reduce(
+            partial, _DEFAULT_RING, _SUM
+        )  # A saved program loses `dist.all_reduce`.
     # Not the raw op: run eagerly under paddlepaddle-gpu, it casts the gloo communicator of CPU ranks to NCCL's.
     paddle.distributed.all_reduce(partial)
     return partial
@@ -61,13 +64,12 @@ def join(rank: Rank, on_gpus: bool) -> None:
     paddle.disable_signal_handler()
     # Paddle makes its store once, and as rank 0 it would serve it rather than use the engine's.
     os.environ["PADDLE_TRAINER_ID"] = "1"
-    store = paddle.base.core.create_or_get_global_tcp_store()
+    store = paddle_internals.global_store()
     os.environ["PADDLE_TRAINER_ID"] = str(rank.index)
     paddle.distributed.init_parallel_env()
     if on_gpus:
         # Exported programs look up their communicator by the ring's number. Only gloo registers one by itself.
-        communicators = paddle.base.core.CommContextManager
-        communicators.create_nccl_comm_context(store, str(_DEFAULT_RING), rank.index, rank.size, "paddle-infer")
+        paddle_internals.register_nccl_communicator(store, str(_DEFAULT_RING), rank.index, rank.size)
     if (total := all_reduce(paddle.ones([1], "float32")).item()) != rank.size:
         raise BackendError(f"a sum of {rank.size} ones over the ranks gave {total}")
 

@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor
 from paddle.static import InputSpec
 
+from paddle_infer.ops import paddle_internals
 from paddle_infer.specs import ModelCard
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class Checks:
 
     def _check(self, holds: Tensor, message: str) -> None:
         found = paddle.logical_and(holds, self._passed).astype("float32").reshape([-1])
-        self._passed = paddle._C_ops.accuracy_check(found, paddle.ones_like(found), f"'{message}'", 0, 0, False).all()
+        self._passed = paddle_internals.require_equal(found, paddle.ones_like(found), message).all()
 
     def after(self, tensor: Tensor) -> Tensor:
         """The same values, once the checks so far have run. A check that no result depends on is not saved."""
