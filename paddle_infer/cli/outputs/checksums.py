@@ -23,7 +23,7 @@ def image_checksum(path: str) -> str:
 
 def model_checksums(folder: Path) -> dict[str, str]:
     """One for each part of the model. They cover every byte of the files that the loader reads, and no other file."""
-    from paddle_infer.runtime.manifest import file_checksum  # It imports Paddle.
+    from paddle_infer.runtime.export.manifest import file_checksum  # It imports Paddle.
 
     parts = _files_by_part(folder)
     lines: dict[str, str] = defaultdict(str)
@@ -60,9 +60,9 @@ def sampled_checksum(folder: Path) -> str:
 
 def _files_by_part(folder: Path) -> dict[str, str]:
     """From the loader's own lists, which also decide what is downloaded. A file that is missing is its to report."""
-    from paddle_infer.checkpoint.folder import SMALL_FILES
+    from paddle_infer.checkpoint.folder import MANIFEST_FILE, SMALL_FILES, is_export
     from paddle_infer.checkpoint.weight_files import leading_file, weight_files
-    from paddle_infer.runtime.manifest import MANIFEST_FILE, is_export, read_manifest
+    from paddle_infer.runtime.export.manifest import read_manifest
 
     if is_export(folder):
         parts = dict.fromkeys(read_manifest(folder).file_sizes, "programs") | {MANIFEST_FILE: "config"}
