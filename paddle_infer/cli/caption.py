@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from paddle_infer.cli.image_files import FoundImages, SentImage, find_images, for_sending, identity, read_ahead
 from paddle_infer.cli.options import CaptionFlags, SamplingFlags, with_flag_groups
 from paddle_infer.cli.outcomes import exit_if_any_failed, needs_json, outcomes, under_label
-from paddle_infer.cli.outputs.checksums import image_checksum
-from paddle_infer.cli.outputs.destinations import partial_path
-from paddle_infer.cli.outputs.gallery import check_gallery_path, write_gallery
-from paddle_infer.cli.outputs.held_failures import holding_failures
-from paddle_infer.cli.outputs.result_files import print_row, result_row
-from paddle_infer.cli.outputs.resumable import ResumableOutput, open_resumable
-from paddle_infer.cli.outputs.run_settings import run_settings
 from paddle_infer.cli.workers import WorkerFlags
 from paddle_infer.errors import RequestError, some_of
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Result
+from paddle_infer.jobs.inputs.image_files import FoundImages, SentImage, find_images, for_sending, identity, read_ahead
+from paddle_infer.jobs.outputs.checksums import image_checksum
+from paddle_infer.jobs.outputs.destinations import partial_path
+from paddle_infer.jobs.outputs.gallery import check_gallery_path, write_gallery
+from paddle_infer.jobs.outputs.held_failures import holding_failures
+from paddle_infer.jobs.outputs.result_files import print_row, result_row
+from paddle_infer.jobs.outputs.resumable import ResumableOutput, open_resumable
+from paddle_infer.jobs.outputs.run_settings import run_settings
 from paddle_infer.progress import progress_bar
 
 if TYPE_CHECKING:

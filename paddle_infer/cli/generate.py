@@ -10,14 +10,14 @@ import typer
 
 from paddle_infer.cli.options import EngineFlags, SamplingFlags, with_flag_groups
 from paddle_infer.cli.outcomes import needs_json, outcomes, under_label
-from paddle_infer.cli.outputs.result_files import print_row, result_row
-from paddle_infer.cli.outputs.run_settings import run_settings
 from paddle_infer.cli.prompt_jobs import NumberedRows, RunRows, Written, plan_job, prompt_file, run_job
-from paddle_infer.cli.prompts.row import Row
 from paddle_infer.cli.workers import WorkerFlags
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Result
+from paddle_infer.jobs.inputs.row import Row
+from paddle_infer.jobs.outputs.result_files import print_row, result_row
+from paddle_infer.jobs.outputs.run_settings import run_settings
 
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine

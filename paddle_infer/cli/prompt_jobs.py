@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from paddle_infer.cli.outcomes import exit_if_any_failed
-from paddle_infer.cli.outputs.destinations import is_stream, open_output
-from paddle_infer.cli.outputs.held_failures import holding_failures
-from paddle_infer.cli.outputs.ordered_output import open_ordered, touched_paths
-from paddle_infer.cli.outputs.result_files import json_line
-from paddle_infer.cli.prompts.row import Row
-from paddle_infer.cli.prompts.source import PromptFile
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.inputs.row import Row
+from paddle_infer.jobs.inputs.source import PromptFile
+from paddle_infer.jobs.outputs.destinations import is_stream, open_output
+from paddle_infer.jobs.outputs.held_failures import holding_failures
+from paddle_infer.jobs.outputs.ordered_output import open_ordered, touched_paths
+from paddle_infer.jobs.outputs.result_files import json_line
 from paddle_infer.progress import progress_bar
 
 Written = dict[str, Any]  # A row of the output.

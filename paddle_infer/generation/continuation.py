@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paddle_infer.card import ModelCard
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import FinishReason, Result
 from paddle_infer.generation.stop_strings import StopSearch
 from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.query import Logprobs
-from paddle_infer.specs import ModelCard
 
 
 class Goal:

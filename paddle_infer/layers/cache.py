@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from paddle_infer.card import CacheSpec
 from paddle_infer.ops.gpu import device_zeros, on_device, part_of
 from paddle_infer.ops.host import CPU, as_tensor, lazy_zeros
 from paddle_infer.ops.paddle_internals import Place
-from paddle_infer.specs import CacheSpec
 
 
 def block_bytes(spec: CacheSpec) -> int:

@@ -5,11 +5,12 @@ from dataclasses import replace
 from paddle import Tensor
 
 from paddle_infer.batch import Step
+from paddle_infer.card import CacheSpec
 from paddle_infer.checkpoint.remap import Slot
 from paddle_infer.layers.fused import FusedLayer, matrix_slots, norm_slots
 from paddle_infer.layers.sharding import column_slots, part_of, row_slots
 from paddle_infer.ops.backend import Backend
-from paddle_infer.specs import WHOLE, CacheSpec, Shard, TransformerSpec, WeightFormat
+from paddle_infer.specs import WHOLE, Shard, TransformerSpec, WeightFormat
 
 
 class FusedMultiTransformer(FusedLayer):

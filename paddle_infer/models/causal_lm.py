@@ -6,13 +6,14 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Step
+from paddle_infer.card import CacheSpec
 from paddle_infer.layers.fused import size_in_bytes
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.layers.parallel_linear import GatheredLinear
 from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.models.gated_cross_attention import GatedCrossAttention
 from paddle_infer.ops.backend import Backend
-from paddle_infer.specs import WHOLE, CacheSpec, DecoderSpec, LinearSpec, Shard, WeightFormat
+from paddle_infer.specs import WHOLE, DecoderSpec, LinearSpec, Shard, WeightFormat
 
 
 def at_least_8_bits(weight_format: WeightFormat) -> WeightFormat:

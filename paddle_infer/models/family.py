@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import paddle
 
+from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import SAME_MODEL, Rule
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import TensorError, some_of
 from paddle_infer.ops.backend import Backend
-from paddle_infer.specs import Activation, DecoderSpec, Shard, VisionCard, WeightFormat
+from paddle_infer.specs import Activation, DecoderSpec, Shard, WeightFormat
 
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
+from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.remap import Rule
@@ -27,7 +28,7 @@ from paddle_infer.models.vision.idefics import idefics
 from paddle_infer.models.vision.paligemma import paligemma
 from paddle_infer.models.vision.smolvlm import smolvlm
 from paddle_infer.ops.backend import Backend
-from paddle_infer.specs import WHOLE, ModelCard, Shard, WeightFormat
+from paddle_infer.specs import WHOLE, Shard, WeightFormat
 
 FAMILIES: dict[str, Family] = {
     "gemma": gemma,

@@ -6,10 +6,10 @@ import numpy as np
 import paddle
 
 from paddle_infer.batch import Array
+from paddle_infer.card import ModelCard
 from paddle_infer.errors import RequestError
 from paddle_infer.ops.transfers import download
 from paddle_infer.processing.prompt import Prompt
-from paddle_infer.specs import ModelCard
 
 
 class PaddedBatch(NamedTuple):

@@ -4,8 +4,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Step
+from paddle_infer.card import ModelCard
 from paddle_infer.models.causal_lm import CausalLM
-from paddle_infer.specs import ModelCard
 
 
 def padded_logits(

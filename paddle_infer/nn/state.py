@@ -7,11 +7,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_infer.card import ModelCard
 from paddle_infer.errors import CheckpointError
 from paddle_infer.ops import gpu
 from paddle_infer.ops.transfers import moved_to
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.specs import ModelCard
 
 FUSED_PREFIX = "fused_"
 

@@ -9,11 +9,12 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array, Step
+from paddle_infer.card import CacheSpec
 from paddle_infer.errors import CheckpointError
 from paddle_infer.ops import gpu
 from paddle_infer.ops.paddle_internals import Place
 from paddle_infer.query import Draw
-from paddle_infer.specs import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.specs import AllReduce, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 
 EmbedOp = Callable[[Tensor, Tensor | None], Tensor]
 LinearOp = Callable[[Tensor], Tensor]

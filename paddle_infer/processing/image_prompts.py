@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from paddle_infer.batch import Array
+from paddle_infer.card import ModelCard, VisionCard
 from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.errors import CheckpointError, RequestError
@@ -16,7 +17,6 @@ from paddle_infer.processing.prompt_formats import FORMATS
 from paddle_infer.processing.template_sources import find_template
 from paddle_infer.processing.tiling import Tiles, read_tiler
 from paddle_infer.processing.tokenizer import Tokenizer
-from paddle_infer.specs import ModelCard, VisionCard
 from paddle_infer.validation import check_integer
 
 SLOT = -1  # In expanded ids, the place of one row of features.

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from paddle_infer.batch import ONLY_TOKENS, Array, ModelInputs
+from paddle_infer.card import ModelCard
 from paddle_infer.errors import RequestError
 from paddle_infer.processing.chat import IMAGE, Message
 from paddle_infer.processing.conversation import ConversationWriter
@@ -18,7 +19,6 @@ from paddle_infer.processing.prompt_formats import CAPTION_REQUEST
 from paddle_infer.processing.quoting import quote
 from paddle_infer.processing.tokenizer import Tokenizer, check_unicode
 from paddle_infer.processing.tokenizer import TooLongError as TooLongError
-from paddle_infer.specs import ModelCard
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from paddle_infer.batch import Array, Run
+from paddle_infer.card import ModelCard
 from paddle_infer.ops.backend import Backend
 from paddle_infer.query import Answers, Query
-from paddle_infer.specs import ModelCard
 
 
 class Cache(Protocol):

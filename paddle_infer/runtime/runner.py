@@ -7,6 +7,7 @@ from itertools import repeat
 from paddle import Tensor
 
 from paddle_infer.batch import Array, Run, Step, pack_images, pack_spans, pack_step
+from paddle_infer.card import ModelCard
 from paddle_infer.layers.cache import KVCache, block_bytes
 from paddle_infer.ops import gpu, transfers
 from paddle_infer.ops.backend import Backend
@@ -14,7 +15,6 @@ from paddle_infer.ops.host import CPU, as_array
 from paddle_infer.ops.readout.device import DeviceReadout
 from paddle_infer.ops.readout.host import answer_on_host
 from paddle_infer.query import Answers, Query
-from paddle_infer.specs import ModelCard
 
 _STEP_ARRAYS = len(Step._fields)
 

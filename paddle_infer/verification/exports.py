@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from paddle_infer.card import ModelCard
 from paddle_infer.errors import CheckpointError, ExportError, some_of
 from paddle_infer.ops.backend import Backend
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
@@ -14,7 +15,6 @@ from paddle_infer.runtime.export.integrity import damaged_programs, describe_edi
 from paddle_infer.runtime.export.manifest import LOOP_STEM, read_manifest, write_manifest
 from paddle_infer.runtime.export.predictor import PredictorRunner
 from paddle_infer.runtime.export.writing import save_programs
-from paddle_infer.specs import ModelCard
 from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.fingerprints import Fingerprint, changed_parts
 from paddle_infer.verification.passage import built_in_prose

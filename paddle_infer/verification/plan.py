@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
 from paddle_infer.checkpoint.folder import MANIFEST_FILE, is_export
 from paddle_infer.errors import CheckpointError, RequestError, TensorError
@@ -18,7 +19,7 @@ from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export.manifest import read_manifest
 from paddle_infer.runtime.export.predictor import PredictorRunner
 from paddle_infer.runtime.export.workspace import scratch_folder
-from paddle_infer.specs import ModelCard, WeightFormat, checked_format
+from paddle_infer.specs import WeightFormat, checked_format
 from paddle_infer.verification import account, backends, exports, quality
 from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.fingerprints import model_fingerprints

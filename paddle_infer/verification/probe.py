@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, ModelInputs, Run
+from paddle_infer.card import ModelCard
 from paddle_infer.runtime.runner import Runner
-from paddle_infer.specs import ModelCard
 from paddle_infer.verification.tolerance import difference, logit_difference
 
 # One prompt spans two blocks, one is a lone token, and one crosses into a new block as it decodes.

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from paddle_infer.batch import Array
+from paddle_infer.card import ModelCard
 from paddle_infer.ops.backend import Backend
-from paddle_infer.specs import ModelCard
 
 # Both sides run the same kernels, or differ only in the order of their float32 sums.
 SAME_ARITHMETIC = 1e-4

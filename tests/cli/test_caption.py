@@ -19,9 +19,9 @@ import torch
 from PIL import Image
 
 from paddle_infer import Engine, SamplingParams
-from paddle_infer.cli.image_files import find_images, read_ahead
-from paddle_infer.cli.outputs.gallery import write_gallery
-from paddle_infer.cli.outputs.resumable import open_resumable
+from paddle_infer.jobs.inputs.image_files import find_images, read_ahead
+from paddle_infer.jobs.outputs.gallery import write_gallery
+from paddle_infer.jobs.outputs.resumable import open_resumable
 from tests.support.checkpoints import edit_tensors
 from tests.support.command import ROOT, assert_refused, run_command
 from tests.support.vision import FAMILIES, build, random_image, reference_inputs

@@ -16,7 +16,7 @@ from paddle_infer import Engine, SamplingParams
 from paddle_infer.cli.app import main
 from paddle_infer.cli.options import EngineFlags
 from paddle_infer.cli.outcomes import row_seed
-from paddle_infer.cli.outputs.resumable import ResumableOutput
+from paddle_infer.jobs.outputs.resumable import ResumableOutput
 from tests.support.command import assert_refused, run_command
 
 TABLE = "Prompt;settings;_checksum\nOne;007;a\nOne;007;a\nbad\nThree;1e3;b\nFour;;c\n"

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_infer.cli.outputs.result_files import json_line
-from paddle_infer.cli.prompts import decoding, json_rows, table_records
-from paddle_infer.cli.prompts.source import PromptFile
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.inputs import decoding, json_rows, table_records
+from paddle_infer.jobs.inputs.source import PromptFile
+from paddle_infer.jobs.outputs.result_files import json_line
 
 ROWS = [{"id": "007", "prompt": "Hello, café"}, {"id": "1.50", "prompt": 'Two\n\nlines; "好"'}]
 CSV = 'id,prompt\n007,"Hello, café"\n1.50,"Two\n\nlines; ""好"""\n'

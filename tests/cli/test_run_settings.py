@@ -13,8 +13,8 @@ from paddle_infer import CheckpointError, Engine, SamplingParams
 from paddle_infer.cli.caption import caption
 from paddle_infer.cli.generate import generate
 from paddle_infer.cli.options import EngineFlags
-from paddle_infer.cli.outputs.checksums import model_checksums
-from paddle_infer.cli.outputs.run_settings import SPEED_FLAGS, difference, run_settings
+from paddle_infer.jobs.outputs.checksums import model_checksums
+from paddle_infer.jobs.outputs.run_settings import SPEED_FLAGS, difference, run_settings
 from tests.support.checkpoints import save_tiny
 from tests.support.vision import build
 

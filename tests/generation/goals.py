@@ -1,8 +1,8 @@
 """Goals for a model that does not exist."""
 
 from paddle_infer import SamplingParams
+from paddle_infer.card import CacheSpec, ModelCard
 from paddle_infer.generation.continuation import Goal
-from paddle_infer.specs import CacheSpec, ModelCard
 
 
 def goal_of(vocab_size, eos=(), prompt=(0,), streamed=False, **params):

@@ -13,9 +13,9 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import AutoTokenizer
 
 from paddle_infer import RequestError
+from paddle_infer.card import CacheSpec, ModelCard
 from paddle_infer.processing.prompt import PromptEncoder
 from paddle_infer.processing.tokenizer import load_tokenizer
-from paddle_infer.specs import CacheSpec, ModelCard
 from tests.support.chat_tokenizers import CHATML, KINDS, SPECIALS, save_tokenizer, trained
 
 CARD = ModelCard("none", "cpu", "float32", 400, 2048, 8, (2,), CacheSpec(1, (1,), "float32"), 0, 0)

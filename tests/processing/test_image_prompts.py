@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from paddle_infer import CheckpointError, Prompt, RequestError
+from paddle_infer.card import CacheSpec, ModelCard, VisionCard
 from paddle_infer.checkpoint.source import find_folder
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
 from paddle_infer.processing.image_prompts import load_image_processor
 from paddle_infer.processing.prompt import PromptEncoder
 from paddle_infer.processing.tokenizer import load_tokenizer
-from paddle_infer.specs import CacheSpec, ModelCard, VisionCard
 from tests.support.vision import SMOLVLM, build, reference_inputs
 
 ROWS = {"blip-2": 7, "paligemma": 36, "idefics": 7, "idefics3": 16}

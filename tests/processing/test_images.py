@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from paddle_infer import RequestError
-from paddle_infer.cli.image_files import find_images
+from paddle_infer.jobs.inputs.image_files import find_images
 from paddle_infer.processing.images import IMAGE_SUFFIXES, MAX_PIXELS, load_image
 from tests.support.image_files import saved
 

@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from paddle_infer.cli.options import EngineFlags, SamplingFlags
 from paddle_infer.cli.outcomes import needs_json, outcomes
-from paddle_infer.cli.outputs.result_files import result_row
-from paddle_infer.cli.outputs.run_settings import run_settings
 from paddle_infer.cli.paddlenlp.decoding import DEFAULT_SRC_LENGTH, sampling_params
 from paddle_infer.cli.paddlenlp.model import (
     checked_device,
@@ -21,10 +19,12 @@ from paddle_infer.cli.paddlenlp.model import (
     refuse_overlaps,
 )
 from paddle_infer.cli.prompt_jobs import Job, NumberedRows, RunRows, Written, plan_job, prompt_file, run_job
-from paddle_infer.cli.prompts.row import Row
 from paddle_infer.cli.startup import import_paddle_quietly
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
+from paddle_infer.jobs.inputs.row import Row
+from paddle_infer.jobs.outputs.result_files import result_row
+from paddle_infer.jobs.outputs.run_settings import run_settings
 
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine

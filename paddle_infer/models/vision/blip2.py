@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
@@ -11,7 +12,7 @@ from paddle_infer.models.text.opt import opt
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.qformer import QFormer, QFormerSpec, qformer_rules
 from paddle_infer.models.vision.tower import ROOT, read_epsilon, read_tower, tower_rules
-from paddle_infer.specs import CrossAttentionSpec, LinearSpec, VisionCard
+from paddle_infer.specs import CrossAttentionSpec, LinearSpec
 
 _TOWER_DEFAULTS = {
     "hidden_size": 1408,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
@@ -11,7 +12,7 @@ from paddle_infer.models.text.llama import llama
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.perceiver import Perceiver, PerceiverSpec, perceiver_rules
 from paddle_infer.models.vision.tower import ROOT, clip_style_rules, read_tower
-from paddle_infer.specs import CrossAttentionSpec, LinearSpec, VisionCard
+from paddle_infer.specs import CrossAttentionSpec, LinearSpec
 
 _CROSS_LAYER = "model.gated_cross_attn_layers.{}"
 _PERCEIVER = "model.perceiver_resampler."

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
@@ -9,7 +10,7 @@ from paddle_infer.models.family import Blueprint, VisionBlueprint, image_token_i
 from paddle_infer.models.text.gemma import gemma, gemma2
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.tower import ROOT, SIGLIP_DEFAULTS, clip_style_rules, read_tower
-from paddle_infer.specs import LinearSpec, VisionCard
+from paddle_infer.specs import LinearSpec
 
 _SPELLINGS = {
     r"(model\.)?language_model\.lm_head\.": "lm_head.",

@@ -5,6 +5,7 @@ from dataclasses import replace
 import paddle
 from paddle import Tensor
 
+from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
@@ -12,7 +13,7 @@ from paddle_infer.models.family import Blueprint, VisionBlueprint, image_token_i
 from paddle_infer.models.text.llama import llama
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.tower import ROOT, SIGLIP_DEFAULTS, clip_style_rules, read_tower
-from paddle_infer.specs import LinearSpec, VisionCard
+from paddle_infer.specs import LinearSpec
 
 _SPELLINGS = {r"model\.text_model\.": "model.", r"model\.vision_model\.": ROOT}
 _TOWER_DEFAULTS = SIGLIP_DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}

@@ -6,13 +6,14 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Array
+from paddle_infer.card import CacheSpec
 from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, TransformerOp, Weights
 from paddle_infer.ops.host import CPU, as_tensor
 from paddle_infer.ops.library import load_library
 from paddle_infer.ops.native.stack import split_stack_op, stack_op
 from paddle_infer.ops.native.weights import PackedWeights, bind, run_op
 from paddle_infer.query import Draw
-from paddle_infer.specs import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.specs import AllReduce, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 
 _HEAD_ALIGNMENT = 16  # As in custom_ops/cpu/layout.h.
 

@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Array
+from paddle_infer.card import CacheSpec
 from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, TransformerOp, Weights
 from paddle_infer.ops.host import CPU
@@ -18,7 +19,7 @@ from paddle_infer.ops.portable.sampling import draw_token, draw_tokens
 from paddle_infer.ops.portable.transformer import run_transformer
 from paddle_infer.ops.portable.weights import PlainWeights
 from paddle_infer.query import Draw
-from paddle_infer.specs import AllReduce, CacheSpec, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
+from paddle_infer.specs import AllReduce, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 
 
 class PortableBackend:

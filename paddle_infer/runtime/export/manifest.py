@@ -12,11 +12,12 @@ import paddle
 import xxhash
 
 from paddle_infer.batch import BLOCK_TOKENS
+from paddle_infer.card import CacheSpec, ModelCard, VisionCard
 from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.files import read_json
 from paddle_infer.processing.prompt_formats import FORMATS
-from paddle_infer.specs import BACKENDS, WEIGHT_FORMATS, WHOLE, CacheSpec, ModelCard, Shard, VisionCard
+from paddle_infer.specs import BACKENDS, WEIGHT_FORMATS, WHOLE, Shard
 from paddle_infer.version import __version__
 
 PROGRAM_STEM = "model"

@@ -10,12 +10,12 @@ from paddle import Tensor
 from paddle.static import InputSpec
 
 from paddle_infer.batch import Step
+from paddle_infer.card import ModelCard, VisionCard
 from paddle_infer.models.causal_lm import CausalLM
 from paddle_infer.ops.backend import Backend
 from paddle_infer.runtime.export.loop.graph import generate
 from paddle_infer.runtime.export.loop.inputs import LoopInputs, input_specs
 from paddle_infer.runtime.export.paths import utf8_path
-from paddle_infer.specs import ModelCard, VisionCard
 
 
 @paddle.jit.not_to_static

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import read_json
 from paddle_infer.runtime.export.manifest import PROGRAM_STEM, VISION_STEM, rank_stem
-from paddle_infer.specs import ModelCard, Shard
+from paddle_infer.specs import Shard
 
 _Op = dict[str, Any]
 _Comparison = tuple[str, object, object]  # A field's name, its value in the manifest, and in the program.

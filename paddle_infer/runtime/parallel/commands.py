@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array, Run
+from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.errors import BackendError
 from paddle_infer.layers.cache import KVCache
@@ -19,7 +20,7 @@ from paddle_infer.runtime.export.predictor import PredictorRunner
 from paddle_infer.runtime.export.writing import save_programs
 from paddle_infer.runtime.parallel.process import Rank
 from paddle_infer.runtime.runner import Runner
-from paddle_infer.specs import ModelCard, Shard, WeightFormat
+from paddle_infer.specs import Shard, WeightFormat
 
 _DEFAULT_RING, _SUM = 0, 0
 

@@ -8,13 +8,14 @@ import pytest
 
 from paddle_infer import BackendError, Engine, ExportError, FusedCausalLM, RequestError
 from paddle_infer.batch import Run
+from paddle_infer.card import CacheSpec
 from paddle_infer.cli.options import EngineFlags
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import UnfitWeightsError
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.selection import select_backend
-from paddle_infer.specs import CacheSpec, LinearSpec, TransformerSpec
+from paddle_infer.specs import LinearSpec, TransformerSpec
 from tests.cuda.emulated_gpu import FREE_BYTES
 from tests.support.command import run_command
 from tests.support.stacks import as_step, random_stack

@@ -4,13 +4,13 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import BLOCK_TOKENS, Step
+from paddle_infer.card import ModelCard
 from paddle_infer.models.causal_lm import CausalLM
 from paddle_infer.ops.backend import Backend
 from paddle_infer.query import MAX_TEMPERATURE
 from paddle_infer.runtime.export.loop.inputs import Checks, LoopInputs, checked, size
 from paddle_infer.runtime.export.loop.penalties import edit_logits, edited_steps
 from paddle_infer.runtime.export.loop.prompts import pack_prompts
-from paddle_infer.specs import ModelCard
 
 _NOT_FINITE = -1  # What a backend draws from such logits.
 _NOT_DRAWN = -2

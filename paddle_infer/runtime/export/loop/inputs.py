@@ -6,8 +6,8 @@ import paddle
 from paddle import Tensor
 from paddle.static import InputSpec
 
+from paddle_infer.card import ModelCard
 from paddle_infer.ops import paddle_internals
-from paddle_infer.specs import ModelCard
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
+from paddle_infer.card import ModelCard
 from paddle_infer.processing.chat import IMAGE
 from paddle_infer.processing.prompt_formats import FORMATS
 from paddle_infer.runtime.export.loop.inputs import Checks, LoopInputs, size
-from paddle_infer.specs import ModelCard
 
 
 class Prompts(NamedTuple):

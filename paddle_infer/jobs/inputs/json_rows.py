@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from paddle_infer.cli import exact_json
-from paddle_infer.cli.prompts.decoding import Text
-from paddle_infer.cli.prompts.row import FENCE, MOST_ROW_CHARACTERS, Row, encoding_error, named_like, quoted
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.inputs.decoding import Text
+from paddle_infer.jobs.inputs.row import FENCE, MOST_ROW_CHARACTERS, Row, encoding_error, named_like, quoted
 
 _FILLER = rf"(?:{FENCE}|[ \t]*(?://.*|#.*)?)"  # A line that holds no data.
 _FILLER_LINES = re.compile(rf"(?:{_FILLER}\n)*(?:{_FILLER}\Z)?")

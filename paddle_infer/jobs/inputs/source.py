@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from paddle_infer.cli.prompts.decoding import Text
-from paddle_infer.cli.prompts.json_rows import json_rows, looks_like_json
-from paddle_infer.cli.prompts.row import Row, encoding_error
-from paddle_infer.cli.prompts.table_rows import find_headers, fits_header, table_rows
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.inputs.decoding import Text
+from paddle_infer.jobs.inputs.json_rows import json_rows, looks_like_json
+from paddle_infer.jobs.inputs.row import Row, encoding_error
+from paddle_infer.jobs.inputs.table_rows import find_headers, fits_header, table_rows
 from paddle_infer.validation import check_choice
 
 FORMATS = ("text", "jsonl", "json", "csv", "tsv")

@@ -5,10 +5,10 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from paddle_infer.cli.prompts.decoding import Text
-from paddle_infer.cli.prompts.row import FENCE, MOST_ROW_CHARACTERS, Row, encoding_error, named_like, quoted, unpadded
-from paddle_infer.cli.prompts.table_records import NO_DELIMITER, Header, RecordReader
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.inputs.decoding import Text
+from paddle_infer.jobs.inputs.row import FENCE, MOST_ROW_CHARACTERS, Row, encoding_error, named_like, quoted, unpadded
+from paddle_infer.jobs.inputs.table_records import NO_DELIMITER, Header, RecordReader
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20

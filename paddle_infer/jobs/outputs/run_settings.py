@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from paddle_infer.cli.options import ModelFlags
-from paddle_infer.cli.outputs.checksums import model_checksums, sampled_checksum
 from paddle_infer.generation.params import SamplingParams
+from paddle_infer.jobs.outputs.checksums import model_checksums, sampled_checksum
 
 Settings = dict[str, Any]
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from paddle_infer.cli.prompts.row import MOST_ROW_CHARACTERS, unpadded
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.inputs.row import MOST_ROW_CHARACTERS, unpadded
 
 NO_DELIMITER = "\uffff"  # Not a character, so in no text.
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from paddle_infer.cli import exact_json
-from paddle_infer.cli.outputs.destinations import is_stream, stream_target
-from paddle_infer.cli.outputs.result_files import json_line
-from paddle_infer.cli.outputs.run_settings import difference, lacks_checksums
 from paddle_infer.cli.standard_streams import write_errors
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.outputs.destinations import is_stream, stream_target
+from paddle_infer.jobs.outputs.result_files import json_line
+from paddle_infer.jobs.outputs.run_settings import difference, lacks_checksums
 
 
 class ResumableOutput:

@@ -1,0 +1,40 @@
+"""What the engine knows of a model, be it loaded or exported. An export's manifest stores it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """A backend's layout of the KV cache, which is one tensor: [layers, blocks, *block_shape]."""
+
+    layers: int
+    block_shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class VisionCard:
+    """How a model takes images. Its image encoder turns one square tile into a block of features."""
+
+    image_size: int  # A tile's side, in pixels.
+    feature_rows: int
+    feature_width: int
+    image_token_id: int | None  # None if the config names none.
+    cross_attention: bool = False  # The features are keys and values to attend to, not embeddings of tokens.
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """All that the engine needs to know of a model, be it loaded or exported."""
+
+    family: str
+    backend: str
+    weights: str
+    vocab_size: int
+    context_length: int
+    embedding_width: int
+    eos_token_ids: tuple[int, ...]
+    cache: CacheSpec
+    weight_bytes: int
+    streamed_bytes: int
+    vision: VisionCard | None = None
