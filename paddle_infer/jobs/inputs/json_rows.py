@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from paddle_infer.cli import exact_json
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs import exact_json
 from paddle_infer.jobs.inputs.decoding import Text
 from paddle_infer.jobs.inputs.row import FENCE, MOST_ROW_CHARACTERS, Row, encoding_error, named_like, quoted
 

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from paddle_infer.cli import exact_json
 from paddle_infer.generation.results import Result
+from paddle_infer.jobs import exact_json
 
 _OWN_FIELDS = ("finish_reason", "error", "token_ids", "logprobs", "top_logprobs", "candidates")
 
