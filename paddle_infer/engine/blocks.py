@@ -10,6 +10,7 @@ _IDLE_BLOCKS = blocks_for(2048)
 class BlockManager:
     def __init__(self, capacity: int, prefix_caching: bool) -> None:
         self.capacity = capacity
+        self.idle_limit = _IDLE_BLOCKS
         self.touched = 0  # Blocks below this have been written to, and so take up memory.
         self.copies: list[tuple[int, int]] = []  # (source, target): to be copied, in order, before the next step.
         self._prefix_caching = prefix_caching
@@ -98,7 +99,7 @@ class BlockManager:
     def _allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
-        elif self.touched < self.capacity and len(self._idle) < _IDLE_BLOCKS:
+        elif self.touched < self.capacity and len(self._idle) < self.idle_limit:
             block = self.touched
             self.touched += 1
         else:

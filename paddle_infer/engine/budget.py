@@ -72,12 +72,3 @@ def _host_budget(asked: int | None, block_bytes: int) -> int:
     if asked is None and mappable // 2 < block_bytes:
         raise OutOfMemoryError(f"There is no room for a cache: {limit}. Raise that limit, or load smaller weights.")
     return min(memory // 4, mappable // 2) if asked is None else asked
-
-
-def check_fits(tokens: int, runner: RunnerLike, scheduler: Scheduler) -> None:
-    if blocks_for(tokens) > scheduler.blocks.capacity:
-        raise RequestError(
-            f"The request can need {tokens} tokens of cache, but the cache holds "
-            f"{scheduler.blocks.capacity * BLOCK_TOKENS}. Raise cache_bytes to at least "
-            f"{blocks_for(tokens) * runner.block_bytes}, or ask for fewer tokens."
-        )

@@ -10,26 +10,19 @@ import numpy as np
 
 from paddle_infer.batch import Array
 from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_each, with_params
-from paddle_infer.engine.budget import check_fits
-from paddle_infer.engine.driver import Driver
-from paddle_infer.engine.images import ImageFeatures
+from paddle_infer.engine.core import EngineCore
 from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.loading import Loader
 from paddle_infer.engine.requests.base import Request
-from paddle_infer.engine.requests.generation import BeamRequest, GenerationRequest, SamplingRequest
-from paddle_infer.engine.requests.scoring import LogitsRequest, ScoreRequest
+from paddle_infer.engine.requests.generation import SamplingRequest
 from paddle_infer.engine.scheduler import Scheduler
-from paddle_infer.engine.stepper import Stepper
 from paddle_infer.errors import NumericalError, RequestError
-from paddle_infer.generation.continuation import Continuation, Goal
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Chunk, Result
-from paddle_infer.ops.gpu import device_name
 from paddle_infer.options import EngineOptions, takes_options
 from paddle_infer.processing.chat import Message
-from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.image_prompts import ImageProcessor
-from paddle_infer.processing.prompt import EncodedPrompt, Prompt, PromptEncoder, PromptLike
+from paddle_infer.processing.prompt import Prompt, PromptEncoder, PromptLike
 from paddle_infer.processing.tokenizer import Tokenizer
 from paddle_infer.runtime.export.writing import export_model
 from paddle_infer.runtime.interface import RunnerLike
@@ -58,14 +51,12 @@ class Engine:
         if tokenizer and (shortfall := tokenizer.shortfall(runner.card.vocab_size)):
             warnings.warn(shortfall, stacklevel=3)
         self._runner = runner
-        self._tokenizer = tokenizer
-        self._encoder = PromptEncoder(runner.card, tokenizer, image_processor, options.special_tokens_in_messages)
-        self._images = ImageFeatures(runner)
+        prompts = PromptEncoder(runner.card, tokenizer, image_processor, options.special_tokens_in_messages)
+        self._core = EngineCore(runner, scheduler, tokenizer, prompts)
         self._side_files = {
             name: content for part in (tokenizer, image_processor) if part for name, content in part.files.items()
         }
-        self._stepper = Stepper(runner, scheduler)
-        self._driver = Driver(self._stepper)
+        self._stepper = self._core.stepper
 
     @classmethod
     @takes_options
@@ -100,7 +91,7 @@ class Engine:
         params = as_params(params)
         if params.samples > 1 or params.num_beams > 1:
             raise RequestError("A stream is one continuation, so n, best_of and num_beams must be 1. Use generate.")
-        return self._stream(self._checked(self._generation_request(prompt, params, streamed=True)))
+        return self._stream(self._generation_request(prompt, params, streamed=True))
 
     def chat(self, messages: Sequence[Message], params: ParamsLike = None) -> Result:
         """The assistant's next turn, after messages such as {"role": "user", "content": "Hello"}."""
@@ -108,31 +99,29 @@ class Engine:
 
     def chat_prompt(self, messages: Sequence[Message]) -> Prompt:
         """The conversation in the model's chat template, for `generate` or `stream`."""
-        return self._encoder.chat_prompt(messages)
+        return self._core.prompts.chat_prompt(messages)
 
     def caption_prompt(self, image: object, question: str | None = None) -> Prompt:
         """Asks for a caption, or the answer to a question, in the way that the model was trained to be asked."""
-        return self._encoder.caption_prompt(image, question)
+        return self._core.prompts.caption_prompt(image, question)
 
     def embed_images(self, images: Sequence[object]) -> Array:
         """Float32 [images, tower width]: for each image, the mean of the tower's tokens."""
         if not isinstance(images, list | tuple) or not images:
             raise RequestError("images must be a list of at least one image.")
-        return np.stack([self._images.mean_token(self._encoder.tiles(image)) for image in images])
+        return np.stack([self._core.images.mean_token(self._core.prompts.tiles(image)) for image in images])
 
     def logits(self, prompts: Iterable[PromptLike] | PromptLike) -> list[Array]:
         """One float32 array [positions, vocabulary] for each prompt."""
-        vocab_size = self._runner.card.vocab_size
-        return self._run(lambda prompt: LogitsRequest(self._encode(prompt), vocab_size), as_list(prompts))
+        return self._run(self._core.requests.logits, as_list(prompts))
 
     def score(
         self, prompts: Iterable[PromptLike] | PromptLike, continuations: Iterable[str | Sequence[int]] | str
     ) -> list[list[float]]:
         """For each prompt, the log-probability of each token of its continuation."""
         listed = as_list(prompts)
-        return self._run(
-            self._score_request, listed, one_each("continuations", as_list(continuations, "continuations"), listed)
-        )
+        each = one_each("continuations", as_list(continuations, "continuations"), listed)
+        return self._run(self._core.requests.score, listed, each)
 
     def export(self, folder: str | os.PathLike[str], *, loop: bool = False) -> None:
         """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
@@ -145,60 +134,11 @@ class Engine:
 
     @property
     def info(self) -> EngineInfo:
-        runner, card, scheduler = self._runner, self._runner.card, self._stepper.scheduler
-        return EngineInfo(
-            family=card.family,
-            exported=runner.exported,
-            backend=runner.backend.name,
-            instruction_set=runner.backend.instruction_set,
-            threads=runner.threads,
-            weights=card.weights,
-            vocab_size=card.vocab_size,
-            context_length=card.context_length,
-            weight_bytes=card.weight_bytes,
-            streamed_bytes=card.streamed_bytes,
-            cache_bytes=scheduler.blocks.capacity * runner.block_bytes,
-            cache_bytes_used=scheduler.blocks.touched * runner.block_bytes,
-            cache_blocks_held=scheduler.blocks.held,
-            steps=self._stepper.steps,
-            tokens_computed=self._stepper.tokens_computed,
-            preemptions=scheduler.preemptions,
-            takes_images=card.vision is not None,
-            tiles_encoded=self._images.tiles_encoded,
-            device=device_name(runner.backend.place),
-            tensor_parallel=runner.ranks,
-        )
-
-    def _encode(self, prompt: PromptLike) -> EncodedPrompt:
-        return self._images.resolve(self._encoder.encode(prompt))
+        return self._core.info
 
     def _generation_request(self, prompt: PromptLike, params: ParamsLike, streamed: bool = False) -> Request[Result]:
         params = as_params(params)
-        return self._request_to_continue(self._encoder.encode(prompt), params, streamed)
-
-    def _request_to_continue(
-        self, encoded: EncodedPrompt, params: SamplingParams, streamed: bool, echoed: bool = False
-    ) -> GenerationRequest:
-        if params.stop:
-            self._encoder.tokenizer("stop")
-        goal = Goal(params, self._runner.card, encoded.token_ids, streamed)
-        encoded = self._images.resolve(encoded)
-        continued = () if encoded.opens_turn else encoded.token_ids
-        start = Continuation(goal, Detokenizer(self._tokenizer, continued, echoed) if self._tokenizer else None)
-        if params.num_beams > 1:
-            return BeamRequest(encoded, goal, start)
-        return SamplingRequest(encoded, goal, start)
-
-    def _score_request(self, prompt: PromptLike, continuation: str | Sequence[int]) -> ScoreRequest:
-        token_ids, encoded = self._encoder.encode_continuation(continuation), self._encode(prompt)
-        request = ScoreRequest(encoded, token_ids)
-        # The last token is only scored, so it needs no position.
-        self._encoder.check_length(request.longest, "The prompt with all but the last token of its continuation")
-        return request
-
-    def _checked(self, request: Request[T]) -> Request[T]:
-        check_fits(request.longest, self._runner, self._stepper.scheduler)
-        return request
+        return self._core.requests.generation(self._core.prompts.encode(prompt), params, streamed)
 
     def _run(self, new_request: Callable[..., Request[T]], *arguments: Sequence[Any]) -> list[T]:
         def named(error: Exception, index: int) -> Exception:
@@ -208,22 +148,21 @@ class Engine:
         outcomes: list[T] = []
         try:
             for each in zip(*arguments, strict=True):
-                requests.append(self._checked(new_request(*each)))
+                requests.append(new_request(*each))
         except RequestError as error:
             raise named(error, len(requests)) from None
         try:
-            for request in requests:
-                self._driver.submit(request)
+            self._core.submit(requests)
             for request in requests:
                 outcomes.append(self._wait(request))
             return outcomes
         except NumericalError as error:
             raise named(error, len(outcomes)) from None
         finally:
-            self._driver.cancel(requests)
+            self._core.cancel(requests)
 
     def _wait(self, request: Request[T]) -> T:
-        self._driver.run_until(lambda: request.outcome is not None)
+        self._core.run_until(lambda: request.outcome is not None)
         if isinstance(request.outcome, Exception):
             raise request.outcome
         assert request.outcome is not None
@@ -241,13 +180,13 @@ class Engine:
         tiles = 0
         try:
             for prompt, params in prompts:
-                tiles_before = self._images.tiles_seen
+                tiles_before = self._core.images.tiles_seen
                 try:
-                    window.append(request := self._checked(self._generation_request(prompt, params)))
-                    self._driver.submit(request)
+                    window.append(request := self._generation_request(prompt, params))
+                    self._core.submit([request])
                 except RequestError as error:
                     window.append(error)
-                tiles += self._images.tiles_seen - tiles_before
+                tiles += self._core.images.tiles_seen - tiles_before
                 while window and (len(window) == _READ_AHEAD or tiles >= _TILES_AHEAD):
                     yield take_first()
                     window.popleft()
@@ -256,18 +195,23 @@ class Engine:
                 yield take_first()
                 window.popleft()
         finally:
-            self._driver.cancel(entry for entry in window if isinstance(entry, Request))
+            self._core.cancel(entry for entry in window if isinstance(entry, Request))
 
     def _stream(self, request: Request[Result]) -> Generator[Chunk, None, None]:
         assert isinstance(request, SamplingRequest)
         chunks = request.collect_chunks()
         try:
-            self._driver.submit(request)
+            self._core.submit([request])
             # In this order: another thread adds the last chunk before it sets the outcome.
             while request.outcome is None or chunks:
-                self._driver.run_until(lambda: bool(chunks) or request.outcome is not None)
+                self._core.run_until(lambda: bool(chunks) or request.outcome is not None)
                 while chunks:
                     yield chunks.popleft()
             self._wait(request)
         finally:
-            self._driver.cancel([request])
+            self._core.cancel([request])
+
+
+def core_of(engine: Engine) -> EngineCore:
+    """The core behind an engine, for this package's other clients, such as the server. It is not public."""
+    return engine._core

@@ -10,7 +10,7 @@ from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.generation.logprobs import check_finite, logprobs_of
 from paddle_infer.processing.prompt import EncodedPrompt
-from paddle_infer.query import Answers, Query, Scoring
+from paddle_infer.query import Answers, Logprobs, Query, Scoring
 
 
 class LogitsRequest(Request[Array]):
@@ -51,3 +51,24 @@ class ScoreRequest(Request[list[float]]):
             self._logprobs.append(logprobs_of(answers, row).of[self._continuation[len(self._logprobs)]])
         if not sequence.has_work:
             self.finish(self._logprobs, scheduler)
+
+
+class PromptLogprobsRequest(Request[list[Logprobs]]):
+    """The log-probability of each token of a prompt after the first, and of the top tokens in its place."""
+
+    def __init__(self, prompt: EncodedPrompt, top: int) -> None:
+        fed = replace(prompt, token_ids=prompt.token_ids[:-1])
+        super().__init__(fed, first_wanted=0, longest=len(fed.token_ids))
+        self._following, self._top = prompt.token_ids[1:], top
+        self._found: list[Logprobs] = []
+
+    def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
+        for position, row in enumerate(rows, len(self._found)):
+            query.scorings[row] = Scoring((self._following[position],), self._top)
+
+    def advance(
+        self, sequence: Sequence, rows: range, drawn: list[int], answers: Answers, scheduler: Scheduler
+    ) -> None:
+        self._found += [logprobs_of(answers, row) for row in rows]
+        if not sequence.has_work:
+            self.finish(self._found, scheduler)

@@ -1,4 +1,4 @@
-"""Lets any number of threads share one engine, with no thread of its own."""
+"""The engine's core, which takes requests and runs steps. `Engine` and the server are its clients."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enum lookups that cost 20 times the call
 import os
@@ -10,30 +10,47 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
+from paddle_infer.batch import BLOCK_TOKENS
+from paddle_infer.engine.images import ImageFeatures
+from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.requests.base import Request
+from paddle_infer.engine.requests.factory import RequestFactory
+from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.stepper import Stepper
 from paddle_infer.errors import PaddleInferError
 from paddle_infer.forking import fork_safe_lock
+from paddle_infer.ops.gpu import device_name
+from paddle_infer.processing.prompt import PromptEncoder
+from paddle_infer.processing.tokenizer import Tokenizer
+from paddle_infer.runtime.interface import RunnerLike
 
-_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+_cores: "weakref.WeakSet[EngineCore]" = weakref.WeakSet()
 
 
-class Driver:
-    """Whichever waiting thread is free runs the next step, for everyone's requests."""
+class EngineCore:
+    """Any thread may submit, cancel and step. It has no thread of its own, so nothing runs unless a client steps."""
 
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
+    def __init__(
+        self, runner: RunnerLike, scheduler: Scheduler, tokenizer: Tokenizer | None, prompts: PromptEncoder
+    ) -> None:
+        self.card, self.tokenizer, self.prompts, self.scheduler = runner.card, tokenizer, prompts, scheduler
+        self.cache_tokens = scheduler.blocks.capacity * BLOCK_TOKENS
+        self.images = ImageFeatures(runner)
+        self.requests = RequestFactory(runner, tokenizer, prompts, scheduler.blocks.capacity, self.images)
+        self.stepper = Stepper(runner, scheduler)
+        self._runner = runner
         self._arrivals: deque[Request[Any]] = deque()
         self._cancellations: deque[Request[Any]] = deque()
         self._turn = threading.Lock()
         self._turn_ended = threading.Condition()
         self._no_fork = fork_safe_lock()
         self._submitted: weakref.WeakSet[Request[Any]] = weakref.WeakSet()
-        _drivers.add(self)
+        _cores.add(self)
 
-    def submit(self, request: Request[Any]) -> None:
-        self._submitted.add(request)
-        self._arrivals.append(request)
+    def submit(self, requests: Iterable[Request[Any]]) -> None:
+        for request in requests:
+            self._submitted.add(request)
+            self._arrivals.append(request)
 
     def cancel(self, requests: Iterable[Request[Any]]) -> None:
         """Never waits: the collector may drop a stream in the middle of a step, on the stepping thread."""
@@ -54,10 +71,40 @@ class Driver:
         try:
             with self._turn, self._no_fork:
                 self._update_scheduler()
-                self._stepper.step()
+                self.stepper.step()
                 afterwards()
         finally:
             self._announce_end_of_turn()
+
+    def keep_all_prefixes(self) -> None:
+        """Lets the prefix cache fill the whole budget at once, as suits a server."""
+        self.scheduler.blocks.idle_limit = self.scheduler.blocks.capacity
+
+    @property
+    def info(self) -> EngineInfo:
+        runner, card, scheduler = self._runner, self._runner.card, self.scheduler
+        return EngineInfo(
+            family=card.family,
+            exported=runner.exported,
+            backend=runner.backend.name,
+            instruction_set=runner.backend.instruction_set,
+            threads=runner.threads,
+            weights=card.weights,
+            vocab_size=card.vocab_size,
+            context_length=card.context_length,
+            weight_bytes=card.weight_bytes,
+            streamed_bytes=card.streamed_bytes,
+            cache_bytes=scheduler.blocks.capacity * runner.block_bytes,
+            cache_bytes_used=scheduler.blocks.touched * runner.block_bytes,
+            cache_blocks_held=scheduler.blocks.held,
+            steps=self.stepper.steps,
+            tokens_computed=self.stepper.tokens_computed,
+            preemptions=scheduler.preemptions,
+            takes_images=card.vision is not None,
+            tiles_encoded=self.images.tiles_encoded,
+            device=device_name(runner.backend.place),
+            tensor_parallel=runner.ranks,
+        )
 
     def _announce_end_of_turn(self) -> None:
         with self._turn_ended:
@@ -72,14 +119,14 @@ class Driver:
                 with self._no_fork:
                     self._update_scheduler()
                     if not is_ready():
-                        self._stepper.step()
+                        self.stepper.step()
             finally:
                 self._turn.release()
                 self._announce_end_of_turn()
         return True
 
     def _update_scheduler(self) -> None:
-        scheduler = self._stepper.scheduler
+        scheduler = self.scheduler
         while self._cancellations:
             self._cancellations.popleft().finish(PaddleInferError("The request was cancelled."), scheduler)
         while self._arrivals:
@@ -92,12 +139,12 @@ class Driver:
         self._turn, self._turn_ended = threading.Lock(), threading.Condition()
         error = PaddleInferError("The request belongs to the process that was forked. Send it again in this one.")
         for request in list(self._submitted):
-            request.finish(error, self._stepper.scheduler)
+            request.finish(error, self.scheduler)
 
 
 def _start_all_afresh() -> None:
-    for driver in _drivers:
-        driver._start_afresh()
+    for core in _cores:
+        core._start_afresh()
 
 
 os.register_at_fork(after_in_child=_start_all_afresh)
