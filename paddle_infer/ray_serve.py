@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from paddle_infer.cli.serve import ServedModelFlags, ServerFlags
 from paddle_infer.cli.workers import demand_of, load_share, with_absolute_model
+from paddle_infer.cluster.reservations import reserve
 from paddle_infer.cluster.session import check_ray
-from paddle_infer.cluster.shares import share_out
 from paddle_infer.errors import RequestError
 from paddle_infer.validation import check_integer
 
@@ -30,8 +30,8 @@ def build_app(args: Mapping[str, Any]) -> Any:
     settings = _filled(ServerFlags, given).settings(flags.model)
     # The cluster may not exist yet, so a replica asks for no more than it is told to.
     demand = replace(demand_of(flags, replicas), threads=flags.threads or 1)
-    share = share_out(demand, [], may_grow=True)
-    return application(functools.partial(load_share, with_absolute_model(flags), replicas), settings, share)
+    reservation = reserve(demand, [], may_grow=True)
+    return application(functools.partial(load_share, with_absolute_model(flags), replicas), settings, reservation)
 
 
 def _filled(group: type[Group], given: Mapping[str, Any]) -> Group:

@@ -13,9 +13,10 @@ from paddle_infer.cli.export import export
 from paddle_infer.cli.generate import generate
 from paddle_infer.cli.info import info
 from paddle_infer.cli.serve import serve
-from paddle_infer.cli.standard_streams import ReaderGoneError, checked_stdout, print_last_error
+from paddle_infer.cli.standard_streams import checked_stdout, print_last_error
 from paddle_infer.cli.verify import verify
 from paddle_infer.errors import PaddleInferError
+from paddle_infer.jobs.outputs.write_errors import ReaderGoneError
 
 NOTHING_DONE = 2
 READER_GONE = 141  # What a shell reports for a program that SIGPIPE ended.

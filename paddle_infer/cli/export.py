@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from paddle_infer.cli.options import ModelFlags, with_flag_groups
-from paddle_infer.cli.startup import import_paddle_quietly
+from paddle_infer.engine.startup import import_paddle_quietly
 
 # It goes unused. The default would take the room on a GPU that checking the export needs.
 _CACHE_BYTES = 256 << 20

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from paddle_infer.cli.options import ModelFlags
-from paddle_infer.cli.startup import import_paddle_quietly
+from paddle_infer.engine.startup import import_paddle_quietly
 from paddle_infer.machine import checked_threads, threads_of_a_rank
 from paddle_infer.specs import checked_format
 from paddle_infer.version import __version__

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from paddle_infer.cli.startup import import_paddle_quietly
+from paddle_infer.engine.startup import import_paddle_quietly
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
 

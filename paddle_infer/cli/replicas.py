@@ -23,6 +23,6 @@ def serve_replicas(
     with ray_session(address):
         from paddle_infer.cluster.replicas import application, run_replicas
 
-        share = share_for(flags, replicas, may_grow=address is not None)
-        app = application(functools.partial(load_share, flags, replicas), settings, share)
+        reservation = share_for(flags, replicas, may_grow=address is not None)
+        app = application(functools.partial(load_share, flags, replicas), settings, reservation)
         run_replicas(app, host, port, lambda: announce(host, port, settings))

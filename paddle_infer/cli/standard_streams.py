@@ -8,20 +8,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, TextIO
 
 from paddle_infer.errors import RequestError
-
-
-class ReaderGoneError(Exception):
-    """The other end of a pipe was closed, as `head` does once it has enough."""
-
-
-@contextmanager
-def write_errors(name: object) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise ReaderGoneError from None
-    except OSError as error:
-        raise RequestError(f"Cannot write {name}: {error.strerror}. Check the path and the free space.") from None
+from paddle_infer.jobs.outputs.write_errors import ReaderGoneError, write_errors
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from paddle_infer.cli.options import ModelFlags, with_flag_groups
-from paddle_infer.cli.startup import import_paddle_quietly
+from paddle_infer.engine.startup import import_paddle_quietly
 from paddle_infer.errors import RequestError
 from paddle_infer.machine import checked_threads
 from paddle_infer.specs import BACKENDS, checked_format

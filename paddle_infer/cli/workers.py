@@ -10,8 +10,8 @@ from typer import Option
 
 from paddle_infer.cli.options import EngineFlags
 from paddle_infer.cluster.dealing import Kept
+from paddle_infer.cluster.reservations import Demand, Reservation, cluster_machines, granted, reserve
 from paddle_infer.cluster.session import check_ray, ray_session
-from paddle_infer.cluster.shares import Demand, Share, cluster_machines, granted, share_out
 from paddle_infer.errors import RequestError
 from paddle_infer.validation import check_integer
 
@@ -57,9 +57,9 @@ class WorkerFlags:
         with ray_session(self.ray_address):
             from paddle_infer.cluster.pool import map_on_workers
 
-            share = share_for(flags, self.workers or 1, may_grow=self.ray_address is not None)
-            load = functools.partial(_start_worker, flags, share.engines, check, work)
-            yield from map_on_workers(load, items, share, self.batch_rows or batch_rows)
+            reservation = share_for(flags, self.workers or 1, may_grow=self.ray_address is not None)
+            load = functools.partial(_start_worker, flags, reservation.engines, check, work)
+            yield from map_on_workers(load, items, reservation, self.batch_rows or batch_rows)
 
 
 def for_cluster(flags: Flags, address: str | None) -> Flags:
@@ -81,18 +81,18 @@ def demand_of(flags: EngineFlags, engines: int) -> Demand:
     return Demand(engines, threads, ranks, device, flags.cache_bytes is not None)
 
 
-def share_for(flags: EngineFlags, engines: int, may_grow: bool) -> Share:
-    return share_out(demand_of(flags, engines), cluster_machines(), may_grow)
+def share_for(flags: EngineFlags, engines: int, may_grow: bool) -> Reservation:
+    return reserve(demand_of(flags, engines), cluster_machines(), may_grow)
 
 
 def load_share(flags: EngineFlags, engines: int) -> "Engine":
     """In a worker or a replica."""
-    share, machine = granted(engines)
-    if flags.device == "auto" and not share.gpus:
+    reservation, machine = granted(engines)
+    if flags.device == "auto" and not reservation.gpus:
         flags = replace(flags, device="cpu")  # The machine's GPUs are another's.
-    if flags.cache_bytes is None and (cache_bytes := share.cache_bytes(machine)):
+    if flags.cache_bytes is None and (cache_bytes := reservation.cache_bytes(machine)):
         flags = replace(flags, cache_bytes=str(cache_bytes))
-    return replace(flags, threads=flags.threads or share.threads(machine)).load()
+    return replace(flags, threads=flags.threads or reservation.threads(machine)).load()
 
 
 def _start_worker(

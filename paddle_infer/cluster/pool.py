@@ -16,8 +16,8 @@ import ray.data
 
 from paddle_infer.cluster.dealing import Kept, in_batches, in_order
 from paddle_infer.cluster.feed import Feed, FeedSource, block_of, opened
+from paddle_infer.cluster.reservations import Reservation, cluster_machines
 from paddle_infer.cluster.session import Notes, keep_off_the_terminal, ray_failure
-from paddle_infer.cluster.shares import Share, cluster_machines
 from paddle_infer.errors import BackendError, PaddleInferError
 from paddle_infer.version import __version__
 
@@ -29,15 +29,15 @@ _PATIENCE_SECONDS = 20
 
 
 def map_on_workers(
-    load: Callable[[], Work], items: Iterable[tuple[Kept, Any]], share: Share, batch_rows: int
+    load: Callable[[], Work], items: Iterable[tuple[Kept, Any]], reservation: Reservation, batch_rows: int
 ) -> Generator[tuple[Kept, Any], None, None]:
     """Of each pair, the first stays here and the second is sent. Each worker calls `load` once."""
-    batches = in_batches(iter(items), share.engines, batch_rows)
+    batches = in_batches(iter(items), reservation.engines, batch_rows)
     if (first := next(batches, None)) is None:
         return
     try:
-        with closing(_Pool(load, share, overlap=len(first) == batch_rows)) as pool:
-            yield from in_order(pool, itertools.chain([first], batches), _BATCHES_AHEAD * share.engines)
+        with closing(_Pool(load, reservation, overlap=len(first) == batch_rows)) as pool:
+            yield from in_order(pool, itertools.chain([first], batches), _BATCHES_AHEAD * reservation.engines)
     except ray.exceptions.RayError as error:
         raise ray_failure("The job failed on Ray", error) from None
 
@@ -45,7 +45,7 @@ def map_on_workers(
 class _Pool:
     """One dataset for the whole job, so that no model is loaded twice."""
 
-    def __init__(self, load: Callable[[], Work], share: Share, overlap: bool) -> None:
+    def __init__(self, load: Callable[[], Work], reservation: Reservation, overlap: bool) -> None:
         keep_off_the_terminal("ray.data")
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = False
@@ -63,19 +63,19 @@ class _Pool:
             fn_constructor_args=(load, self._feed, __version__),
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(
-                size=share.engines,
+                size=reservation.engines,
                 max_tasks_in_flight_per_actor=at_once,
                 max_concurrent_calls_per_actor=at_once,
                 enable_true_multi_threading=True,
             ),
-            num_cpus=share.cpus,
-            num_gpus=share.gpus,
+            num_cpus=reservation.cpus,
+            num_gpus=reservation.gpus,
         )
-        self._share = share
+        self._reservation = reservation
         self._arrivals: queue.SimpleQueue[tuple[int, Any] | Exception] = queue.SimpleQueue()
         self._results: dict[int, Any] = {}
         self._next_look = time.monotonic() + _PATIENCE_SECONDS
-        self._noted = share.engines
+        self._noted = reservation.engines
         self._shown: set[str] = set()
         self._unanswered = 0
         self._collector = threading.Thread(target=self._collect, args=(dataset,), name="ray-results", daemon=True)
@@ -135,13 +135,13 @@ class _Pool:
         if time.monotonic() < self._next_look:
             return
         self._next_look = time.monotonic() + _PATIENCE_SECONDS
-        wanted = self._share.engines
-        running = min(wanted, sum(map(self._share.fitting, cluster_machines())))
+        requested = self._reservation.engines
+        running = min(requested, sum(map(self._reservation.fitting, cluster_machines())))
         # Not even the feed may have started.
         answers, _ = ray.wait([self._feed.workers.remote()], timeout=5)
         running = min(running, ray.get(answers[0])) if answers else 0
-        if running not in (wanted, self._noted):
-            print(f"Waiting for Ray: {running} of {wanted} workers are running.", file=sys.stderr)
+        if running not in (requested, self._noted):
+            print(f"Waiting for Ray: {running} of {requested} workers are running.", file=sys.stderr)
         self._noted = running
 
 

@@ -1,4 +1,4 @@
-"""What is decided without a cluster: batches, their order, and each engine's share."""
+"""What is decided without a cluster: batches, their order, and each engine's reservation."""
 
 import itertools
 import socket
@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_infer.cluster import shares
+from paddle_infer.cluster import reservations
 from paddle_infer.cluster.dealing import in_batches, in_order
-from paddle_infer.cluster.shares import Demand, Share, share_out
+from paddle_infer.cluster.reservations import Demand, Reservation, reserve
 from paddle_infer.errors import RequestError
 from tests.support.command import assert_refused, run_command
 
@@ -54,19 +54,19 @@ def test_the_share_is_the_largest_that_can_be_placed(cpus, engines):
 
     machines = [{"CPU": float(count)} for count in cpus]
     if sizes := [size for size in range(1, 7) if can_place(size)]:
-        assert share_out(Demand(engines), machines, may_grow=False) == Share(engines, max(sizes), 0)
+        assert reserve(Demand(engines), machines, may_grow=False) == Reservation(engines, max(sizes), 0)
     else:
         with pytest.raises(RequestError, match=f"room for {sum(cpus)} of the {engines}"):
-            share_out(Demand(engines), machines, may_grow=False)
+            reserve(Demand(engines), machines, may_grow=False)
 
 
 @pytest.mark.parametrize(
     ("demand", "expected"),
     [
-        (Demand(2), Share(2, 1, 1)),
-        (Demand(2, device="cpu"), Share(2, 8, 0)),
-        (Demand(1, ranks=2), Share(1, 2, 2)),
-        (Demand(5, has_cache_budget=True), Share(5, 1, 0.3333)),
+        (Demand(2), Reservation(2, 1, 1)),
+        (Demand(2, device="cpu"), Reservation(2, 8, 0)),
+        (Demand(1, ranks=2), Reservation(1, 2, 2)),
+        (Demand(5, has_cache_budget=True), Reservation(5, 1, 0.3333)),
         (Demand(3), "Give --cache-bytes"),
         (Demand(2, ranks=2), "room for 1 of the 2"),
         (Demand(1, device="gpu:1"), "CUDA_VISIBLE_DEVICES"),
@@ -76,23 +76,23 @@ def test_two_gpus_are_shared_out(demand, expected):
     machines = [{"CPU": 16.0, "GPU": 2.0}]
     if isinstance(expected, str):
         with pytest.raises(RequestError, match=expected):
-            share_out(demand, machines, may_grow=False)
+            reserve(demand, machines, may_grow=False)
     else:
-        assert share_out(demand, machines, may_grow=False) == expected
+        assert reserve(demand, machines, may_grow=False) == expected
 
 
 def test_only_a_cluster_that_may_grow_is_waited_for():
     demand, machines = Demand(3, threads=4), [{"CPU": 4.0}]
-    assert share_out(demand, machines, may_grow=True) == Share(3, 4, 0)
+    assert reserve(demand, machines, may_grow=True) == Reservation(3, 4, 0)
     with pytest.raises(RequestError, match="lower --threads"):
-        share_out(demand, machines, may_grow=False)
+        reserve(demand, machines, may_grow=False)
 
 
 def test_engines_on_one_machine_share_its_physical_cores_and_its_memory():
-    with mock.patch.multiple(shares, default_threads=lambda: 8, memory_bytes=lambda: 1600):
-        assert Share(10, 4, 0).threads({"CPU": 16.0}) == 2
-        assert Share(10, 4, 0).cache_bytes({"CPU": 16.0}) == 100
-        assert Share(1, 4, 0).cache_bytes({"CPU": 16.0}) is None
+    with mock.patch.multiple(reservations, default_threads=lambda: 8, memory_bytes=lambda: 1600):
+        assert Reservation(10, 4, 0).threads({"CPU": 16.0}) == 2
+        assert Reservation(10, 4, 0).cache_bytes({"CPU": 16.0}) == 100
+        assert Reservation(1, 4, 0).cache_bytes({"CPU": 16.0}) is None
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from paddle_infer.cli.paddlenlp.flags import ALWAYS_ON
-from paddle_infer.cli.startup import import_paddle_quietly
+from paddle_infer.engine.startup import import_paddle_quietly
 from paddle_infer.errors import PaddleInferError, RequestError
 
 MODEL_FLAGS = ("--model_name_or_path", "--mode", "--device", "--dtype", "--quant_type")

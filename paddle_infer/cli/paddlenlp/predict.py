@@ -19,7 +19,7 @@ from paddle_infer.cli.paddlenlp.model import (
     refuse_overlaps,
 )
 from paddle_infer.cli.prompt_jobs import Job, NumberedRows, RunRows, Written, plan_job, prompt_file, run_job
-from paddle_infer.cli.startup import import_paddle_quietly
+from paddle_infer.engine.startup import import_paddle_quietly
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.jobs.inputs.row import Row

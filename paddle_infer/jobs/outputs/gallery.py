@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paddle_infer.cli.standard_streams import write_errors
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs.inputs.image_files import read_ahead
 from paddle_infer.jobs.outputs.destinations import check_working_file, is_stream, open_output, partial_path
+from paddle_infer.jobs.outputs.write_errors import write_errors
 from paddle_infer.progress import progress_bar
 
 if TYPE_CHECKING:

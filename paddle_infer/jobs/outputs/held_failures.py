@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from paddle_infer.cli.standard_streams import write_errors
 from paddle_infer.jobs import exact_json
+from paddle_infer.jobs.outputs.write_errors import write_errors
 
 WriteRow = Callable[[dict[str, Any]], None]
 

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from paddle_infer.cli.standard_streams import write_errors
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs import exact_json
 from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.outputs.destinations import check_working_file, creation_mode, open_output, partial_path
 from paddle_infer.jobs.outputs.result_files import json_line
 from paddle_infer.jobs.outputs.resumable import ResumableOutput, open_resumable
+from paddle_infer.jobs.outputs.write_errors import write_errors
 
 _CHECKSUM = "checksum"
 # In the partial file, a user's field of such a name has one more underscore, which keeps it apart from ours.
