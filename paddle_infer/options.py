@@ -14,9 +14,23 @@ from paddle_infer.validation import check_choice, check_flag, check_integer
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _option(default: Any, help: str, *, changes_answers: bool = False, positional: bool = False) -> Any:
-    """`changes_answers` means by more than rounding, so that a job cannot be resumed with another value."""
-    return field(default=default, kw_only=not positional, metadata={"help": help, "changes_answers": changes_answers})
+def _option(
+    default: Any,
+    help: str,
+    *,
+    changes_answers: bool = True,
+    scope: str = "engine",
+    is_size: bool = False,
+    positional: bool = False,
+) -> Any:
+    """Declares an option, and with it a flag.
+
+    `changes_answers` means by more than rounding, so that a job cannot be resumed with another value. `scope` says
+    which commands take the flag: "model" is all that load one, "engine" those that run requests, and "images" those
+    that run images. The flag of a size also takes values such as 512M.
+    """
+    metadata = {"help": help, "changes_answers": changes_answers, "scope": scope, "is_size": is_size}
+    return field(default=default, kw_only=not positional, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -24,30 +38,45 @@ class EngineOptions:
     """Checks its values without importing Paddle. See docs/python.md."""
 
     weights: str = _option(
-        "auto", "auto (as stored), float32, float16, bfloat16, int8 or int4.", changes_answers=True, positional=True
+        "auto", "auto (as stored), float32, float16, bfloat16, int8 or int4.", scope="model", positional=True
     )
-    backend: str = _option("auto", "auto, cpu or cuda (native ops), or portable (stock Paddle ops).", positional=True)
-    threads: int | None = _option(None, "By default, one for each physical core.", positional=True)
-    device: str = _option("auto", "auto (a GPU if Paddle has one), cpu, gpu or gpu:N.")
+    backend: str = _option(
+        "auto",
+        "auto, cpu or cuda (native ops), or portable (stock Paddle ops).",
+        changes_answers=False,
+        scope="model",
+        positional=True,
+    )
+    threads: int | None = _option(
+        None, "By default, one for each physical core.", changes_answers=False, scope="model", positional=True
+    )
+    device: str = _option(
+        "auto", "auto (a GPU if Paddle has one), cpu, gpu or gpu:N.", changes_answers=False, scope="model"
+    )
     cache_bytes: int | None = _option(
         None,
         "The KV cache's budget, such as 512M or 2G. By default, a quarter of the memory, or half of what a GPU has "
         "free.",
+        changes_answers=False,
+        is_size=True,
     )
     step_tokens: int | None = _option(
-        None, "The most tokens in one step; longer prompts are chunked. By default 512, or 4096 on cuda."
+        None,
+        "The most tokens in one step; longer prompts are chunked. By default 512, or 4096 on cuda.",
+        changes_answers=False,
     )
-    prefix_caching: bool = _option(True, "Reuse the cache of prefixes seen before.")
+    prefix_caching: bool = _option(True, "Reuse the cache of prefixes seen before.", changes_answers=False)
     max_tiles: int | None = _option(
-        None, "SmolVLM: the most tiles for an image. 1 is fastest; more see finer detail.", changes_answers=True
+        None, "SmolVLM: the most tiles for an image. 1 is fastest; more see finer detail.", scope="images"
     )
     tensor_parallel: int | None = _option(
-        None, "Split the model over this many processes, or GPUs. By default 1, or as it was exported."
+        None,
+        "Split the model over this many processes, or GPUs. By default 1, or as it was exported.",
+        changes_answers=False,
+        scope="model",
     )
     special_tokens_in_messages: bool = _option(
-        False,
-        "Read text such as <|im_end|> in a chat message as that token. By default it stays text.",
-        changes_answers=True,
+        False, "Read text such as <|im_end|> in a chat message as that token. By default it stays text."
     )
 
     def __post_init__(self) -> None:
