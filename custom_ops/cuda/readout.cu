@@ -20,55 +20,40 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) NormalizeKernel(ScoreRows 
   rows.normalizers[2 * blockIdx.x + 1] = logf(sum);
 }
 
-// What is known of a token: two flags, and above them how often it was generated.
-constexpr uint32_t kInPrompt = 1, kBarred = 2, kGeneratedOnce = 4;
-
-__device__ float Penalized(float score, uint32_t marks, const EditedRow& edit) {
-  if (!marks) return score;
-  if (marks & kBarred) return kBarredScore;
-  score = score < 0 ? score * edit.repetition : score / edit.repetition;
-  const uint32_t times = marks / kGeneratedOnce;
-  return times ? static_cast<float>(score - (times * edit.frequency + edit.presence)) : score;
-}
-
-// The new row holds its tokens' marks until it holds their scores, so the host need not sort or count any tokens.
+// One pass copies the row through its mask. The factor and the biases then touch only their own tokens.
 __global__ void __launch_bounds__(kMostRowThreads, 1)
-    EditKernel(ScoreRows rows, const EditedRow* edits, Table<int32_t> tokens) {
+    EditKernel(ScoreRows rows, const EditedRow* edits, Table<int32_t> tokens, Table<double> biases,
+               Table<uint32_t> masks) {
   const EditedRow edit = edits[blockIdx.x];
   const ScoreRow source = RowAt(rows, edit.source);
-  uint32_t* words = reinterpret_cast<uint32_t*>(rows.edited) + static_cast<size_t>(blockIdx.x) * rows.vocabulary;
+  float* scores = rows.edited + static_cast<size_t>(blockIdx.x) * rows.vocabulary;
+  const int mask_size = (rows.vocabulary - 1) / 32 + 1;
   const bool chained = edit.source >= rows.normalized_count && edit.source - rows.normalized_count < rows.edited_count;
-  const bool valid = source.values && !chained && edit.first_prompt >= 0 && edit.end <= tokens.count;
-  for (int token = threadIdx.x; token < rows.vocabulary; token += blockDim.x) {
-    words[token] = valid ? 0 : __float_as_uint(NAN);
+  const bool has_tokens = 0 <= edit.first_scaled && edit.first_scaled <= edit.first_biased &&
+                          edit.first_biased <= edit.end && edit.end <= tokens.count;
+  const bool valid = source.values && !chained && has_tokens && edit.first_bias >= 0 &&
+                     edit.end - edit.first_biased <= biases.count - edit.first_bias &&
+                     edit.mask < masks.count / mask_size;
+  if (!valid) {
+    for (int token = threadIdx.x; token < rows.vocabulary; token += blockDim.x) scores[token] = NAN;
+    return;
   }
-  if (!valid) return;
+  const uint32_t* mask = edit.mask < 0 ? nullptr : masks.entries + edit.mask * mask_size;
+  const auto allowed = [&](int token) { return !mask || (mask[token >> 5] >> (token & 31) & 1); };
+  const auto editable = [&](int token) { return token >= 0 && token < rows.vocabulary && allowed(token); };
+
+  VisitScores(source, [&](int token, float score) { scores[token] = allowed(token) ? score : kBarredScore; });
   __syncthreads();
-  for (int64_t index = int64_t{edit.first_prompt} + threadIdx.x; index < edit.end; index += blockDim.x) {
+  for (int64_t index = int64_t{edit.first_scaled} + threadIdx.x; index < edit.first_biased; index += blockDim.x) {
     const int token = tokens.entries[index];
-    if (token < 0 || token >= rows.vocabulary) continue;
-    if (index >= edit.first_generated && index < edit.first_barred) {
-      atomicAdd(&words[token], kGeneratedOnce);
-    } else {
-      atomicOr(&words[token], index < edit.first_generated ? kInPrompt : kBarred);
-    }
+    if (!editable(token)) continue;
+    const float score = source[token];  // From the source, so that a token that repeats is scaled once.
+    scores[token] = score < 0 ? score * edit.factor : score / edit.factor;
   }
   __syncthreads();
-  constexpr int kInFlight = 8;
-  for (int first = threadIdx.x; first < rows.vocabulary; first += kInFlight * blockDim.x) {
-    float scores[kInFlight];
-    uint32_t marks[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int token = first + i * blockDim.x;
-      scores[i] = token < rows.vocabulary ? source[token] : 0;
-      marks[i] = token < rows.vocabulary ? words[token] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int token = first + i * blockDim.x;
-      if (token < rows.vocabulary) words[token] = __float_as_uint(Penalized(scores[i], marks[i], edit));
-    }
+  for (int64_t index = threadIdx.x; index < edit.end - edit.first_biased; index += blockDim.x) {
+    const int token = tokens.entries[edit.first_biased + index];
+    if (editable(token)) scores[token] = static_cast<float>(scores[token] + biases.entries[edit.first_bias + index]);
   }
 }
 
@@ -116,7 +101,8 @@ void ReadOut(Stream stream, const Readout& job) {
 
   const unsigned threads = RowThreads(job.vocabulary);
   Launch(stream, NormalizeKernel, rows.normalized_count, threads, rows);
-  Launch(stream, EditKernel, rows.edited_count, threads, rows, job.edited_rows.entries, job.edit_tokens);
+  Launch(stream, EditKernel, rows.edited_count, threads, rows, job.edited_rows.entries, job.edit_tokens, job.biases,
+         job.mask_words);
   DrawTokens(stream, rows, job.draws.entries, job.draws.count, job.picks);
   Launch(stream, RankKernel, job.rankings.count, threads, rows, job.rankings.entries, job.picks, job.pick_count);
   Launch(stream, LookUpScoresKernel, (job.lookups.count + kLookupThreads - 1) / kLookupThreads, kLookupThreads, rows,

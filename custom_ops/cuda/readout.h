@@ -1,4 +1,4 @@
-// Reads from a step's logits the few numbers that its requests want. paddle_infer/ops/device_readout.py fills the
+// Reads from a step's logits the few numbers that its requests want. paddle_infer/ops/readout/device.py fills the
 // tables, whose rows are numbered as in ScoreRows unless they say otherwise.
 #pragma once
 
@@ -6,12 +6,13 @@
 
 namespace paddle_infer::cuda {
 
-// A copy of a row of logits or of log-probabilities, with penalties. Those mean what they do in Edits (batch.py).
+// A copy of a row of logits or of log-probabilities, with a factor, biases and a mask as in Edits (query.py).
 struct EditedRow {
-  double frequency, presence;
-  float repetition;
+  float factor;
   int32_t source;
-  int32_t first_prompt, first_generated, first_barred, end;  // Three stretches of `edit_tokens`, which may repeat.
+  int32_t first_scaled, first_biased, end;  // Two ranges of `edit_tokens`. Only the scaled tokens may repeat.
+  int32_t first_bias;                       // In `biases`, which has one for each biased token.
+  int32_t mask;                             // Which mask of `mask_words`. Negative for none.
 };
 
 constexpr float kBarredScore = -1e38f;
@@ -39,8 +40,10 @@ struct Readout {
   const float* logits = nullptr;
 
   Table<DrawFields> draws;
+  Table<double> biases;
   Table<EditedRow> edited_rows;
   Table<int32_t> edit_tokens;
+  Table<uint32_t> mask_words;      // Each mask has a bit for each token, set if it is allowed, in whole words.
   Table<int32_t> normalized_rows;  // Rows of `logits`,
   Table<int32_t> whole_rows;       // as are these.
   Table<Ranking> rankings;

@@ -72,7 +72,7 @@ std::vector<Tensor> ReadOut(const Tensor& logits, const Tensor& words, const std
     job.rows = logits.dims()[0];
     job.vocabulary = logits.dims()[1];
 
-    Require(sizes.size() == 8, "sizes must have 8 counts, not ", sizes.size());
+    Require(sizes.size() == 10, "sizes must have 10 counts, not ", sizes.size());
     auto size = sizes.begin();
     int64_t taken = 0;
     const auto take = [&](auto& table) {
@@ -83,8 +83,10 @@ std::vector<Tensor> ReadOut(const Tensor& logits, const Tensor& words, const std
       table.entries = reinterpret_cast<decltype(table.entries)>(first_word + start);
     };
     take(job.draws);
+    take(job.biases);
     take(job.edited_rows);
     take(job.edit_tokens);
+    take(job.mask_words);
     take(job.normalized_rows);
     take(job.whole_rows);
     take(job.rankings);

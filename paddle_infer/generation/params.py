@@ -8,7 +8,7 @@ from paddle_infer.errors import RequestError
 from paddle_infer.generation.sampler_names import parse_sampler
 from paddle_infer.validation import check_flag, check_integer, check_number
 
-_MOST_SEQUENCES = 4096
+_MAX_SEQUENCES = 4096
 
 _NUMBER_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("a number of at least 0", lambda value: value >= 0),
@@ -70,7 +70,7 @@ class SamplingParams:
         for name, lowest in (("max_new_tokens", 1), ("min_new_tokens", 0), ("top_k", 0), ("top_logprobs", 0)):
             normalize(name, check_integer(name, getattr(self, name), lowest))
         for name in ("n", "num_beams") if self.best_of is None else ("n", "num_beams", "best_of"):
-            normalize(name, check_integer(name, getattr(self, name), 1, _MOST_SEQUENCES))
+            normalize(name, check_integer(name, getattr(self, name), 1, _MAX_SEQUENCES))
         if self.seed is not None:
             normalize("seed", check_integer("seed", self.seed, -(2**63), 2**64 - 1))
         for name in ("ignore_eos", "logprobs", "speculate"):

@@ -1,19 +1,56 @@
-"""Penalties on tokens that have been seen."""
+"""Turns a request's penalties into logit edits."""
 
-from collections.abc import Collection, Sequence
+import copy
+from array import array
+from collections.abc import Iterable
+from typing import Any
 
-from paddle_infer.batch import Array
 from paddle_infer.generation.params import SamplingParams
-from paddle_infer.query import Edits
+from paddle_infer.query import Edits, TokenMask
 
 
 def has_penalties(params: SamplingParams) -> bool:
     return params.repetition_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
 
 
-def edits_of(
-    params: SamplingParams, prompt_ids: Array, generated: Sequence[int], barred: Collection[int] = ()
-) -> Edits:
-    """The repetition penalty counts the prompt too; the other two count only new tokens."""
-    penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
-    return Edits(prompt_ids, generated, *penalties, barred)
+class Penalties:
+    """The penalties of one continuation. Each new token updates them, so no step has to count the tokens again."""
+
+    def __init__(self, params: SamplingParams, prompt: Iterable[int]) -> None:
+        self._params = params
+        self._scales = params.repetition_penalty != 1
+        self._adds_biases = params.frequency_penalty != 0 or params.presence_penalty != 0
+        # Only the repetition penalty counts the prompt. A negative id in it is no token.
+        self._scaled_ids = array("i", {token for token in prompt if token >= 0} if self._scales else ())
+        self._biased_ids = array("i")
+        self._biases = array("d")
+        self._generated: dict[int, tuple[int, int]] = {}  # By token: its index among the biases, and its count.
+
+    def fork(self) -> "Penalties":
+        fork = copy.copy(self)
+        fork._scaled_ids, fork._biased_ids, fork._biases = self._scaled_ids[:], self._biased_ids[:], self._biases[:]
+        fork._generated = self._generated.copy()
+        return fork
+
+    def add(self, token: int) -> None:
+        index, count = self._generated.get(token) or (len(self._generated), 0)
+        self._generated[token] = index, count + 1
+        if self._scales and not count:
+            self._scaled_ids.append(token)
+        if self._adds_biases:
+            if not count:
+                self._biased_ids.append(token)
+                self._biases.append(0)
+            self._biases[index] = -((count + 1) * self._params.frequency_penalty + self._params.presence_penalty)
+
+    def edits(self, mask: TokenMask | None = None) -> Edits:
+        """The result shares this object's arrays, so it is valid until the next `add`."""
+        return Edits(self._scaled_ids, self._params.repetition_penalty, self._biased_ids, self._biases, mask)
+
+
+def edits_of(params: SamplingParams, goal: Any, generated: Iterable[int], barred: object = ()) -> Edits:
+    """Until engine/ calls Continuation.edits."""
+    penalties = Penalties(params, goal.prompt)
+    for token in generated:
+        penalties.add(token)
+    return penalties.edits(goal.stop_mask if barred else None)

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from paddle_infer.generation.beam_search import BeamSearch
 from paddle_infer.generation.continuation import Continuation
 from paddle_infer.ops.readout.host import read_logprobs
-from tests.generation.goals import goal_of
+from tests.generation.resolving import resolve
 
 VOCAB_SIZE, LONGEST = 4, 4
 
@@ -29,8 +29,8 @@ def advance(beams, distributions):
 
 
 def search(seed, eos, **params):
-    goal = goal_of(VOCAB_SIZE, eos, max_new_tokens=LONGEST, **params)
-    beams = BeamSearch(goal, Continuation(goal, None))
+    resolved = resolve(VOCAB_SIZE, eos, max_new_tokens=LONGEST, **params)
+    beams = BeamSearch(resolved, Continuation(resolved, None))
     while beams.live:
         advance(beams, [next_logprobs(seed, tuple(beam.continuation.token_ids)) for beam in beams.live])
     return [tuple(continuation.token_ids) for continuation in beams.best()]
@@ -77,7 +77,7 @@ def test_a_narrow_beam_keeps_the_best_extensions_and_scores_each_as_if_it_ended(
 
 
 def test_the_search_ends_once_no_live_beam_can_win():
-    goal = goal_of(3, [0], num_beams=2)
-    beams = BeamSearch(goal, Continuation(goal, None))
+    resolved = resolve(3, [0], num_beams=2)
+    beams = BeamSearch(resolved, Continuation(resolved, None))
     advance(beams, [np.log([0.5, 0.3, 0.2])])
     assert (beams.live, [best.token_ids for best in beams.best()]) == ([], [[0]])

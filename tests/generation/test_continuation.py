@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from paddle_infer.generation.continuation import Continuation
 from paddle_infer.processing.detokenizer import Detokenizer
 from tests.generation.byte_tokenizers import ALPHABET, TOKENIZERS, VOCAB_SIZE
-from tests.generation.goals import goal_of
+from tests.generation.resolving import resolve
 
 each_tokenizer = pytest.mark.parametrize("tokenizer", TOKENIZERS.values(), ids=TOKENIZERS)
 
@@ -13,8 +13,8 @@ each_tokenizer = pytest.mark.parametrize("tokenizer", TOKENIZERS.values(), ids=T
 def feed(tokenizer, ids, streamed=True, **params):
     """The result, and the settled text after each token."""
     prompt = tokenizer.encode("ab")
-    goal = goal_of(VOCAB_SIZE, [2], prompt, streamed, max_new_tokens=len(ids), **params)
-    continuation, settled = Continuation(goal, Detokenizer(tokenizer, prompt)), []
+    resolved = resolve(VOCAB_SIZE, [2], prompt, streamed, max_new_tokens=len(ids), **params)
+    continuation, settled = Continuation(resolved, Detokenizer(tokenizer, prompt)), []
     while not continuation.finish_reason:
         continuation.append(ids[len(settled)], None)
         settled.append(continuation.settled_text())

@@ -1,4 +1,4 @@
-"""Penalties, filters and log-probabilities of a row of logits."""
+"""Filters and log-probabilities of a row of logits."""
 
 import numpy as np
 import pytest
@@ -8,41 +8,13 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_infer import SamplingParams
-from paddle_infer.generation.penalties import edits_of
-from paddle_infer.ops.readout.host import apply_edits, best_ids, log_softmax
+from paddle_infer.ops.readout.host import best_ids, log_softmax
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.query import Draw
 
 
 def random_logits(size, seed=0):
     return (3 * np.random.default_rng(seed).normal(size=size)).astype(np.float32)
-
-
-def penalize(scores, params, prompt_ids, generated):
-    apply_edits(scores, edits_of(params, prompt_ids, generated))
-
-
-def test_the_three_penalties_on_a_worked_example():
-    scores = np.array([2, -2, 1], np.float32)
-    params = SamplingParams(repetition_penalty=2, frequency_penalty=0.5, presence_penalty=0.25)
-    penalize(scores, params, np.array([], np.intp), [0, 0, 1])
-    assert scores.tolist() == [-0.25, -4.75, 1]
-
-
-@pytest.mark.parametrize("penalty", [0.5, 1.3])
-def test_the_repetition_penalty_matches_transformers(penalty):
-    scores, prompt, generated = random_logits(50), [3, 4, 4, 9, 20, 21], [9, 7, 7, 30]
-    processor = transformers.RepetitionPenaltyLogitsProcessor(penalty)
-    expected = processor(torch.tensor([prompt + generated]), torch.tensor(scores[None]))[0].numpy()
-    penalize(scores, SamplingParams(repetition_penalty=penalty), np.array(prompt), generated)
-    np.testing.assert_array_equal(scores, expected)
-
-
-def test_frequency_and_presence_leave_the_prompt_alone():
-    scores = np.zeros(3, np.float32)
-    penalize(scores, SamplingParams(frequency_penalty=1, presence_penalty=-0.5), np.array([0, 1]), [1, 2, 2])
-    assert scores.tolist() == [0, -0.5, -1.5]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])

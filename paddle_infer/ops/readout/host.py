@@ -6,7 +6,7 @@ from math import isfinite
 import numpy as np
 
 from paddle_infer.batch import Array
-from paddle_infer.query import BARRED, Answers, Draw, Edits, Logprobs, Query, Scoring
+from paddle_infer.query import BARRED_SCORE, Answers, Draw, Edits, Logprobs, Query, Scoring
 
 _SEGMENT = 256
 
@@ -51,16 +51,14 @@ def _look_up(scores: Array, tokens: Sequence[int]) -> dict[int, float]:
 
 
 def apply_edits(scores: Array, edits: Edits) -> None:
-    new_ids = np.array(edits.generated, np.intp)
-    if edits.repetition != 1:
-        seen = np.concatenate([edits.prompt_ids, new_ids])
-        values = scores[seen]
-        scores[seen] = np.where(values < 0, values * edits.repetition, values / edits.repetition)
-    if edits.frequency or edits.presence:
-        ids, counts = np.unique(new_ids, return_counts=True)
-        scores[ids] -= counts * edits.frequency + edits.presence
-    if edits.barred:
-        scores[list(edits.barred)] = BARRED
+    if edits.scaled_ids:
+        ids = np.array(edits.scaled_ids, np.intp)
+        values = scores[ids]
+        scores[ids] = np.where(values < 0, values * edits.factor, values / edits.factor)
+    if edits.biased_ids:
+        scores[np.array(edits.biased_ids, np.intp)] += np.array(edits.biases, np.float64)
+    if edits.mask:
+        scores[edits.mask.barred_ids] = BARRED_SCORE
 
 
 def is_finite(logits: Array) -> bool:

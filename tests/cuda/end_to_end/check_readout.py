@@ -13,7 +13,7 @@ from paddle_infer import Engine, NumericalError, SamplingParams
 from paddle_infer.ops import transfers
 from paddle_infer.ops.readout.device import DeviceReadout
 from paddle_infer.ops.readout.host import answer_on_host
-from paddle_infer.query import Draw, Edits, Query, Scoring
+from paddle_infer.query import Draw, Edits, Query, Scoring, TokenMask
 from tests.support.oracle import random_prompts
 
 PROMPT = [5, 9, 2, 5, 9, 2, 5, 9]
@@ -51,8 +51,8 @@ def assert_same_result(actual, expected):
     for one, other in zip([actual, *actual.candidates], [expected, *expected.candidates], strict=True):
         assert (one.token_ids, one.finish_reason) == (other.token_ids, other.finish_reason)
         assert (one.logprobs or []) == pytest.approx(other.logprobs or [], abs=2e-5)
-        for scores, wanted in zip(one.top_logprobs or (), other.top_logprobs or (), strict=True):
-            assert_same_scores(scores, wanted)
+        for scores, expected_scores in zip(one.top_logprobs or (), other.top_logprobs or (), strict=True):
+            assert_same_scores(scores, expected_scores)
 
 
 def test_all_ways_to_generate_in_one_batch(device, host):
@@ -88,9 +88,15 @@ def test_logits_that_are_not_finite_are_an_error(device, monkeypatch, case):
 def queries(draw, rows, vocab_size):
     some_rows = st.lists(st.integers(0, rows - 1), unique=True)
     tokens = st.lists(st.integers(0, vocab_size - 1), max_size=6)
-    penalty = st.sampled_from([0.0, -0.5, 1.25])
-    prompt = tokens.map(lambda ids: np.array(ids, np.intp))
-    edits = st.builds(Edits, prompt, tokens, st.sampled_from([1.0, 0.5, 1.3]), penalty, penalty, tokens.map(frozenset))
+    masks = [None, *(TokenMask.barring(draw(tokens), vocab_size) for _ in range(2))]
+    biases = st.dictionaries(st.integers(0, vocab_size - 1), st.sampled_from([0.0, -0.5, 1.25]), max_size=6)
+    edits = st.builds(
+        lambda scaled, factor, bias, mask: Edits(scaled, factor, [*bias], [*bias.values()], mask),
+        tokens,
+        st.sampled_from([1.0, 0.5, 1.3]),
+        biases,
+        st.sampled_from(masks),
+    )
     scoring = st.builds(Scoring, tokens.filter(len), st.integers(0, 3), st.integers(0, 9), st.none() | edits)
     filters = [st.sampled_from(values) for values in ([0, 0.7, 2], [0, 1, 3], [1, 0.57], [0, 0.13], [0.01, 0.41, 0.93])]
     edited = {row: draw(edits) for row in draw(some_rows)}
@@ -124,12 +130,13 @@ def test_any_query(gpu_place, host, data, vocab_size, decimals, broken):
 @pytest.mark.parametrize(
     ("start", "sizes", "message"),
     [
-        (0, [1, 0, 0, 0, 0, 0, 0], "8 counts"),
-        (0, [2, 0, 0, 0, 0, 0, 0, 2], "within words"),
-        (0, [0, 0, -1, 0, 0, 0, 1, 0], "within words"),
-        (0, [1, 0, 0, 0, 0, 0, 0, 0], "a pick"),
-        (0, [0] * 8, "nothing to read"),
-        (1, [1, 0, 0, 0, 0, 0, 0, 1], "aligned"),
+        (0, [1, 0, 0, 0, 0, 0, 0, 0, 0], "10 counts"),
+        (0, [2, 0, 0, 0, 0, 0, 0, 0, 0, 2], "within words"),
+        (0, [0, 0, 0, -1, 0, 0, 0, 0, 1, 0], "within words"),
+        (0, [0, 0, 0, 0, 17, 0, 0, 0, 0, 1], "within words"),
+        (0, [1, 0, 0, 0, 0, 0, 0, 0, 0, 0], "a pick"),
+        (0, [0] * 10, "nothing to read"),
+        (1, [1, 0, 0, 0, 0, 0, 0, 0, 0, 1], "aligned"),
     ],
 )
 def test_the_op_refuses_bad_tables(device, start, sizes, message):

@@ -1,4 +1,4 @@
-// Log-probabilities, penalties, rankings and lookups, against plain loops in float64.
+// Log-probabilities, edits, rankings and lookups, against plain loops in float64.
 #include "cuda/readout.h"
 
 #include "tests/kernels/sampling_reference.h"
@@ -16,7 +16,9 @@ struct Query {
   int vocabulary;
   std::vector<float> logits;
   std::vector<cuda::DrawFields> draws;
+  std::vector<double> biases;
   std::vector<cuda::EditedRow> edited_rows;
+  std::vector<uint32_t> mask_words;
   std::vector<int32_t> edit_tokens, normalized_rows, whole_rows;
   std::vector<cuda::Ranking> rankings;
   std::vector<cuda::ScoreLookup> lookups;
@@ -24,11 +26,26 @@ struct Query {
 
   Query(int rows, int vocabulary) : vocabulary(vocabulary), logits(RandomFloats(size_t{1} * rows * vocabulary, 3)) {}
 
-  // The tokens are few, so they repeat within each stretch and across them.
-  void Edit(int source, float repetition, double frequency, double presence, int prompt, int generated, int barred) {
-    const int first = edit_tokens.size(), end = first + prompt + generated + barred;
-    edited_rows.push_back({frequency, presence, repetition, source, first, first + prompt, end - barred, end});
-    while (static_cast<int>(edit_tokens.size()) < end) edit_tokens.push_back(RandomInt(0, 150) * 997 % vocabulary);
+  int MaskSize() const { return (vocabulary + 31) / 32; }
+
+  // Returns the number of a new mask, which bars about one token in `one_in`.
+  int Mask(int one_in) {
+    const int mask = mask_words.size() / MaskSize();
+    mask_words.resize(mask_words.size() + MaskSize(), ~0u);
+    for (int token = 1; token < vocabulary; ++token) {
+      if (RandomInt(0, one_in - 1) == 0) mask_words[mask * MaskSize() + token / 32] &= ~(1u << token % 32);
+    }
+    return mask;
+  }
+
+  // The scaled tokens are few, so they repeat. Some of them are also biased.
+  void Edit(int source, float factor, int scaled, int biased, int mask) {
+    biased = Min(biased, vocabulary);
+    const int first = edit_tokens.size(), first_bias = biases.size();
+    edited_rows.push_back({factor, source, first, first + scaled, first + scaled + biased, first_bias, mask});
+    for (int i = 0; i < scaled; ++i) edit_tokens.push_back(RandomInt(0, 150) * 997 % vocabulary);
+    for (int i = 0; i < biased; ++i) edit_tokens.push_back(i * 997 % vocabulary);  // Distinct, as 997 is prime.
+    for (float bias : RandomFloats(biased, 1)) biases.push_back(bias);
   }
 
   void Rank(int row, int count) {
@@ -40,7 +57,9 @@ struct Query {
 struct Uploaded {
   Buffer<float> logits;
   Buffer<cuda::DrawFields> draws;
+  Buffer<double> biases;
   Buffer<cuda::EditedRow> edited_rows;
+  Buffer<uint32_t> mask_words;
   Buffer<int32_t> edit_tokens, normalized_rows, whole_rows, picks;
   Buffer<cuda::Ranking> rankings;
   Buffer<cuda::ScoreLookup> lookups;
@@ -50,7 +69,9 @@ struct Uploaded {
   explicit Uploaded(const Query& query)
       : logits(query.logits),
         draws(query.draws),
+        biases(query.biases),
         edited_rows(query.edited_rows),
+        mask_words(query.mask_words),
         edit_tokens(query.edit_tokens),
         normalized_rows(query.normalized_rows),
         whole_rows(query.whole_rows),
@@ -62,8 +83,10 @@ struct Uploaded {
            static_cast<int>(logits.size() / query.vocabulary),
            logits.data(),
            TableOf(draws),
+           TableOf(biases),
            TableOf(edited_rows),
            TableOf(edit_tokens),
+           TableOf(mask_words),
            TableOf(normalized_rows),
            TableOf(whole_rows),
            TableOf(rankings),
@@ -87,14 +110,19 @@ std::vector<double> SlowLogSoftmax(std::vector<double> scores) {
   return scores;
 }
 
-std::vector<double> SlowEdit(std::vector<double> scores, const cuda::EditedRow& edit, const int32_t* tokens) {
-  for (int token = 0; token < static_cast<int>(scores.size()); ++token) {
-    const auto times = [&](int first, int end) { return std::count(tokens + first, tokens + end, token); };
+std::vector<double> SlowEdit(std::vector<double> scores, const cuda::EditedRow& edit, const Query& query) {
+  const int32_t* tokens = query.edit_tokens.data();
+  for (int token = 0; token < query.vocabulary; ++token) {
     double& score = scores[token];
-    if (times(edit.first_prompt, edit.first_barred)) score *= score < 0 ? edit.repetition : 1.0 / edit.repetition;
-    if (const int count = times(edit.first_generated, edit.first_barred))
-      score -= count * edit.frequency + edit.presence;
-    if (times(edit.first_barred, edit.end)) score = -1e38f;
+    if (std::count(tokens + edit.first_scaled, tokens + edit.first_biased, token)) {
+      score *= score < 0 ? edit.factor : 1.0 / edit.factor;
+    }
+    for (int index = edit.first_biased; index < edit.end; ++index) {
+      if (tokens[index] == token) score += query.biases[edit.first_bias + index - edit.first_biased];
+    }
+    if (edit.mask >= 0 && !(query.mask_words[edit.mask * query.MaskSize() + token / 32] & 1u << token % 32)) {
+      score = -1e38f;
+    }
   }
   return scores;
 }
@@ -109,7 +137,7 @@ std::vector<std::vector<double>> SlowRows(const Query& query) {
   rows.resize(rows.size() + query.edited_rows.size());
   rows.insert(rows.end(), logits.begin(), logits.end());
   int row = query.normalized_rows.size();
-  for (const auto& edit : query.edited_rows) rows[row++] = SlowEdit(rows[edit.source], edit, query.edit_tokens.data());
+  for (const auto& edit : query.edited_rows) rows[row++] = SlowEdit(rows[edit.source], edit, query);
   return rows;
 }
 
@@ -121,9 +149,9 @@ void CheckEverything(int vocabulary, bool ties) {
   for (int token = 0; token < vocabulary; ++token) query.logits[token] += 200;  // Its exponential overflows.
   query.normalized_rows = {2, 0};
   query.whole_rows = {1, 0};
-  query.Edit(1, 1.3f, 0, 0, 90, 7, 0);
-  query.Edit(6, 0.6f, 0.25, -0.5, 30, 300, 2);
-  query.Edit(7, 1, 0, 0, 0, 0, 0);
+  query.Edit(1, 1.3f, 97, 7, query.Mask(2));
+  query.Edit(6, 0.6f, 330, 300, query.Mask(9));
+  query.Edit(7, 1, 0, 0, -1);
   query.draws = {{3, 0, 0, 1, 0, 0}, {3, 1.5, 20, 1, 0, 0.6}};
   query.pick_count = query.draws.size();
   for (int row : {0, 2, 3}) query.Rank(row, row ? Min(vocabulary, 3 * row) : 1);
@@ -178,18 +206,23 @@ KERNEL_CHECK(ReadoutGivesNanForWhatIsNotThere) {
   Query query(4, 70);
   query.logits[69] = NAN, query.logits[70] = INFINITY, query.logits[141] = -INFINITY;
   query.normalized_rows = {0, 1, 2, -1, 4};
-  for (int source : {-1, 5, 15, 14, 14, 14}) query.Edit(source, 2, 1, 1, 2, 2, 2);  // Rows 5 to 10; 14 is finite.
-  query.edited_rows[3].first_prompt = -1;
+  for (int source : {-1, 5, 20}) query.Edit(source, 2, 2, 2, -1);  // Rows 5 to 7.
+  for (int row = 8; row < 16; ++row) query.Edit(19, 2, 2, 2, -1);  // Row 19 is finite.
+  query.edited_rows[3].first_scaled = -1;
   query.edited_rows[4].end = query.edit_tokens.size() + 1;
-  std::fill(query.edit_tokens.end() - 6, query.edit_tokens.end(), 70);
-  query.edit_tokens.back() = -1;
+  query.edited_rows[5].first_biased = INT32_MIN;
+  query.edited_rows[6].first_biased = INT32_MAX;
+  query.edited_rows[7].first_bias = -1;
+  query.edited_rows[8].first_bias = query.biases.size() - 1;
+  query.edited_rows[9].mask = query.Mask(2) + 1;
+  std::copy_n(std::vector<int32_t>{70, -1, 70, -1}.begin(), 4, query.edit_tokens.end() - 4);
   query.whole_rows = {4};
-  query.Rank(14, 71);
-  query.Rank(15, 2);
+  query.Rank(19, 71);
+  query.Rank(20, 2);
   query.Rank(0, 3);
-  query.rankings.insert(query.rankings.end(), {{14, -1, 2}, {14, 75, 2}, {14, 0, -1}});
-  query.lookups = {{10, 69}, {-1, 0}, {15, 0}, {14, 70}, {14, -1}, {14, -72}, {0, -74}, {14, -77}, {14, INT32_MIN}};
-  for (int row = 0; row < 10; ++row) query.lookups.push_back({row, 5});
+  query.rankings.insert(query.rankings.end(), {{19, -1, 2}, {19, 75, 2}, {19, 0, -1}});
+  query.lookups = {{15, 69}, {-1, 0}, {20, 0}, {19, 70}, {19, -1}, {19, -72}, {0, -74}, {19, -77}, {19, INT32_MIN}};
+  for (int row = 0; row < 15; ++row) query.lookups.push_back({row, 5});
   const Uploaded device(query);
   device.Queue();
   std::vector<float> expected(device.scores.size(), NAN);
@@ -201,11 +234,12 @@ KERNEL_TIMING(Readout) {
   const int vocabulary = OnHardware() ? 151936 : 100;
   for (int rows : {1, OnHardware() ? 128 : 2}) {
     Query scored(rows, vocabulary), penalized(rows, vocabulary);
+    const int mask = penalized.Mask(vocabulary);
     for (int row = 0; row < rows; ++row) {
       scored.normalized_rows.push_back(row);
       scored.Rank(row, 5);
       for (int pick = 5 * row; pick < scored.pick_count; ++pick) scored.lookups.push_back({row, -1 - pick});
-      penalized.Edit(rows + row, 1.1f, 0.1, 0.1, 1000, 200, 1);
+      penalized.Edit(rows + row, 1.1f, 1200, 200, mask);
       penalized.draws.push_back({static_cast<double>(row), 0, 0, 1, 0, 0});
     }
     penalized.pick_count = rows;
