@@ -1,7 +1,7 @@
 """The settings of one request."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from paddle_infer.errors import RequestError
@@ -21,30 +21,35 @@ _NUMBER_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
 }
 
 
+def _param(default: Any, help: str, *, changes_answers: bool = True) -> Any:
+    """Declares a parameter and its flag. A job can resume with another value only if that changes no answer."""
+    return field(default=default, metadata={"help": help, "changes_answers": changes_answers})
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to continue a prompt. The defaults are greedy decoding. See docs/decoding.md."""
 
-    max_new_tokens: int = 128
-    min_new_tokens: int = 0
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    stop: str | Sequence[str] | None = ()
-    stop_token_ids: Sequence[int] | None = ()
-    ignore_eos: bool = False
-    seed: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
-    n: int = 1
-    best_of: int | None = None
-    num_beams: int = 1
-    length_penalty: float = 0.0
-    speculate: bool = False
+    max_new_tokens: int = _param(128, "The most tokens to generate.")
+    min_new_tokens: int = _param(0, "Do not stop before this many tokens.")
+    temperature: float = _param(0.0, "0, the default, is greedy.")
+    top_k: int = _param(0, "Sample among this many likeliest tokens.")
+    top_p: float = _param(1.0, "Sample among the likeliest tokens with this much probability.")
+    min_p: float = _param(0.0, "Drop tokens below this share of the best one's probability.")
+    repetition_penalty: float = _param(1.0, "Above 1 discourages tokens seen before.")
+    frequency_penalty: float = _param(0.0, "Taken off a logit for each time it was generated.")
+    presence_penalty: float = _param(0.0, "Taken off a logit once it has been generated.")
+    stop: str | Sequence[str] | None = _param((), "Stop at this text.")
+    stop_token_ids: Sequence[int] | None = _param((), "Stop at this token.")
+    ignore_eos: bool = _param(False, "Treat EOS as an ordinary token.")
+    seed: int | None = _param(None, "Makes sampling repeatable.")
+    logprobs: bool = _param(False, "Report each token's log-probability.")
+    top_logprobs: int = _param(0, "Report this many likeliest tokens at each step.")
+    n: int = _param(1, "Continuations for each prompt.")
+    best_of: int | None = _param(None, "Draw this many, and keep the n likeliest.")
+    num_beams: int = _param(1, "Above 1, search with this many beams.")
+    length_penalty: float = _param(0.0, "Rank beams by score / length ** this.")
+    speculate: bool = _param(False, "Faster where the answer copies from the prompt.", changes_answers=False)
 
     def __post_init__(self) -> None:
         self._check_each()
