@@ -1,12 +1,14 @@
 """Whatever the native ops are given, they raise an exception or give a result; they never crash."""
 
+from itertools import pairwise
+
 import numpy as np
 import paddle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_infer.batch import Run, Step, pack_step
+from paddle_infer.batch import BLOCK_TOKENS, Run, Step, blocks_for, pack_step
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.native.weights import run_op
 from paddle_infer.ops.selection import select_backend
@@ -73,20 +75,41 @@ def test_a_strided_view_is_read_as_its_values():
     np.testing.assert_array_equal(run_stack(hidden=as_tensor(hidden).T), run_stack(hidden=hidden.T.copy()))
 
 
+def is_sound(step, cache_blocks=3):
+    """What a step must satisfy, in Python's integers, which cannot overflow."""
+    offsets, pasts, prefixes, tables, wanted = (
+        step[name].tolist() for name in ("offsets", "past_lengths", "prefix_lengths", "block_tables", "wanted_rows")
+    )
+    tokens = len(step["positions"])
+    if (offsets[0], offsets[-1]) != (0, tokens) or not all(a < b for a, b in pairwise([-1, *wanted, tokens])):
+        return False
+    for (first, end), past, prefix, table in zip(pairwise(offsets), pasts, prefixes, tables, strict=True):
+        length = past + end - first
+        if not (end > first and past >= 0 and length <= BLOCK_TOKENS * len(table) and 0 <= prefix <= length):
+            return False
+        if not all(0 <= block < cache_blocks for block in table[: blocks_for(length)]):
+            return False
+    return True
+
+
+def test_the_unchanged_step_is_accepted():
+    output = run_stack()
+    assert is_sound(STEP) and output.shape == (3, SPEC.width) and np.isfinite(output).all()
+
+
 @settings(max_examples=300)
 @given(st.data())
-def test_any_indices_are_refused_or_safe(data):
+def test_indices_are_accepted_exactly_if_they_are_sound(data):
     name = data.draw(st.sampled_from([name for name in STEP if name not in ("token_ids", "embeds")]))
     changed = STEP[name].copy()
     changed.flat[data.draw(st.integers(0, changed.size - 1))] = data.draw(
         st.integers(-2, 70) | st.integers(-(2**31), 2**31 - 1)
     )
-    try:
-        output = run_stack(**{name: changed})
-    except Exception as error:
-        assert "paddle_infer_transformer: " in str(error)
+    if is_sound(STEP | {name: changed}):
+        assert np.isfinite(run_stack(**{name: changed})).all()
     else:
-        assert np.isfinite(output).all()
+        with pytest.raises(Exception, match="paddle_infer_transformer: "):
+            run_stack(**{name: changed})
 
 
 @pytest.mark.parametrize(
