@@ -15,7 +15,7 @@ OLDEST_PADDLE := paddlepaddle==3.2.2
 export PIP_COMPILE := 0
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint format bench
+.PHONY: run test test-quick lint format bench
 
 run: $(VENV)/.installed
 	$(BIN)/paddle-infer info
@@ -24,6 +24,9 @@ run: $(VENV)/.installed
 
 test: lint $(VENV)/oldest-paddle
 	$(BIN)/pytest --numprocesses auto
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses auto -m "not slow"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -18,6 +18,13 @@ settings.load_profile("seeded")
 
 # These start first, so that no worker is left alone with a long file at the end.
 LONG_FILES = ("tests/cuda/", "tests/kernels/", "tests/models/", "tests/engine/", "tests/runtime/")
+# `make test-quick` leaves these out.
+SLOW_FILES = {
+    "compilers, sanitizers and emulators": ("tests/cuda/", "tests/kernels/", "tests/test_install.py"),
+    "Ray clusters": ("tests/cluster/test_generate_job.py", "tests/cluster/test_replicas.py"),
+    "published models": ("tests/models/test_real_weights.py", "tests/models/test_smolvlm.py"),
+    "many processes": ("tests/parallel/test_lifetime.py", "tests/cli/test_processes.py"),
+}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -32,7 +39,11 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(item.nodeid.startswith(files) for files in SLOW_FILES.values()):
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: [not item.nodeid.startswith(prefix) for prefix in LONG_FILES])
 
 
