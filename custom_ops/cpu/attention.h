@@ -3,8 +3,8 @@
 
 #include <vector>
 
+#include "core/step.h"
 #include "cpu/context.h"
-#include "cpu/step.h"
 
 namespace paddle_infer {
 

@@ -4,18 +4,9 @@
 // batching, chunking and pre-emption do not change a single bit of an answer.
 #pragma once
 
-#include "cpu/layout.h"
+#include "core/types.h"
 
 namespace paddle_infer {
-
-enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kQuickGelu, kSilu };
-
-struct Norm {
-  const float* weight = nullptr;  // Null: no norm here.
-  const float* bias = nullptr;
-  float epsilon = 0;
-  bool centered = true;  // LayerNorm if set, else RMSNorm.
-};
 
 // Activations in the form that a matrix format multiplies: [row tile][group][row in tile][record].
 // A record is 32 inputs as float32, as bfloat16, or as int8 with a scale.
@@ -39,22 +30,6 @@ struct Product {
   bool accumulate = false;                    // Add to `output`: the residual connection.
   Staged next;                                // In the same format as `input`.
 };
-
-struct Range {
-  int begin;
-  int end;
-};
-
-struct AttentionShape {
-  int heads = 0;
-  int kv_heads = 0;
-  int head_size = 0;
-  int rotary_size = 0;
-  float soft_cap = 0;  // 0: none.
-};
-
-// With kEither16 the cache is bfloat16 where that multiplies faster, and float16 elsewhere.
-enum class CacheFormat { kFloat32, kFloat16, kEither16 };
 
 // One layer's attention. The cache is [block][kv head][keys, values][32 * padded head size], with the keys
 // of a block transposed, so that neighbouring lanes are neighbouring tokens.
@@ -83,7 +58,6 @@ struct AttentionTask {
 };
 
 constexpr int kMaxQueryRows = 96;  // Tokens times heads in one task.
-constexpr int kMaxHeadSize = 512;
 
 static constexpr size_t AttentionScratchFloats(int head_size) {
   return static_cast<size_t>(kMaxQueryRows) * 2 * RoundUp(head_size, kHeadAlignment);

@@ -18,8 +18,8 @@ Staged ReserveStaged(const Context& context, Buffer& buffer, const Matrix& matri
   return {buffer.Reserve<uint8_t>(bytes), matrix.format, rows, GroupCount(matrix)};
 }
 
-Staged Stage(Context& context, const float* input, int rows, const Norm& norm, const Matrix& matrix) {
-  const Staged staged = ReserveStaged(context, context.workspace.staged_input, matrix, rows);
+Staged Stage(Context& context, const float* input, int rows, const Norm& norm, const Matrix& matrix, Buffer* buffer) {
+  const Staged staged = ReserveStaged(context, buffer ? *buffer : context.workspace.staged_input, matrix, rows);
   const int width = matrix.inputs;
   const ThreadScratch normalized = context.Scratch(width);
   context.ForEachRow(rows, width, [&](int row, int thread) {

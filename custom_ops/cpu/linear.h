@@ -8,8 +8,10 @@ namespace paddle_infer {
 // Room in `buffer` for `rows` inputs of `matrix`.
 Staged ReserveStaged(const Context& context, Buffer& buffer, const Matrix& matrix, int rows);
 
-// Normalises [rows, inputs] floats, if there is a norm, and stages them in the workspace's input buffer.
-Staged Stage(Context& context, const float* input, int rows, const Norm& norm, const Matrix& matrix);
+// Normalises [rows, inputs] floats, if there is a norm, and stages them in `buffer`: by default, the workspace's
+// staged_input.
+Staged Stage(Context& context, const float* input, int rows, const Norm& norm, const Matrix& matrix,
+             Buffer* buffer = nullptr);
 
 void Multiply(Context& context, const Product& product);
 

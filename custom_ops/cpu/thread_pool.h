@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <mutex>
 
-#include "cpu/layout.h"
+#include "core/layout.h"
 
 namespace paddle_infer {
 

@@ -8,88 +8,93 @@
 namespace paddle_infer {
 namespace {
 
-// The feed-forward's first product, staged for its second.
-Staged Expand(Context& context, const Transformer& transformer, const Layer& layer, const Staged& input) {
-  const Branch& branch = layer.feed_forward;
-  const Staged next = ReserveStaged(context, context.workspace.staged_intermediate, branch.output, input.rows);
-  Multiply(context, {input, branch.input, transformer.activation, nullptr, false, next});
-  return next;
-}
-
+// One call's way through its branches. A branch's input is staged in the workspace's staged_input, and its inner
+// values in staged_intermediate, so that a parallel residual's feed-forward still finds the attention's input.
 class Pass {
  public:
-  Pass(Context& context, const Transformer& transformer, const Step& step, const float* input)
+  Pass(Context& context, const Transformer& transformer, const Step& step, const float* input, float* output,
+       const std::optional<Part>& part)
       : context_(context),
+        workspace_(context.workspace),
         transformer_(transformer),
         step_(step),
         width_(transformer.width),
-        attended_width_(transformer.attention.heads * transformer.attention.head_size),
+        gives_sums_(part.has_value()),
+        shares_input_(SharesInput(transformer, part)),
+        output_(output),
         rows_(step.tokens),
-        hidden_(Reserve(context.workspace.hidden, width_)),
-        attended_(Reserve(context.workspace.attended, attended_width_)),
-        rotations_(Reserve(context.workspace.rotations, transformer.attention.rotary_size)) {
-    std::memcpy(hidden_, input, sizeof(float) * rows_ * width_);
-    ComputeRotations(context, step, transformer.rotary_frequencies, transformer.attention.rotary_size / 2,
-                     transformer.rotary_scale, rotations_);
+        own_hidden_(Reserve(workspace_.hidden, width_)),
+        hidden_(gives_sums_ ? input : own_hidden_) {
+    if (!gives_sums_) std::memcpy(own_hidden_, input, sizeof(float) * rows_ * width_);
   }
 
-  // With `drop_unwanted`, only the wanted rows go on after attention.
-  void RunLayer(const Layer& layer, const AttentionPlan& plan, bool drop_unwanted) {
-    Staged intermediate = RunInner(layer, plan, drop_unwanted, transformer_.parallel_residual);
-    AddBranch(layer.attention, StageAttended(layer));
-    if (!transformer_.parallel_residual) {
-      intermediate = Expand(context_, transformer_, layer, StageHidden(layer.feed_forward));
-    }
-    AddBranch(layer.feed_forward, intermediate);
-  }
-
-  void SumPart(const Part& part, const AttentionPlan& plan, bool drop_unwanted, float* output) {
-    const Layer& layer = transformer_.layers[part.layer];
-    const Staged intermediate = RunInner(layer, plan, drop_unwanted, part.feed_forward);
-    Multiply(context_, {StageAttended(layer), layer.attention.output, Activation::kNone, output, false, {}});
-    if (part.feed_forward) {
-      Multiply(context_, {intermediate, layer.feed_forward.output, Activation::kNone, output, true, {}});
+  void RunBranch(int layer, BranchKind kind) {
+    const Branch& branch = transformer_.layers[layer].branch(kind);
+    const bool attention = kind == BranchKind::kAttention;
+    if (attention || !shares_input_) StageInput(layer, kind);
+    const Staged inner = attention ? Attend(layer) : Expand(branch);
+    if (gives_sums_) {
+      Multiply(context_, {inner, branch.output, Activation::kNone, output_, !attention && shares_input_, {}});
+    } else {
+      AddToResidual(branch, inner);
     }
   }
 
-  void CopyHidden(float* output) const {
-    if (rows_ > 0) std::memcpy(output, hidden_, sizeof(float) * rows_ * width_);
+  void Finish() const {
+    if (!gives_sums_ && rows_ > 0) std::memcpy(output_, hidden_, sizeof(float) * rows_ * width_);
   }
 
  private:
   float* Reserve(Buffer& buffer, size_t width) const { return buffer.Reserve<float>(rows_ * width); }
 
-  Staged StageHidden(const Branch& branch) { return Stage(context_, hidden_, rows_, branch.norm, branch.input); }
+  void StageInput(int layer, BranchKind kind) {
+    const Branch& branch = NormingBranch(transformer_, layer, kind);
+    normed_ = Stage(context_, hidden_, rows_, branch.norm, branch.input);
+  }
 
-  Staged StageAttended(const Layer& layer) { return Stage(context_, attended_, rows_, {}, layer.attention.output); }
-
-  // Attends and, with `expand`, returns the feed-forward's first product of the same input.
-  Staged RunInner(const Layer& layer, const AttentionPlan& plan, bool drop_unwanted, bool expand) {
-    const Staged input = StageHidden(layer.attention);
-    Attend(layer, plan, input);
-    if (drop_unwanted) {
-      KeepWantedRows(hidden_, width_);
-      KeepWantedRows(attended_, attended_width_);
-      rows_ = step_.wanted_count;
+  // The attended values, staged for the output product.
+  Staged Attend(int index) {
+    const Layer& layer = transformer_.layers[index];
+    const AttentionShape& shape = transformer_.attention;
+    const bool drops_rows = DropsRows(transformer_, step_, index);
+    if (!plan_) {
+      rotations_ = Reserve(workspace_.rotations, shape.rotary_size);
+      ComputeRotations(context_, step_, transformer_.rotary_frequencies, shape.rotary_size / 2,
+                       transformer_.rotary_scale, rotations_);
     }
-    if (!expand) return {};
-    return Expand(context_, transformer_, layer, drop_unwanted ? StageHidden(layer.attention) : input);
+    if (!plan_ || drops_rows) plan_.emplace(step_, shape, context_.pool.threads(), drops_rows);
+
+    const int attended_width = layer.attention.output.inputs;
+    float* qkv = Reserve(workspace_.qkv, layer.attention.input.outputs);
+    float* attended = Reserve(workspace_.attended, attended_width);
+    Multiply(context_, {normed_, layer.attention.input, Activation::kNone, qkv, false, {}});
+    plan_->Run(context_, {shape, qkv, rotations_, layer.query_norm, layer.key_norm, layer.attention_scale, layer.window,
+                          layer.cache, transformer_.cache_format, attended});
+    if (drops_rows) {
+      GatherWantedRows(attended, attended_width, attended);
+      GatherWantedRows(hidden_, width_, own_hidden_);
+      hidden_ = own_hidden_;
+      rows_ = step_.wanted_count;
+      if (shares_input_) StageInput(index, BranchKind::kAttention);
+    }
+    return Stage(context_, attended, rows_, {}, layer.attention.output, &workspace_.staged_intermediate);
   }
 
-  void Attend(const Layer& layer, const AttentionPlan& plan, const Staged& input) {
-    float* qkv = Reserve(context_.workspace.qkv, layer.attention.input.outputs);
-    Multiply(context_, {input, layer.attention.input, Activation::kNone, qkv, false, {}});
-    plan.Run(context_, {transformer_.attention, qkv, rotations_, layer.query_norm, layer.key_norm,
-                        layer.attention_scale, layer.window, layer.cache, transformer_.cache_format, attended_});
+  // The feed-forward's first product, staged for its second.
+  Staged Expand(const Branch& branch) {
+    const Staged inner = ReserveStaged(context_, workspace_.staged_intermediate, branch.output, rows_);
+    Multiply(context_, {normed_, branch.input, transformer_.activation, nullptr, false, inner});
+    return inner;
   }
 
-  void AddBranch(const Branch& branch, const Staged& inner) {
+  // Without a branch norm, the product accumulates straight into the residual stream.
+  void AddToResidual(const Branch& branch, const Staged& inner) {
     const bool direct = !branch.branch_norm.weight;
-    float* result = direct ? hidden_ : Reserve(context_.workspace.branch, width_);
+    float* result = direct ? own_hidden_ : Reserve(workspace_.branch, width_);
     Multiply(context_, {inner, branch.output, Activation::kNone, result, direct, {}});
     if (direct && !branch.post_norm.weight) return;
     context_.ForEachRow(rows_, width_, [&](size_t row, int) {
-      float* hidden = hidden_ + row * width_;
+      float* hidden = own_hidden_ + row * width_;
       if (!direct) {
         float* addend = result + row * width_;
         context_.kernels.normalize(addend, width_, branch.branch_norm, addend);
@@ -99,54 +104,36 @@ class Pass {
     });
   }
 
-  void KeepWantedRows(float* values, size_t width) const {
+  // `target` may be `source`, since the wanted rows increase.
+  void GatherWantedRows(const float* source, size_t width, float* target) const {
     for (int row = 0; row < step_.wanted_count; ++row) {
-      std::memmove(values + row * width, values + step_.wanted_rows[row] * width, sizeof(float) * width);
+      std::memmove(target + row * width, source + step_.wanted_rows[row] * width, sizeof(float) * width);
     }
   }
 
   Context& context_;
+  Workspace& workspace_;
   const Transformer& transformer_;
   const Step& step_;
   const int width_;
-  const int attended_width_;
+  const bool gives_sums_;
+  const bool shares_input_;
+  float* const output_;
   int rows_;
-  float* const hidden_;
-  float* const attended_;
-  float* const rotations_;
+  float* const own_hidden_;
+  const float* hidden_;  // The residual stream. A part adds nothing to it, so it reads the caller's rows.
+  Staged normed_;
+  std::optional<AttentionPlan> plan_;  // The first attention branch makes it and the rotations, for all layers.
+  float* rotations_ = nullptr;
 };
 
 }  // namespace
 
 void RunTransformer(Context& context, const Transformer& transformer, const Step& step, const float* input,
-                    float* output) {
-  const int threads = context.pool.threads();
-  const AttentionPlan plan(step, transformer.attention, threads, false);
-  Pass pass(context, transformer, step, input);
-  for (const Layer& layer : transformer.layers) {
-    if (&layer == &transformer.layers.back() && step.wanted_count < step.tokens) {
-      pass.RunLayer(layer, AttentionPlan(step, transformer.attention, threads, true), true);
-    } else {
-      pass.RunLayer(layer, plan, false);
-    }
-  }
-  pass.CopyHidden(output);
-}
-
-void SumAttention(Context& context, const Transformer& transformer, const Part& part, const Step& step,
-                  const float* input, float* output) {
-  const bool drop_unwanted = part.layer + 1u == transformer.layers.size() && step.wanted_count < step.tokens;
-  const AttentionPlan plan(step, transformer.attention, context.pool.threads(), drop_unwanted);
-  Pass(context, transformer, step, input).SumPart(part, plan, drop_unwanted, output);
-}
-
-void SumFeedForward(Context& context, const Transformer& transformer, int index, const float* input, int rows,
-                    float* output) {
-  const Layer& layer = transformer.layers[index];
-  const Branch& reader = transformer.parallel_residual ? layer.attention : layer.feed_forward;
-  const Staged intermediate =
-      Expand(context, transformer, layer, Stage(context, input, rows, reader.norm, reader.input));
-  Multiply(context, {intermediate, layer.feed_forward.output, Activation::kNone, output, false, {}});
+                    float* output, const std::optional<Part>& part) {
+  Pass pass(context, transformer, step, input, output, part);
+  ForEachBranch(transformer, part, [&](int layer, BranchKind kind) { pass.RunBranch(layer, kind); });
+  pass.Finish();
 }
 
 void AddSums(Context& context, const Branch& branch, int rows, int width, const float* hidden, const float* sums,

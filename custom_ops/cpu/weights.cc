@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/half.h"
+#include "core/half.h"
 
 namespace paddle_infer {
 namespace {

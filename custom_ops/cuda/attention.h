@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "cpu/cross_attention.h"
-#include "cpu/step.h"
+#include "core/cross_attention.h"
+#include "core/step.h"
 #include "cuda/resources.h"
 
 namespace paddle_infer::cuda {

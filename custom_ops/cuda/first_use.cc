@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include "cpu/half.h"
+#include "core/half.h"
 #include "cuda/rows.h"
 
 namespace paddle_infer::cuda {

@@ -1,7 +1,7 @@
 // The lasting buffers from which a graph reads its step.
 #pragma once
 
-#include "cpu/step.h"
+#include "core/step.h"
 #include "cuda/types.h"
 
 namespace paddle_infer::cuda {

@@ -1,4 +1,4 @@
-// The packed layout of cpu/layout.h, as a GPU thread reads it.
+// The packed layout of core/layout.h, as a GPU thread reads it.
 //
 // A line is what a tile holds at one value of its first index: a few inputs of all 32 outputs. A piece is 16 bytes of
 // a line, which one thread loads at once: the same inputs of 4 or 8 neighbouring outputs.

@@ -15,98 +15,115 @@ Element CacheElementOf(CacheFormat format) {
 
 Values Floats(const float* data) { return {const_cast<float*>(data), Element::kFloat32}; }
 
-// A branch goes in three parts: its inner values (Attend or Expand), their Project, and its Add to the residual stream.
-Rows Attend(const Resources& resources, const Stack& stack, const Step& step, size_t index, const Rows& normed,
-            bool wanted_only) {
-  const Transformer& transformer = stack.transformer;
-  const Layer& layer = transformer.layers[index];
-  const Rows qkv = Multiply(resources, normed, step.tokens, layer.attention.input);
-  const Rows attended = NewRows(resources, step.tokens, layer.attention.output.inputs, normed.element);
-  PagedAttention job;
-  job.shape = transformer.attention;
-  job.step = step;
-  job.qkv = qkv;
-  job.bias = layer.attention.input.bias;
-  job.query_norm = layer.query_norm;
-  job.key_norm = layer.key_norm;
-  job.rotary_frequencies = transformer.rotary_frequencies;
-  job.rotary_scale = transformer.rotary_scale;
-  job.scale = stack.attention_scales + index;
-  job.window = stack.windows + index;
-  job.cache = {layer.cache, CacheElementOf(transformer.cache_format)};
-  job.cache_blocks = stack.cache_blocks;
-  job.output = attended;
-  job.wanted_only = wanted_only;
-  cuda::Attend(resources, job, TrustedPlan(resources, job));
-  return attended;
-}
-
-Rows Expand(const Resources& resources, const Stack& stack, const Branch& branch, const Rows& normed, int rows) {
-  const Rows inner = NewRows(resources, rows, branch.input.outputs, normed.element);
-  MultiplyAndActivate(resources, {normed, rows, branch.input, stack.transformer.activation, inner});
-  return inner;
-}
-
-Rows WantedRows(const Resources& resources, const Step& step, const Rows& source, int width) {
-  const Rows target = NewRows(resources, step.wanted_count, width, source.element);
-  GatherRows(resources.stream(), source, step.tokens, width, step.wanted_rows, step.wanted_count, target);
-  return target;
-}
-
+// One call's way through its branches. Only the first branch's input needs a kernel of its own: the kernel that adds a
+// branch to the residual stream also makes the next one's.
 class Pass {
  public:
-  Pass(const Resources& resources, const Stack& stack, const Step& step, const float* input, float* output)
+  Pass(const Resources& resources, const Stack& stack, const Step& step, const float* input, float* output,
+       const std::optional<Part>& part)
       : resources_(resources),
         stream_(resources.stream()),
         stack_(stack),
         transformer_(stack.transformer),
         step_(step),
         width_(transformer_.width),
+        gives_sums_(part.has_value()),
+        shares_input_(SharesInput(transformer_, part)),
         output_(output),
         rows_(step.tokens),
-        all_rows_(DropsRows() ? resources.Allocate(sizeof(float) * rows_ * width_) : nullptr),
-        hidden_(DropsRows() ? static_cast<float*>(all_rows_.get()) : output) {
-    // The caller's rows must stay as they are, so the residual stream starts as a copy.
-    AddBiasAndActivate(stream_, {rows_, width_, Floats(input), nullptr, Activation::kNone, false, Floats(hidden_)});
-    const Branch& first = transformer_.layers.front().attention;
+        all_rows_(!part && step.wanted_count < rows_ ? resources.Allocate(sizeof(float) * rows_ * width_) : nullptr),
+        hidden_(all_rows_ ? static_cast<float*>(all_rows_.get()) : output) {
+    if (!gives_sums_) {
+      // The caller's rows must stay as they are, so the residual stream starts as a copy.
+      AddBiasAndActivate(stream_, {rows_, width_, Floats(input), nullptr, Activation::kNone, false, Floats(hidden_)});
+    }
+    const BranchKind kind = part && !part->attention ? BranchKind::kFeedForward : BranchKind::kAttention;
+    const Branch& first = NormingBranch(transformer_, part ? part->layer : 0, kind);
     normed_ = Normalize(resources, input, rows_, first.norm, first.input);
   }
 
-  void RunLayer(size_t index) {
-    const Layer& layer = transformer_.layers[index];
-    const bool last = index + 1 == transformer_.layers.size();
-    Rows attended = Attend(resources_, stack_, step_, index, normed_, last && DropsRows());
-    if (last && DropsRows()) {
-      if (step_.wanted_count == 0) return;
-      attended = WantedRows(resources_, step_, attended, layer.attention.output.inputs);
-      KeepWantedRows();
+  void RunBranch(int layer, BranchKind kind) {
+    if (rows_ == 0) return;
+    const Branch& branch = transformer_.layers[layer].branch(kind);
+    const bool attention = kind == BranchKind::kAttention;
+    const Rows inner = attention ? Attend(layer) : Expand(branch);
+    if (rows_ == 0) return;
+    if (gives_sums_ && (attention || !shares_input_)) {
+      // A part's first branch has nothing to be added to.
+      return MultiplyAndActivate(resources_, {inner, rows_, branch.output, Activation::kNone, Floats(output_)});
     }
-    const Norm* feed_forward_norm = transformer_.parallel_residual ? nullptr : &layer.feed_forward.norm;
-    Add(layer.attention, Project(layer.attention, attended), feed_forward_norm);
-    const Norm* next_norm = last ? nullptr : &transformer_.layers[index + 1].attention.norm;
-    const Branch& branch = layer.feed_forward;
-    Add(branch, Project(branch, Expand(resources_, stack_, branch, normed_, rows_)), next_norm);
+    const Rows projected = Multiply(resources_, inner, rows_, branch.output);
+    ResidualNorm add = {rows_, width_, hidden_, projected, branch.output.bias, {}, {}, {}, {}};
+    if (!gives_sums_) {
+      add.branch_norm = branch.branch_norm;
+      add.post_norm = branch.post_norm;
+      if (const Norm* next = NextNorm(layer, kind)) {
+        add.next_norm = *next;
+        add.normed = normed_;
+      }
+    }
+    AddAndNormalize(stream_, add);
   }
 
  private:
-  bool DropsRows() const { return step_.wanted_count < step_.tokens; }
-
-  Rows Project(const Branch& branch, const Rows& inner) const {
-    return Multiply(resources_, inner, rows_, branch.output);
-  }
-
-  // With a `next_norm`, the same kernel makes the next branch's input. Without one, the last input stays.
-  void Add(const Branch& branch, const Rows& projected, const Norm* next_norm) const {
-    AddAndNormalize(stream_, {rows_, width_, hidden_, projected, branch.output.bias, branch.branch_norm,
-                              branch.post_norm, next_norm ? *next_norm : Norm{}, next_norm ? normed_ : Values{}});
-  }
-
-  // From here on the residual stream is the output itself.
-  void KeepWantedRows() {
-    GatherRows(stream_, Floats(hidden_), rows_, width_, step_.wanted_rows, step_.wanted_count, Floats(output_));
-    if (transformer_.parallel_residual) normed_ = WantedRows(resources_, step_, normed_, width_);
-    hidden_ = output_;
+  Rows Attend(int index) {
+    const Layer& layer = transformer_.layers[index];
+    const bool drops_rows = DropsRows(transformer_, step_, index);
+    const Rows attended = AttendAll(index, drops_rows);
+    if (!drops_rows) return attended;
     rows_ = step_.wanted_count;
+    if (rows_ == 0) return {};
+    const Rows wanted = WantedRows(attended, layer.attention.output.inputs);
+    if (!gives_sums_) {
+      // From here on the residual stream is the output itself.
+      GatherRows(stream_, Floats(hidden_), step_.tokens, width_, step_.wanted_rows, rows_, Floats(output_));
+      hidden_ = output_;
+    }
+    if (shares_input_) normed_ = WantedRows(normed_, width_);
+    return wanted;
+  }
+
+  // A row for each token, though with `drops_rows` only the wanted ones need have values.
+  Rows AttendAll(int index, bool drops_rows) const {
+    const Layer& layer = transformer_.layers[index];
+    const Rows qkv = Multiply(resources_, normed_, rows_, layer.attention.input);
+    const Rows attended = NewRows(resources_, rows_, layer.attention.output.inputs, normed_.element);
+    PagedAttention job;
+    job.shape = transformer_.attention;
+    job.step = step_;
+    job.qkv = qkv;
+    job.bias = layer.attention.input.bias;
+    job.query_norm = layer.query_norm;
+    job.key_norm = layer.key_norm;
+    job.rotary_frequencies = transformer_.rotary_frequencies;
+    job.rotary_scale = transformer_.rotary_scale;
+    job.scale = stack_.attention_scales + index;
+    job.window = stack_.windows + index;
+    job.cache = {layer.cache, CacheElementOf(transformer_.cache_format)};
+    job.cache_blocks = stack_.cache_blocks;
+    job.output = attended;
+    job.wanted_only = drops_rows;
+    cuda::Attend(resources_, job, TrustedPlan(resources_, job));
+    return attended;
+  }
+
+  Rows Expand(const Branch& branch) const {
+    const Rows inner = NewRows(resources_, rows_, branch.input.outputs, normed_.element);
+    MultiplyAndActivate(resources_, {normed_, rows_, branch.input, transformer_.activation, inner});
+    return inner;
+  }
+
+  Rows WantedRows(const Rows& source, int width) const {
+    const Rows target = NewRows(resources_, step_.wanted_count, width, source.element);
+    GatherRows(stream_, source, step_.tokens, width, step_.wanted_rows, step_.wanted_count, target);
+    return target;
+  }
+
+  // Of the branch after this one. Null if there is none, or if it reads this one's input.
+  const Norm* NextNorm(int layer, BranchKind kind) const {
+    const std::vector<Layer>& layers = transformer_.layers;
+    if (kind == BranchKind::kAttention) return shares_input_ ? nullptr : &layers[layer].feed_forward.norm;
+    return layer + 1u == layers.size() ? nullptr : &layers[layer + 1].attention.norm;
   }
 
   const Resources& resources_;
@@ -115,46 +132,21 @@ class Pass {
   const Transformer& transformer_;
   const Step& step_;
   const int width_;
+  const bool gives_sums_;
+  const bool shares_input_;
   float* const output_;
   int rows_;
   const Memory all_rows_;
-  float* hidden_;
+  float* hidden_;  // What branches are added to: the residual stream, or a part's sums.
   Rows normed_;
 };
 
 }  // namespace
 
-void RunTransformer(const Resources& resources, const Stack& stack, const Step& step, const float* input,
-                    float* output) {
-  Pass pass(resources, stack, step, input, output);
-  for (size_t layer = 0; layer < stack.transformer.layers.size(); ++layer) pass.RunLayer(layer);
-}
-
-void SumAttention(const Resources& resources, const Stack& stack, const Part& part, const Step& step,
-                  const float* input, float* output) {
-  const Transformer& transformer = stack.transformer;
-  const Layer& layer = transformer.layers[part.layer];
-  const bool drop_unwanted = part.layer + 1u == transformer.layers.size() && step.wanted_count < step.tokens;
-  const int rows = drop_unwanted ? step.wanted_count : step.tokens;
-  Rows normed = Normalize(resources, input, step.tokens, layer.attention.norm, layer.attention.input);
-  Rows attended = Attend(resources, stack, step, part.layer, normed, drop_unwanted);
-  if (rows == 0) return;
-  if (drop_unwanted) attended = WantedRows(resources, step, attended, layer.attention.output.inputs);
-  MultiplyAndActivate(resources, {attended, rows, layer.attention.output, Activation::kNone, Floats(output)});
-  if (!part.feed_forward) return;
-  if (drop_unwanted) normed = WantedRows(resources, step, normed, transformer.width);
-  const Branch& branch = layer.feed_forward;
-  const Rows projected = Multiply(resources, Expand(resources, stack, branch, normed, rows), rows, branch.output);
-  AddAndNormalize(resources.stream(), {rows, transformer.width, output, projected, branch.output.bias, {}, {}, {}, {}});
-}
-
-void SumFeedForward(const Resources& resources, const Stack& stack, int index, const float* input, int rows,
-                    float* output) {
-  const Layer& layer = stack.transformer.layers[index];
-  const Branch& reader = stack.transformer.parallel_residual ? layer.attention : layer.feed_forward;
-  const Rows normed = Normalize(resources, input, rows, reader.norm, reader.input);
-  MultiplyAndActivate(resources, {Expand(resources, stack, layer.feed_forward, normed, rows), rows,
-                                  layer.feed_forward.output, Activation::kNone, Floats(output)});
+void RunTransformer(const Resources& resources, const Stack& stack, const Step& step, const float* input, float* output,
+                    const std::optional<Part>& part) {
+  Pass pass(resources, stack, step, input, output, part);
+  ForEachBranch(stack.transformer, part, [&](int layer, BranchKind kind) { pass.RunBranch(layer, kind); });
 }
 
 }  // namespace paddle_infer::cuda

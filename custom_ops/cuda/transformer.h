@@ -1,7 +1,7 @@
 // Queues a stack of transformer layers over one packed step. It reads no device memory, and waits for nothing.
 #pragma once
 
-#include "cpu/transformer.h"
+#include "core/transformer.h"
 #include "cuda/linear.h"
 
 namespace paddle_infer::cuda {
@@ -15,13 +15,9 @@ struct Stack {
 };
 
 // Reads [tokens, width], updates the cache, and writes the wanted rows as [wanted, width].
-void RunTransformer(const Resources& resources, const Stack& stack, const Step& step, const float* input,
-                    float* output);
-
-// A tensor-parallel rank's partial sums, as cpu/transformer.h describes them.
-void SumAttention(const Resources& resources, const Stack& stack, const Part& part, const Step& step,
-                  const float* input, float* output);
-void SumFeedForward(const Resources& resources, const Stack& stack, int layer, const float* input, int rows,
-                    float* output);
+// With a `part`, writes its partial sums instead: of all rows or, after the last layer's attention, of the wanted ones.
+// A part without attention reads only `tokens` of the step.
+void RunTransformer(const Resources& resources, const Stack& stack, const Step& step, const float* input, float* output,
+                    const std::optional<Part>& part = std::nullopt);
 
 }  // namespace paddle_infer::cuda

@@ -4,7 +4,7 @@
 // grid from shapes alone, and a kernel guards the indices that the host could not check.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "core/types.h"
 
 namespace paddle_infer::cuda {
 

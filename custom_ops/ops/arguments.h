@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "core/types.h"
 #include "paddle/common/ddim.h"  // Paddle 3.2's op_meta_info.h only declares it.
 #include "paddle/phi/api/ext/op_meta_info.h"
 

@@ -140,21 +140,6 @@ void CheckIndices(const Step& step, int64_t cache_blocks) {
   }
 }
 
-// It needs nothing of the step, and in the last layer `hidden` has only the wanted rows.
-Tensor RunFeedForward(const std::optional<Device>& device, const cuda::Stack& stack, int layer, const float* input,
-                      int rows) {
-  const Shape shape = {rows, stack.transformer.width};
-  Tensor output = device ? device->NewTensor(shape) : NewTensor(shape);
-  if (rows == 0) return output;
-  if (device) {
-    cuda::SumFeedForward(*device, stack, layer, input, rows, output.data<float>());
-  } else {
-    Context context;
-    SumFeedForward(context, stack.transformer, layer, input, rows, output.data<float>());
-  }
-  return output;
-}
-
 Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets, const Tensor& past_lengths,
             const Tensor& prefix_lengths, const Tensor& block_tables, const Tensor& wanted_rows, Tensor& cache,
             const Tensors& tensors, const std::string& text) {
@@ -170,43 +155,41 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
             "only a parallel residual can run both branches at once");
     options.RequireAllRead();
 
-    Step step;
     const float* input = Floats(hidden, "hidden", {kAnySize, transformer.width});
-    if (part && !part->attention) return Tensors{RunFeedForward(device, stack, part->layer, input, hidden.dims()[0])};
-    Require(input, "the step has no tokens");
+    Step step;
     step.tokens = hidden.dims()[0];
-    step.positions = Integers(positions, "positions", {step.tokens});
-    step.past_lengths = Integers(past_lengths, "past_lengths", {kAnySize});
-    step.sequences = past_lengths.numel();
-    step.offsets = Integers(offsets, "offsets", {step.sequences + 1});
-    step.prefix_lengths = Integers(prefix_lengths, "prefix_lengths", {step.sequences});
-    step.block_tables = Integers(block_tables, "block_tables", {step.sequences, kAnySize});
-    step.table_width = block_tables.dims()[1];
-    step.wanted_rows = Integers(wanted_rows, "wanted_rows", {kAnySize});
-    step.wanted_count = wanted_rows.numel();
-    const int rows = GivesWantedRows(part, layers) ? step.wanted_count : step.tokens;
-    if (device) {
-      CheckCounts(step, stack.cache_blocks);
-      RequireAligned(transformer.layers.front().cache, "cache", kDeviceAlignment);
-      Tensor output = device->NewTensor({rows, transformer.width});
-      float* values = rows ? output.data<float>() : nullptr;
-      if (part) {
-        cuda::SumAttention(*device, stack, *part, step, input, values);
+    // A feed-forward alone needs nothing else of the step. In the last layer it is given only the wanted rows, if any.
+    if (!part || part->attention) {
+      Require(input, "the step has no tokens");
+      step.positions = Integers(positions, "positions", {step.tokens});
+      step.past_lengths = Integers(past_lengths, "past_lengths", {kAnySize});
+      step.sequences = past_lengths.numel();
+      step.offsets = Integers(offsets, "offsets", {step.sequences + 1});
+      step.prefix_lengths = Integers(prefix_lengths, "prefix_lengths", {step.sequences});
+      step.block_tables = Integers(block_tables, "block_tables", {step.sequences, kAnySize});
+      step.table_width = block_tables.dims()[1];
+      step.wanted_rows = Integers(wanted_rows, "wanted_rows", {kAnySize});
+      step.wanted_count = wanted_rows.numel();
+      if (device) {
+        CheckCounts(step, stack.cache_blocks);
+        RequireAligned(transformer.layers.front().cache, "cache", kDeviceAlignment);
       } else {
-        RunWithGraphs(*device, {text, tensors, cache}, stack, step, input, values);
+        CheckIndices(step, stack.cache_blocks);
+        ReadScalesAndWindows(stack);
       }
-      return Tensors{output};
     }
 
-    CheckIndices(step, stack.cache_blocks);
-    ReadScalesAndWindows(stack);
-    Tensor output = NewTensor({rows, transformer.width});
-    float* values = rows ? output.data<float>() : nullptr;
-    Context context;
-    if (part) {
-      SumAttention(context, transformer, *part, step, input, values);
+    const Shape shape = {GivesWantedRows(part, layers) ? step.wanted_count : step.tokens, transformer.width};
+    Tensor output = device ? device->NewTensor(shape) : NewTensor(shape);
+    if (step.tokens == 0) return Tensors{output};
+    float* values = shape[0] ? output.data<float>() : nullptr;
+    if (!device) {
+      Context context;
+      RunTransformer(context, transformer, step, input, values, part);
+    } else if (part) {
+      cuda::RunTransformer(*device, stack, step, input, values, part);
     } else {
-      RunTransformer(context, transformer, step, input, values);
+      RunWithGraphs(*device, {text, tensors, cache}, stack, step, input, values);
     }
     return Tensors{output};
   });

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "checks.h"
-#include "cpu/half.h"
+#include "core/half.h"
 #include "cpu/linear.h"
 #include "cpu/weights.h"
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "cpu/context.h"
 #include "cuda/resources.h"
 #include "tests/kernels/checks.h"
 

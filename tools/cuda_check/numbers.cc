@@ -1,5 +1,5 @@
 // Element types on the host, and comparison.
-#include "cpu/half.h"
+#include "core/half.h"
 #include "tools/cuda_check/harness.h"
 
 namespace paddle_infer::check {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include ISA_HEADER
-#include "cpu/layout.h"
+#include "core/layout.h"
 
 namespace paddle_infer::ISA {
 

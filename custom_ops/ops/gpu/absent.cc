@@ -33,8 +33,9 @@ void AttendToMemory(Stream, const CrossAttention&, const float*, int, float*) { 
 void DrawTokens(Stream, const ScoreRows&, const DrawFields*, int, int32_t*) { Refuse(); }
 void ReadOut(Stream, const Readout&) { Refuse(); }
 void RunLinear(const Resources&, const float*, int, const Norm&, const Matrix&, Activation, float*) { Refuse(); }
-void SumAttention(const Resources&, const Stack&, const Part&, const Step&, const float*, float*) { Refuse(); }
-void SumFeedForward(const Resources&, const Stack&, int, const float*, int, float*) { Refuse(); }
+void RunTransformer(const Resources&, const Stack&, const Step&, const float*, float*, const std::optional<Part>&) {
+  Refuse();
+}
 void AddAndNormalize(Stream, const ResidualNorm&) { Refuse(); }
 void AddBiasAndActivate(Stream, const BiasActivation&) { Refuse(); }
 

@@ -15,7 +15,7 @@ from paddle_infer.ops.native.weights import PackedWeights, bind, run_op
 from paddle_infer.query import Draw
 from paddle_infer.specs import AllReduce, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 
-_HEAD_ALIGNMENT = 16  # As in custom_ops/cpu/layout.h.
+_HEAD_ALIGNMENT = 16  # As in custom_ops/core/layout.h.
 
 
 class CpuBackend:

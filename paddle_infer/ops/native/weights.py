@@ -9,7 +9,7 @@ from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.host import as_tensor, lazy_zeros
 from paddle_infer.specs import WeightFormat
 
-# These mirror custom_ops/cpu/layout.h; the ops refuse any other shape.
+# These mirror custom_ops/core/layout.h; the ops refuse any other shape.
 _TILE = 32
 _TILE_BYTES = {"float32": 4096, "float16": 2048, "bfloat16": 2048, "int8": 1024, "int4": 576}
 _INT8_SCALE_BYTES = 128

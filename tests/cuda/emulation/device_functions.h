@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "cpu/half.h"
+#include "core/half.h"
 #include "emulation.h"
 
 // AddressSanitizer guards a template's static variables only if the template is static.

@@ -2,7 +2,7 @@
 // copy_traits_sm75.hpp, and are kept in their form: a stride for each digit of the lane and of the number in it.
 #include "tensor_cores.h"
 
-#include "cpu/half.h"
+#include "core/half.h"
 
 namespace emulation {
 

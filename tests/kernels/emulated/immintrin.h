@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "cpu/half.h"
+#include "core/half.h"
 
 #define LANES for (int i = 0; i < 16; ++i)
 #define EMULATED static __attribute__((noinline))

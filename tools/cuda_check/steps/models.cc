@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "cpu/linear.h"
+#include "cpu/transformer.h"
 
 namespace paddle_infer::check::steps {
 

@@ -1,6 +1,6 @@
 #include "tools/cuda_check/steps/random_data.h"
 
-#include "cpu/half.h"
+#include "core/half.h"
 #include "cpu/weights.h"
 
 namespace paddle_infer::check::steps {

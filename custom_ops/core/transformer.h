@@ -1,0 +1,80 @@
+// A stack of transformer layers, and the order in which every device runs their branches.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/step.h"
+#include "core/types.h"
+
+namespace paddle_infer {
+
+// Half of a layer: hidden = post_norm(hidden + branch_norm(output(inner(input(norm(hidden)))))), where
+// `inner` is attention or the activation. Every norm is optional.
+struct Branch {
+  Norm norm;
+  Matrix input;
+  Matrix output;
+  Norm branch_norm;
+  Norm post_norm;
+};
+
+enum class BranchKind { kAttention, kFeedForward };
+
+struct Layer {
+  Branch attention;
+  Branch feed_forward;
+  Norm query_norm;
+  Norm key_norm;
+  float attention_scale = 1;
+  int window = 0;
+  void* cache = nullptr;
+
+  const Branch& branch(BranchKind kind) const { return kind == BranchKind::kAttention ? attention : feed_forward; }
+};
+
+struct Transformer {
+  int width = 0;
+  AttentionShape attention;
+  Activation activation = Activation::kNone;
+  bool parallel_residual = false;  // The feed-forward reads the attention branch's normalised input.
+  CacheFormat cache_format = CacheFormat::kFloat32;
+  const float* rotary_frequencies = nullptr;
+  float rotary_scale = 1;
+  std::vector<Layer> layers;
+};
+
+// A tensor-parallel rank holds some of the heads and of the feed-forward's width, so it runs a layer in parts. A part
+// gives partial sums of its branches' outputs, before their last norms and the residual, to be added over the ranks.
+struct Part {
+  int layer = 0;
+  bool attention = false;
+  bool feed_forward = false;  // Together with attention only for a parallel residual.
+};
+
+// Calls run(layer, kind) for each branch of the part or, with no part, of the whole stack.
+template <typename Run>
+void ForEachBranch(const Transformer& transformer, const std::optional<Part>& part, const Run& run) {
+  const int end = part ? part->layer + 1 : static_cast<int>(transformer.layers.size());
+  for (int layer = part ? part->layer : 0; layer < end; ++layer) {
+    if (!part || part->attention) run(layer, BranchKind::kAttention);
+    if (!part || part->feed_forward) run(layer, BranchKind::kFeedForward);
+  }
+}
+
+// The branch whose norm makes this one's input.
+inline const Branch& NormingBranch(const Transformer& transformer, int layer, BranchKind kind) {
+  return transformer.layers[layer].branch(transformer.parallel_residual ? BranchKind::kAttention : kind);
+}
+
+// Whether the feed-forward finds its input already made, by the attention branch of the same call.
+inline bool SharesInput(const Transformer& transformer, const std::optional<Part>& part) {
+  return transformer.parallel_residual && (!part || (part->attention && part->feed_forward));
+}
+
+// After the last layer's attention, only the wanted rows go on.
+inline bool DropsRows(const Transformer& transformer, const Step& step, int layer) {
+  return layer + 1u == transformer.layers.size() && step.wanted_count < step.tokens;
+}
+
+}  // namespace paddle_infer
