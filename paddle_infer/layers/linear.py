@@ -7,6 +7,7 @@ from paddle_infer.batch import Array
 from paddle_infer.checkpoint.remap import Slot
 from paddle_infer.layers.fused import FusedLayer, matrix_slots, norm_slots
 from paddle_infer.ops.backend import Backend
+from paddle_infer.quantization import QUANTIZED_FORMATS
 from paddle_infer.specs import LinearSpec, WeightFormat
 
 
@@ -39,7 +40,7 @@ class FusedLinear(FusedLayer):
         divides the KL from float32 by 17.
         """
         shift = None
-        if self._norm and self.weights.weight_format in ("int8", "int4"):
+        if self._norm and self.weights.weight_format in QUANTIZED_FORMATS:
             gain = np.abs(self._norm["norm.weight"])
             shift = np.sqrt(np.clip(gain / max(np.median(gain), np.float32(1e-6)), 1 / 64, 64))
         if shift is not None or self._row_scale != 1:

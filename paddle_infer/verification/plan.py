@@ -15,6 +15,7 @@ from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.portable.backend import PortableBackend
 from paddle_infer.ops.selection import select_backend, select_place
 from paddle_infer.processing.tokenizer import load_tokenizer
+from paddle_infer.quantization import QUANTIZED_FORMATS
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export.manifest import read_manifest
 from paddle_infer.runtime.export.predictor import PredictorRunner
@@ -26,8 +27,6 @@ from paddle_infer.verification.fingerprints import model_fingerprints
 from paddle_infer.verification.passage import fit_to_vocabulary, read_text
 from paddle_infer.verification.probe import Probe
 from paddle_infer.verification.trace import record
-
-_QUANTISED: tuple[WeightFormat, ...] = ("int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ class Verification:
                 yield exports.compare_export(folder, name, original, self._probe, backend, self._options.threads)
             elif skipped := self._skipped(exports.CHECK):
                 yield skipped
-        formats = (self._weights,) if self._weights else _QUANTISED
+        formats = (self._weights,) if self._weights else QUANTIZED_FORMATS
         yield self._skipped(quality.CHECK) or quality.measure_formats(
             lambda name: self._load(backend, name), formats, self._passage, self._card.vision is not None
         )

@@ -7,6 +7,7 @@ import numpy as np
 from paddle_infer.batch import Array
 from paddle_infer.card import ModelCard
 from paddle_infer.ops.backend import Backend
+from paddle_infer.quantization import QUANTIZED_FORMATS
 
 # Both sides run the same kernels, or differ only in the order of their float32 sums.
 SAME_ARITHMETIC = 1e-4
@@ -26,7 +27,7 @@ def layer_limit(weight_format: str, native: Backend) -> float:
     """For one layer that is given the same input on both backends."""
     if weight_format == "bfloat16" and native.name == "cpu" and native.instruction_set != "avx512bf16":
         weight_format = "float16"  # Only the cache is rounded there, and to this.
-    peak = _GROUP_PEAK if weight_format in ("int8", "int4") else 1
+    peak = _GROUP_PEAK if weight_format in QUANTIZED_FORMATS else 1
     return max(SAME_ARITHMETIC, _ROUNDINGS_PER_LAYER * peak * _ROUNDING[weight_format])
 
 

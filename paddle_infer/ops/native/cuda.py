@@ -9,6 +9,7 @@ from paddle_infer.ops.host import as_array, as_tensor, float_type
 from paddle_infer.ops.library import require_cuda_ops
 from paddle_infer.ops.native.backend import CpuBackend
 from paddle_infer.ops.native.weights import PackedWeights
+from paddle_infer.quantization import QUANTIZED_FORMATS
 from paddle_infer.specs import WeightFormat
 
 
@@ -21,7 +22,7 @@ class DeviceWeights(PackedWeights):
     def __init__(self, weight_format: WeightFormat, layers: int, place: Place) -> None:
         super().__init__(weight_format, layers)
         self._place = place
-        self._is_plain = weight_format not in ("int8", "int4")
+        self._is_plain = weight_format not in QUANTIZED_FORMATS
         if self._is_plain:
             self.storage_options["plain"] = True
 

@@ -9,6 +9,7 @@ from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.host import as_tensor, float_type
 from paddle_infer.ops.paddle_internals import Place
 from paddle_infer.ops.portable.quantization import GROUP, quantize_int4, quantize_int8
+from paddle_infer.quantization import QUANTIZED_FORMATS
 from paddle_infer.specs import WeightFormat
 
 _LARGEST = {"float32": 3.38e38, "bfloat16": 3.38e38, "float16": 65504, "int8": 3.38e38, "int4": 65504}
@@ -36,7 +37,7 @@ class PlainWeights(Weights):
         if not -_LARGEST[self.weight_format] <= values.min() <= values.max() <= _LARGEST[self.weight_format]:
             raise UnfitWeightsError
         self._inputs[name] = values.shape[1]
-        if self.weight_format not in ("int8", "int4"):
+        if self.weight_format not in QUANTIZED_FORMATS:
             rounded = values.astype(float_type(self.weight_format), copy=False)
             self.store_vector(name, layer, rounded.astype(np.float32, copy=False))
             return
