@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from paddle_infer.cli.serve import ServedModelFlags, ServerFlags
-from paddle_infer.cli.workers import demand_of, load_share, with_absolute_model
+from paddle_infer.cli.flag_groups import FlagGroup
+from paddle_infer.cli.flags import SERVED_ENGINE_FLAGS
+from paddle_infer.cli.serve import SERVER_FLAGS
+from paddle_infer.cluster.engines import demand_of, load_reserved
 from paddle_infer.cluster.reservations import reserve
 from paddle_infer.cluster.session import check_ray
 from paddle_infer.errors import RequestError
 from paddle_infer.validation import check_integer
 
-Group = TypeVar("Group", ServedModelFlags, ServerFlags)
+Built = TypeVar("Built")
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
@@ -21,26 +23,27 @@ def build_app(args: Mapping[str, Any]) -> Any:
     from paddle_infer.cluster.replicas import application
 
     given = {name.replace("-", "_"): value for name, value in args.items()}
-    known = ["replicas", *(field.name for group in (ServedModelFlags, ServerFlags) for field in fields(group))]
+    known = ["replicas", *SERVED_ENGINE_FLAGS.flags, *SERVER_FLAGS.flags]
     if unknown := given.keys() - known:
         raise RequestError(f"There is no argument {min(unknown)!r}. Choose among {', '.join(known)}.")
     replicas = given.get("replicas", 1)
     replicas = check_integer("replicas", int(replicas) if str(replicas).isdecimal() else replicas, 1)
-    flags = _filled(ServedModelFlags, given)
-    settings = _filled(ServerFlags, given).settings(flags.model)
+    factory = _built(SERVED_ENGINE_FLAGS, given)
+    settings = _built(SERVER_FLAGS, given).settings(factory.model)
     # The cluster may not exist yet, so a replica asks for no more than it is told to.
-    demand = replace(demand_of(flags, replicas), threads=flags.threads or 1)
+    demand = replace(demand_of(factory.options, replicas), threads=factory.options.threads or 1)
     reservation = reserve(demand, [], may_grow=True)
-    return application(functools.partial(load_share, with_absolute_model(flags), replicas), settings, reservation)
+    return application(functools.partial(load_reserved, factory.with_absolute_path(), replicas), settings, reservation)
 
 
-def _filled(group: type[Group], given: Mapping[str, Any]) -> Group:
+def _built(group: FlagGroup[Built], given: Mapping[str, Any]) -> Built:
     """`serve run` gives every value as a string, and YAML gives a size or a key of digits as a number."""
     from pydantic import TypeAdapter, ValidationError
 
-    values = {field.name: given[field.name] for field in fields(group) if given.get(field.name) is not None}
-    try:
-        return TypeAdapter(group).validate_python({name: str(value) for name, value in values.items()})
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise RequestError(f"The argument {first['loc'][0]} cannot be {first['input']!r}. {first['msg']}.") from None
+    values = {}
+    for name, value in group.pick(given).items():
+        try:
+            values[name] = TypeAdapter(group.flags[name].annotation).validate_python(str(value))
+        except ValidationError as error:
+            raise RequestError(f"The argument {name} cannot be {str(value)!r}. {error.errors()[0]['msg']}.") from None
+    return group.build(**values)

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paddle_infer.cli.options import EngineFlags, SamplingFlags, with_flag_groups
+from paddle_infer.cli.flag_groups import with_flag_groups
+from paddle_infer.cli.flags import SAMPLING_FLAGS, TEXT_ENGINE_FLAGS
+from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.generation.params import SamplingParams
 
@@ -18,15 +20,14 @@ _HELP = "Type a message. /reset starts again, Ctrl-C stops an answer, and /exit 
 
 @with_flag_groups
 def chat(
-    engine_flags: EngineFlags,
-    sampling_flags: SamplingFlags,
+    factory: Annotated[EngineFactory, TEXT_ENGINE_FLAGS],
+    params: Annotated[SamplingParams, SAMPLING_FLAGS],
     system: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
 ) -> None:
     """Talk with an instruction-tuned model."""
-    params = sampling_flags.params()
     if params.n > 1 or params.logprobs or params.top_logprobs:
         raise RequestError("A chat shows one answer as text. For --n and log-probabilities, use `generate --chat`.")
-    engine = engine_flags.load()
+    engine = factory.load()
     opening = [{"role": "system", "content": system}] if system else []
     engine.chat_prompt([*opening, {"role": "user", "content": "?"}])  # Fails now if there is no template.
     if hasattr(sys.stdin, "reconfigure"):

@@ -9,7 +9,9 @@ from typing import Annotated
 
 import typer
 
-from paddle_infer.cli.options import ModelFlags, with_flag_groups
+from paddle_infer.cli.flag_groups import with_flag_groups
+from paddle_infer.cli.flags import MODEL_FLAGS
+from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.engine.startup import import_paddle_quietly
 
 # It goes unused. The default would take the room on a GPU that checking the export needs.
@@ -33,7 +35,7 @@ def _signals_as_exits() -> Iterator[None]:
 
 @with_flag_groups
 def export(
-    flags: ModelFlags,
+    factory: Annotated[EngineFactory, MODEL_FLAGS],
     output: Annotated[Path, typer.Option(help="The folder to write.")],
     loop: Annotated[
         bool, typer.Option("--loop", help="Add the whole generation loop as one program, which needs no scheduler.")
@@ -45,12 +47,12 @@ def export(
 
     check_destination(output)  # Before the model is downloaded and loaded.
     if loop:
-        check_loop_ranks(flags.tensor_parallel or 1)
-    engine = flags.load(cache_bytes=_CACHE_BYTES)
+        check_loop_ranks(factory.options.tensor_parallel or 1)
+    engine = factory.with_options(cache_bytes=_CACHE_BYTES).load()
     with _signals_as_exits():
         engine.export(output, loop=loop)
     info = engine.info
     details = f"{info.weights} weights, {info.weight_bytes / 1e6:.0f} MB, backend {info.backend}"
     details += ", with the loop program" if loop else ""
     details += f", {info.tensor_parallel} ranks" if info.tensor_parallel > 1 else ""
-    print(f"Exported {flags.model} to {output} ({details}).", file=sys.stderr)
+    print(f"Exported {factory.model} to {output} ({details}).", file=sys.stderr)

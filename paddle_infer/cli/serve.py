@@ -7,19 +7,13 @@ from typing import Annotated
 
 from typer import Option
 
-from paddle_infer.cli.options import DEFAULT_TEXT_MODEL, CaptionFlags, parse_bytes, with_flag_groups
-from paddle_infer.cli.workers import RayAddress
+from paddle_infer.cli.flag_groups import FlagGroup, parse_bytes, with_flag_groups
+from paddle_infer.cli.flags import SERVED_ENGINE_FLAGS, RayAddress
+from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
 from paddle_infer.serving.settings import ServerSettings
 
 API_KEY_VARIABLE = "PADDLE_INFER_API_KEY"
-
-
-@dataclass(frozen=True)
-class ServedModelFlags(CaptionFlags):
-    model: Annotated[str, Option(help="A Hugging Face name, a checkpoint folder or an exported folder.")] = (
-        DEFAULT_TEXT_MODEL
-    )
 
 
 @dataclass(frozen=True)
@@ -54,26 +48,29 @@ class ServerFlags:
         return ServerSettings(model if name is None else name, **values)
 
 
+SERVER_FLAGS = FlagGroup.of(ServerFlags)
+
+
 @with_flag_groups
 def serve(
-    engine_flags: ServedModelFlags,
-    server_flags: ServerFlags,
+    factory: Annotated[EngineFactory, SERVED_ENGINE_FLAGS],
+    server_flags: Annotated[ServerFlags, SERVER_FLAGS],
     host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 is all of the machine's.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
     replicas: Annotated[int | None, Option(help="Run this many engines behind one address, on Ray Serve.")] = None,
     ray_address: RayAddress = None,
 ) -> None:
     """Serve a model over an OpenAI-compatible HTTP API."""
-    settings = server_flags.settings(engine_flags.model)
+    settings = server_flags.settings(factory.model)
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise RequestError("`serve` needs packages that are not installed. Run: pip install 'paddle-infer[serve]'")
     if replicas is not None:
-        from paddle_infer.cli.replicas import serve_replicas
+        from paddle_infer.cluster.replicated_server import serve_replicas
 
-        serve_replicas(engine_flags, settings, host, port, replicas, ray_address)
+        serve_replicas(factory, settings, host, port, replicas, ray_address)
         return
     if ray_address is not None:
         raise RequestError("--ray-address is for replicas on Ray. Give --replicas too.")
     from paddle_infer.serving.listener import run_server
 
-    run_server(engine_flags.load, settings, host, port)
+    run_server(factory.load, settings, host, port)

@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from paddle_infer.cli.options import ModelFlags, with_flag_groups
+from paddle_infer.cli.flag_groups import with_flag_groups
+from paddle_infer.cli.flags import MODEL_FLAGS
+from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.engine.startup import import_paddle_quietly
 from paddle_infer.errors import RequestError
 from paddle_infer.machine import checked_threads
-from paddle_infer.specs import BACKENDS, checked_format
 from paddle_infer.validation import check_choice, check_integer
 
 _CHECK_FAILED = 1
@@ -20,17 +21,16 @@ _SKIPPABLE = ("backends", "export", "quality")
 
 @with_flag_groups
 def verify(
-    flags: ModelFlags,
+    factory: Annotated[EngineFactory, MODEL_FLAGS],
     export: Annotated[Path | None, typer.Option(help="Check this export of --model, rather than a new one.")] = None,
     text: Annotated[Path | None, typer.Option(help="Measure on this file, rather than the built-in prose.")] = None,
     tokens: Annotated[int, typer.Option(help="The most tokens of the text to measure on.")] = 1000,
     skip: Annotated[list[str] | None, typer.Option(help="backends, export or quality. May be repeated.")] = None,
 ) -> None:
     """Check a model's tensors, backends and export, and measure what quantising costs."""
-    checked_format(flags.weights)
-    check_choice("backend", flags.backend, BACKENDS)
-    threads = checked_threads(flags.threads)
-    if flags.tensor_parallel not in (None, 1):
+    chosen = factory.options
+    threads = checked_threads(chosen.threads)
+    if chosen.tensor_parallel not in (None, 1):
         raise RequestError(
             "verify looks inside a model in one process, so it cannot take --tensor-parallel. Leave it out."
         )
@@ -45,7 +45,7 @@ def verify(
     from paddle_infer.verification.plan import Options, Verification
 
     options = Options(
-        flags.model, flags.weights, flags.backend, threads, export, text, tokens, skip or (), flags.device
+        factory.model, chosen.weights, chosen.backend, threads, export, text, tokens, skip or (), chosen.device
     )
     failed, skipped = [], []
     for finding in Verification(options, lambda work: print(f"{work}...", file=sys.stderr)).findings():

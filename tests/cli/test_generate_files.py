@@ -14,9 +14,9 @@ import pytest
 
 from paddle_infer import Engine, SamplingParams
 from paddle_infer.cli.app import main
-from paddle_infer.cli.options import EngineFlags
-from paddle_infer.cli.outcomes import row_seed
+from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.jobs.outputs.resumable import ResumableOutput
+from paddle_infer.jobs.tasks.generate import row_seed
 from tests.support.command import assert_refused, run_command
 
 TABLE = "Prompt;settings;_checksum\nOne;007;a\nOne;007;a\nbad\nThree;1e3;b\nFour;;c\n"
@@ -31,7 +31,7 @@ def engine(model):
 def run(model, engine, tmp_path, monkeypatch):
     """Can be stopped, as by Ctrl-C, once it has written some rows."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(EngineFlags, "load", lambda _: engine)
+    monkeypatch.setattr(EngineFactory, "load", lambda _: engine)
     Path("in.csv").write_text(TABLE)
     append = ResumableOutput.append
 

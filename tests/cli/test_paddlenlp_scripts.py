@@ -11,9 +11,9 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paddle_infer import Engine, SamplingParams
-from paddle_infer.cli.options import EngineFlags
-from paddle_infer.cli.outcomes import row_seed
 from paddle_infer.cli.paddlenlp import scripts
+from paddle_infer.engine.factory import EngineFactory
+from paddle_infer.jobs.tasks.generate import row_seed
 from tests.support import command
 from tests.support.command import assert_refused
 
@@ -64,7 +64,7 @@ def predict(model, engine, monkeypatch):
         predict.params = [call.args[1] for call in generate_iter.call_args_list]
         return outcome
 
-    monkeypatch.setattr(EngineFlags, "load", lambda _: engine)
+    monkeypatch.setattr(EngineFactory, "load", lambda _: engine)
     return predict
 
 
@@ -203,7 +203,7 @@ def test_the_export_script_refuses_by_name(model, monkeypatch):
 
 
 def test_a_value_or_a_prompt_is_never_taken_for_a_flag_of_paddlenlps(model, engine, monkeypatch):
-    monkeypatch.setattr(EngineFlags, "load", lambda _: engine)
+    monkeypatch.setattr(EngineFactory, "load", lambda _: engine)
     [expected] = engine.generate(["--top_k"], SamplingParams(max_new_tokens=2))
     outcome = script("predictor", f"--model {model} --max-new-tokens 2 --stop --mode -- --top_k")
     assert outcome == (0, expected.text + "\n", "")

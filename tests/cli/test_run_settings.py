@@ -4,7 +4,6 @@ import inspect
 import io
 import os
 import shutil
-from dataclasses import dataclass, fields
 from pathlib import Path
 
 import pytest
@@ -12,9 +11,10 @@ import pytest
 from paddle_infer import CheckpointError, Engine, SamplingParams
 from paddle_infer.cli.caption import caption
 from paddle_infer.cli.generate import generate
-from paddle_infer.cli.options import EngineFlags
+from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.jobs.outputs.checksums import model_checksums
-from paddle_infer.jobs.outputs.run_settings import SPEED_FLAGS, difference, run_settings
+from paddle_infer.jobs.outputs.run_settings import answer_settings, difference, run_settings
+from paddle_infer.options import EngineOptions
 from tests.support.checkpoints import save_tiny
 from tests.support.vision import build
 
@@ -30,8 +30,8 @@ def folders(tmp_path_factory):
     return root
 
 
-def settings_of(folder, flags=EngineFlags, **values):
-    return run_settings(flags(model=str(folder), **values), SamplingParams())
+def settings_of(folder, **options):
+    return run_settings(EngineFactory(str(folder), EngineOptions(**options)), {})
 
 
 def files_looked_for(folder, monkeypatch):
@@ -116,29 +116,19 @@ def test_rows_without_checksums_are_held_to_what_they_record(folders, tmp_path):
     assert "--model" in difference(released, settings_of(folder))
 
 
-def test_a_new_flag_of_the_engine_counts_unless_it_is_at_its_default(folders):
-    @dataclass(frozen=True)
-    class LaterFlags(EngineFlags):
-        grammar: str = "any"
-
-    today = settings_of(folders / "bare")
-    assert difference(today, settings_of(folders / "bare", LaterFlags, threads=1, cache_bytes="1M")) is None
-    assert "--grammar 'json'" in difference(today, settings_of(folders / "bare", LaterFlags, grammar="json"))
-    assert set(SPEED_FLAGS) < {field.name for group in (EngineFlags, SamplingParams) for field in fields(group)}
+def test_only_what_changes_an_answer_counts(folders):
+    speed = {"backend": "portable", "device": "cpu", "threads": 1, "tensor_parallel": 2, "cache_bytes": 1 << 20}
+    speed |= {"step_tokens": 7, "prefix_caching": False}
+    assert settings_of(folders / "bare", **speed) == settings_of(folders / "bare")
+    answers = {"weights": "int8", "max_tiles": 1, "special_tokens_in_messages": True}
+    assert answer_settings(EngineOptions(**speed, **answers)) == answers
+    assert answer_settings(SamplingParams(speculate=True, top_k=3, stop="a", n=1)) == {"top_k": 3, "stop": ("a",)}
 
 
 def test_each_flag_of_a_command_is_accounted_for():
-    """If a new one can change an answer, pass it to `run_settings`, and then list it here."""
-    in_settings = {"engine_flags", "sampling_flags", "chat", "prompt"}
-    in_each_row = {
-        "prompts",
-        "sources",
-        "prompt_column",
-        "input_file",
-        "input_format",
-        "input_encoding",
-        "input_quoting",
-    }
-    without_effect = {"worker_flags", "output", "html"}
+    """If a new one can change an answer, put it in its task's `settings`, and then list it here."""
+    in_settings = {"factory", "params", "chat", "prompt"}
+    in_each_row = {"prompts", "sources", "file"}
+    without_effect = {"workers", "output", "html"}
     names = {name for command in (generate, caption) for name in inspect.signature(command.__wrapped__).parameters}
     assert names == in_settings | in_each_row | without_effect

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from paddle_infer.cli.options import SamplingFlags
+from paddle_infer.cli.flags import SAMPLING_FLAGS
 from paddle_infer.cli.paddlenlp.model import note, refuse_overlaps
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
@@ -48,4 +48,4 @@ def sampling_params(theirs: Mapping[str, Any], ours: Collection[str], given: Map
         raise RequestError(
             f"--src_length and --max_length add up to {total}, above --total_max_length. Lower them, or raise it."
         )
-    return SamplingFlags(**fields).params()
+    return SAMPLING_FLAGS.build(**fields)

@@ -8,11 +8,12 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs.inputs.image_files import read_ahead
 from paddle_infer.jobs.outputs.destinations import check_working_file, is_stream, open_output, partial_path
+from paddle_infer.jobs.outputs.result_files import Record
 from paddle_infer.jobs.outputs.write_errors import write_errors
 from paddle_infer.progress import progress_bar
 
@@ -61,18 +62,19 @@ def check_gallery_path(path: Path) -> None:
         tempfile.TemporaryFile(dir=partial_path(path).parent).close()
 
 
-def write_gallery(path: Path, rows: Sequence[dict[str, Any]], model: str, question: str | None) -> None:
-    """`rows` are as in the JSON Lines. Each thumbnail is written as it is made."""
-    failed = sum("error" in row for row in rows)
-    summary = f"Images: {len(rows)} · " + (f"Failed: {failed} · " if failed else "") + f"Model: {model}"
+def write_gallery(path: Path, records: Sequence[Record], model: str, question: str | None) -> None:
+    """`records` are as in the JSON Lines. Each thumbnail is written as it is made."""
+    failed = sum("error" in record for record in records)
+    summary = f"Images: {len(records)} · " + (f"Failed: {failed} · " if failed else "") + f"Model: {model}"
     header = _paragraph(summary, "minor") + (_paragraph(f"Question: {question}") if question else "")
-    pictured = ["error" not in row and os.path.isfile(row["image"]) for row in rows]  # A pipe is read only once.
-    images = read_ahead(row["image"] for row, has_picture in zip(rows, pictured, strict=True) if has_picture)
-    with open_output(path) as file, progress_bar("Writing the gallery", len(rows)) as advance:
+    # A pipe is read only once.
+    pictured = ["error" not in record and os.path.isfile(record["image"]) for record in records]
+    images = read_ahead(record["image"] for record, has_picture in zip(records, pictured, strict=True) if has_picture)
+    with open_output(path) as file, progress_bar("Writing the gallery", len(records)) as advance:
         file.write(f"{_HEAD}{_STYLE}<header><h1>Captions</h1>{header}</header>\n<main>\n")
-        for row, has_picture in zip(rows, pictured, strict=True):
+        for record, has_picture in zip(records, pictured, strict=True):
             picture = _picture(next(images)[1] if has_picture else None)
-            file.write(f"<figure>{picture}<figcaption>{''.join(_paragraphs(row))}</figcaption></figure>\n")
+            file.write(f"<figure>{picture}<figcaption>{''.join(_paragraphs(record))}</figcaption></figure>\n")
             advance(1)
         file.write("</main>\n</html>\n")
 
@@ -85,12 +87,12 @@ def _picture(image: "Image | RequestError | None") -> str:
     return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
 
 
-def _paragraphs(row: dict[str, Any]) -> Iterator[str]:
-    yield _paragraph(row["image"], "minor")
-    if "error" in row:
-        yield _paragraph(row["error"], "error")
+def _paragraphs(record: Record) -> Iterator[str]:
+    yield _paragraph(record["image"], "minor")
+    if "error" in record:
+        yield _paragraph(record["error"], "error")
         return
-    for caption in row.get("candidates") or [row]:
+    for caption in record.get("candidates") or [record]:
         yield _paragraph(caption["text"])
         if caption.get("finish_reason") == "length":
             yield _paragraph("Cut off at the token limit.", "minor")

@@ -1,4 +1,4 @@
-"""An output with a row for each row of the input, in order, which a killed run continues."""
+"""An output with a record for each row of the input, in order, which a killed run continues."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from paddle_infer.errors import RequestError
 from paddle_infer.jobs import exact_json
 from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.outputs.destinations import check_working_file, creation_mode, open_output, partial_path
-from paddle_infer.jobs.outputs.result_files import json_line
+from paddle_infer.jobs.outputs.result_files import Record, json_line
 from paddle_infer.jobs.outputs.resumable import ResumableOutput, open_resumable
 from paddle_infer.jobs.outputs.write_errors import write_errors
 
@@ -23,7 +23,7 @@ _CLASHING = re.compile(rf"_*({_CHECKSUM}|settings)")
 
 
 class OrderedOutput:
-    """Until the end, rows are in NAME.partial, each with the run's settings and a checksum of its input row."""
+    """Until the end, records are in NAME.partial, each with the run's settings and a checksum of its input row."""
 
     def __init__(self, partial: Path, file: ResumableOutput) -> None:
         self._partial = partial
@@ -44,10 +44,10 @@ class OrderedOutput:
         self.has_result = failed < done
         return done, failed
 
-    def append(self, row: Row, written: dict[str, Any]) -> None:
-        kept = {f"_{name}" if _CLASHING.fullmatch(name) else name: value for name, value in written.items()}
+    def append(self, row: Row, record: Record) -> None:
+        kept = {f"_{name}" if _CLASHING.fullmatch(name) else name: value for name, value in record.items()}
         self._file.append({_CHECKSUM: _checksum(exact_json.dumps([row.fields, row.prompt]))} | kept)
-        self.has_result |= "error" not in written
+        self.has_result |= "error" not in record
 
 
 @contextmanager
@@ -64,8 +64,8 @@ def open_ordered(path: Path, settings: dict[str, Any], answer: str) -> Iterator[
         yield (output := OrderedOutput(partial, file))
         if output.has_result:
             with open_output(path, finishing) as finished:
-                for row in file.earlier_rows():
-                    print(json_line(_finished(row)), file=finished)
+                for record in file.earlier_rows():
+                    print(json_line(_finished(record)), file=finished)
     with write_errors(partial):
         partial.unlink(missing_ok=True)
 
@@ -76,12 +76,12 @@ def touched_paths(path: Path) -> tuple[Path, Path, Path]:
     return path, partial, partial_path(partial)
 
 
-def _finished(row: dict[str, Any]) -> dict[str, Any]:
-    del row[_CHECKSUM], row["settings"]
-    return {name[1:] if _CLASHING.fullmatch(name) else name: value for name, value in row.items()}
+def _finished(record: Record) -> Record:
+    del record[_CHECKSUM], record["settings"]
+    return {name[1:] if _CLASHING.fullmatch(name) else name: value for name, value in record.items()}
 
 
-def _is_made_from(earlier: dict[str, Any], row: Row) -> bool:
+def _is_made_from(earlier: Record, row: Row) -> bool:
     exact = exact_json.dumps([row.fields, row.prompt])
     if earlier[_CHECKSUM] == _checksum(exact):
         return True

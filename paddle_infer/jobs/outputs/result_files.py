@@ -3,32 +3,40 @@
 import sys
 from typing import Any
 
+from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Result
 from paddle_infer.jobs import exact_json
+
+Record = dict[str, Any]  # One line of an output.
 
 _OWN_FIELDS = ("finish_reason", "error", "token_ids", "logprobs", "top_logprobs", "candidates")
 
 
-def result_row(fields: dict[str, Any], outcome: Result | str, answer: str = "text") -> dict[str, Any]:
+def result_record(fields: dict[str, Any], outcome: Result | str, answer: str = "text") -> Record:
     """The input's fields and then the result or the error. An input field with one of our names is renamed."""
-    row, own = {}, (answer, *_OWN_FIELDS)
+    record, own = {}, (answer, *_OWN_FIELDS)
     for name, value in fields.items():
         kept = name
         while kept in own or (kept != name and kept in fields):
             kept = f"input_{kept}"
-        row[kept] = value
-    return row | ({"error": outcome} if isinstance(outcome, str) else _result_fields(outcome, answer))
+        record[kept] = value
+    return record | ({"error": outcome} if isinstance(outcome, str) else _result_fields(outcome, answer))
 
 
-def json_line(row: dict[str, Any]) -> str:
+def needs_json(params: SamplingParams) -> bool:
+    """Whether the results hold more than plain text can show."""
+    return params.logprobs or params.top_logprobs > 0
+
+
+def json_line(record: Record) -> str:
     # A lone surrogate, which a bad row can hold, becomes its JSON escape.
-    return exact_json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return exact_json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-def print_row(row: dict[str, Any]) -> None:
+def print_record(record: Record) -> None:
     """Where stdout is not UTF-8, JSON's own escapes keep the line valid."""
     is_utf8 = (getattr(sys.stdout, "encoding", None) or "utf-8") == "utf-8"
-    print(json_line(row) if is_utf8 else exact_json.dumps(row), flush=True)
+    print(json_line(record) if is_utf8 else exact_json.dumps(record), flush=True)
 
 
 def _result_fields(result: Result, answer: str) -> dict[str, Any]:

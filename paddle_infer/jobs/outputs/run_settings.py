@@ -1,27 +1,17 @@
 """What decides a run's results, so that a later run can tell whether it may continue them."""
 
 import os
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from paddle_infer.cli.options import ModelFlags
+from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.jobs.outputs.checksums import model_checksums, sampled_checksum
+from paddle_infer.options import EngineOptions
 
 Settings = dict[str, Any]
 
-# These change only speed or rounding. Every other flag of the engine or the sampler counts, a new one too.
-SPEED_FLAGS = (
-    "backend",
-    "device",
-    "threads",
-    "tensor_parallel",
-    "cache_bytes",
-    "step_tokens",
-    "prefix_caching",
-    "speculate",
-)
 _PART_NAMES = {
     "config": "config or EOS ids",
     "template": "chat template",
@@ -30,14 +20,24 @@ _PART_NAMES = {
 }
 
 
-def run_settings(flags: ModelFlags, params: SamplingParams, **others: object) -> Settings:
+def run_settings(factory: EngineFactory, task_settings: Settings) -> Settings:
     """Leaves out what is at its default, so that a new flag does not outdate earlier rows."""
-    defaults = asdict(type(flags)()) | asdict(SamplingParams())
-    values = asdict(flags) | others | asdict(params)
-    chosen = {name: value for name, value in values.items() if name not in SPEED_FLAGS and value != defaults.get(name)}
-    folder = flags.folder()
-    model = f"{Path(os.path.abspath(flags.model)).name}@{sampled_checksum(folder)}"
-    return chosen | {"model": model, "checksums": model_checksums(folder)}
+    folder = factory.folder()
+    return {
+        "model": f"{Path(os.path.abspath(factory.model)).name}@{sampled_checksum(folder)}",
+        **answer_settings(factory.options),
+        **{name: value for name, value in task_settings.items() if value is not None},
+        "checksums": model_checksums(folder),
+    }
+
+
+def answer_settings(values: EngineOptions | SamplingParams) -> Settings:
+    """The fields that change answers and are not at their defaults."""
+    return {
+        field.name: value
+        for field in fields(values)
+        if field.metadata["changes_answers"] and (value := getattr(values, field.name)) != field.default
+    }
 
 
 def lacks_checksums(theirs: Settings, ours: Settings) -> bool:

@@ -1,0 +1,111 @@
+"""The groups of flags that commands share. The engine's and the sampler's are derived from their dataclasses."""
+
+from collections.abc import Collection
+from dataclasses import fields
+from typing import Annotated, Any
+
+from typer import Option
+
+from paddle_infer.cli.flag_groups import FlagGroup, field_flag, flag, flag_name, parse_bytes
+from paddle_infer.engine.factory import EngineFactory
+from paddle_infer.errors import RequestError
+from paddle_infer.generation.params import SamplingParams
+from paddle_infer.jobs.inputs.source import PromptFile
+from paddle_infer.jobs.workers import Workers
+from paddle_infer.options import EngineOptions
+
+DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_CAPTION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+RayAddress = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="Use this Ray cluster, or `auto`, rather than start one here.")
+]
+
+
+def _option_flags(scopes: Collection[str]) -> FlagGroup[EngineOptions]:
+    options = [each for each in fields(EngineOptions) if each.metadata["scope"] in scopes]
+    sizes = {each.name for each in options if each.metadata["is_size"]}
+
+    def build(**values: Any) -> EngineOptions:
+        parsed = {name: parse_bytes(flag_name(name), text) for name, text in values.items() if name in sizes}
+        return EngineOptions(**values | parsed)
+
+    return FlagGroup({each.name: field_flag(each, each.default) for each in options}, build)
+
+
+def _engine_flags(default_model: str, scopes: Collection[str]) -> FlagGroup[EngineFactory]:
+    options = _option_flags(scopes)
+    model = flag("model", str, default_model, "A Hugging Face name, a checkpoint folder or an exported folder.")
+
+    def build(model: str = default_model, **values: Any) -> EngineFactory:
+        return EngineFactory(model, options.build(**values))
+
+    return FlagGroup({"model": model, **options.flags}, build)
+
+
+def _sampling_flags() -> FlagGroup[SamplingParams]:
+    flags = {}
+    for each in fields(SamplingParams):
+        # A default of None tells whether a flag was given, and so whether it clashes with --sampler.
+        keeps_default = each.type is bool or each.name == "max_new_tokens"
+        flags[each.name] = field_flag(each, each.default if keeps_default else None)
+    sampler = flag("sampler", str, None, 'Such as greedy, "temperature(0.7)" or "nucleus(0.9, t=0.8)".')
+
+    def build(**values: Any) -> SamplingParams:
+        return SamplingParams.from_sampler(**values) if "sampler" in values else SamplingParams(**values)
+
+    return FlagGroup({"sampler": sampler, **flags}, build)
+
+
+def _prompt_file(
+    input_file: Annotated[
+        str | None, Option("--input", metavar="FILE", help="Text, JSON Lines, JSON, CSV or TSV. - is stdin.")
+    ] = None,
+    input_format: Annotated[
+        str | None, Option(help="text, jsonl, json, csv or tsv. By default, the file's name tells.")
+    ] = None,
+    prompt_column: Annotated[str | None, Option(help="The column or field to read, if not `prompt`.")] = None,
+    input_encoding: Annotated[str | None, Option(help="If it is not Unicode, such as cp1252.")] = None,
+    input_quoting: Annotated[
+        str | None, Option(help="In a table: csv if quotes enclose cells, or none if they are text.")
+    ] = None,
+) -> PromptFile | None:
+    if input_file is not None:
+        return PromptFile(input_file, input_format, prompt_column, input_encoding, input_quoting)
+    _refuse_any(
+        "describes a file of prompts. Give one with --input, or `--input -` for stdin.",
+        input_format=input_format,
+        prompt_column=prompt_column,
+        input_encoding=input_encoding,
+        input_quoting=input_quoting,
+    )
+    return None
+
+
+def _workers(
+    workers: Annotated[int | None, Option(help="Run this many engines on Ray.")] = None,
+    ray_address: RayAddress = None,
+    batch_rows: Annotated[
+        int | None, Option(help="With --workers: the rows sent at once. By default, 128 prompts or 16 images.")
+    ] = None,
+) -> Workers | None:
+    if workers is not None:
+        return Workers(workers, ray_address, batch_rows)
+    _refuse_any("is for a job on Ray. Give --workers too.", ray_address=ray_address, batch_rows=batch_rows)
+    return None
+
+
+def _refuse_any(reason: str, **values: object) -> None:
+    for name, value in values.items():
+        if value is not None:
+            raise RequestError(f"{flag_name(name)} {reason}")
+
+
+MODEL_OPTION_FLAGS = _option_flags({"model"})
+MODEL_FLAGS = _engine_flags(DEFAULT_TEXT_MODEL, {"model"})
+TEXT_ENGINE_FLAGS = _engine_flags(DEFAULT_TEXT_MODEL, {"model", "engine"})
+CAPTION_ENGINE_FLAGS = _engine_flags(DEFAULT_CAPTION_MODEL, {"model", "engine", "images"})
+SERVED_ENGINE_FLAGS = _engine_flags(DEFAULT_TEXT_MODEL, {"model", "engine", "images"})
+SAMPLING_FLAGS = _sampling_flags()
+INPUT_FLAGS = FlagGroup.of(_prompt_file)
+WORKER_FLAGS = FlagGroup.of(_workers)

@@ -1,0 +1,78 @@
+"""Continues each row's prompt."""
+
+import hashlib
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from paddle_infer.errors import RequestError
+from paddle_infer.generation.params import SamplingParams
+from paddle_infer.generation.results import Result
+from paddle_infer.jobs.inputs.row import Row
+from paddle_infer.jobs.outputs.result_files import Record, result_record
+from paddle_infer.jobs.outputs.run_settings import Settings, answer_settings
+from paddle_infer.jobs.task import NumberedRow, Task
+
+if TYPE_CHECKING:
+    from paddle_infer.engine.engine import Engine
+    from paddle_infer.processing.prompt import PromptLike
+
+
+@dataclass
+class GenerateTask(Task[Result]):
+    params: SamplingParams
+    chat: bool
+
+    activity = "Generating"
+
+    def settings(self) -> Settings:
+        return {"chat": self.chat or None} | answer_settings(self.params)
+
+    def prepare(self, engine: "Engine") -> None:
+        if self.chat:
+            engine.chat_prompt([{"role": "user", "content": "?"}])
+
+    def outcomes(self, engine: "Engine", rows: Iterable[NumberedRow]) -> Generator[Result | str, None, None]:
+        return continuations(engine, ((number, self._checked_prompt(engine, row)) for number, row in rows), self.params)
+
+    def record(self, row: Row, outcome: Result | str) -> Record:
+        return result_record(row.fields, outcome, self.answer_field)
+
+    def prompt(self, engine: "Engine", row: Row) -> "PromptLike":
+        """Raises RequestError to fail the row."""
+        return engine.chat_prompt([{"role": "user", "content": row.prompt}]) if self.chat and row.prompt else row.prompt
+
+    def _checked_prompt(self, engine: "Engine", row: Row) -> "PromptLike | RequestError":
+        try:
+            return RequestError(row.error) if row.error else self.prompt(engine, row)
+        except RequestError as refusal:
+            return refusal
+
+
+def continuations(
+    engine: "Engine", prompts: Iterable[tuple[int, "PromptLike | RequestError"]], params: SamplingParams
+) -> Generator[Result | str, None, None]:
+    """Takes each row's number with its prompt, or the reason it has none. Yields its result or its error, in order."""
+    refusals: deque[str | None] = deque()
+    latest_number: deque[int] = deque(maxlen=1)
+
+    def submitted() -> Iterator["PromptLike"]:
+        for number, prompt in prompts:
+            latest_number.append(number)
+            refusals.append(str(prompt) if isinstance(prompt, RequestError) else None)
+            # An empty prompt keeps a bad row's place, and costs no work.
+            yield "" if isinstance(prompt, RequestError) else prompt
+
+    def seeded(seed: int) -> Iterator[SamplingParams]:
+        while latest_number:  # The engine takes a prompt, and then its params.
+            yield replace(params, seed=row_seed(seed, latest_number.pop()))
+
+    for outcome in engine.generate_iter(submitted(), params if params.seed is None else seeded(params.seed)):
+        yield refusals.popleft() or (outcome if isinstance(outcome, Result) else str(outcome))
+
+
+def row_seed(seed: int, number: int) -> int:
+    """Row 0 has the seed itself. The others' are hashed, as a sum would give the next seed's job the same ones."""
+    digest = hashlib.blake2b(f"{seed} row {number}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big") if number else seed
