@@ -22,11 +22,13 @@ def describe_failure(status: int | None, output: str) -> str:
     return f"exit status {status}: {lines[-1][:300] if lines else 'no output'}"
 
 
-def run_checked(command: Sequence[str | Path], variables: Mapping[str, str] | None = None) -> str:
+def run_checked(
+    command: Sequence[str | Path], variables: Mapping[str, str] | None = None, folder: Path = REPOSITORY
+) -> str:
     """Runs a command and returns its stdout. Its other output is shown only if it fails."""
     finished = subprocess.run(
         command,
-        cwd=REPOSITORY,
+        cwd=folder,
         env={**os.environ, **NO_TELEMETRY, **(variables or {})},
         capture_output=True,
         text=True,

@@ -11,6 +11,11 @@ def memory_bytes(process: int | str, field: str) -> int:
     return int(kibibytes) * 1024
 
 
+def mapped_files(process: int) -> set[Path]:
+    """Its shared libraries are among these."""
+    return set(map(Path, re.findall(r" (/.*)", Path(f"/proc/{process}/maps").read_text())))
+
+
 def open_files(process: int) -> int:
     return len(os.listdir(f"/proc/{process}/fd"))
 

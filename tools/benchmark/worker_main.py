@@ -16,7 +16,8 @@ from .processes import memory_bytes
 class Handlers:
     _adapter: BaseAdapter
 
-    def load(self, adapter: str, path: str, threads: int, options: dict[str, Any]) -> None:
+    def load(self, adapter: str, path: str, threads: int, options: dict[str, Any], checkout: str) -> None:
+        sys.path.insert(0, checkout)  # For `paddle_infer` only: the benchmark's own package is already imported.
         module = importlib.import_module(f"{__package__}.adapters.{adapter}")
         self._adapter = module.Adapter(path, threads, **options)
 

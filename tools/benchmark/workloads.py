@@ -44,3 +44,5 @@ WORKLOADS = {
         Workload("batch", RAGGED_LENGTHS, 48),
     )
 }
+# Far more tokens than are ever in use at once, so a prefix cache that keeps them shows in the peak memory.
+BATCH_JOB = Workload("batch-job", (200, 350, 250, 400, 300, 300) * 8, 8, counts_prompt=True)

@@ -15,8 +15,9 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from ..checkouts import THIS_CHECKOUT, Checkout
 from ..environments import NO_TELEMETRY, EngineError, describe_failure
-from ..storage import REPOSITORY, scratch_folder
+from ..storage import scratch_folder
 
 HOST = "127.0.0.1"
 MODEL_NAME = "benchmark"
@@ -51,7 +52,9 @@ class Server:
 
 
 @contextmanager
-def running_server(model: str | Path, weights: str, threads: int, *flags: str) -> Iterator[Server]:
+def running_server(
+    model: str | Path, weights: str, threads: int, *flags: str, checkout: Checkout = THIS_CHECKOUT
+) -> Iterator[Server]:
     command = [sys.executable, "-m", "paddle_infer", "serve", "--model", str(model), "--weights", weights]
     command += ["--threads", str(threads), "--device", "cpu", "--served-model-name", MODEL_NAME]
     command += ["--host", HOST, "--port", "0", *flags]
@@ -59,10 +62,12 @@ def running_server(model: str | Path, weights: str, threads: int, *flags: str) -
     with (
         scratch_folder() as scratch,
         (log := Path(scratch, "server.log")).open("wb") as output,
-        subprocess.Popen(command, cwd=REPOSITORY, env=variables, stdout=output, stderr=output) as process,
+        subprocess.Popen(command, cwd=checkout.folder, env=variables, stdout=output, stderr=output) as process,
     ):
         try:
-            yield Server(process, _announced_port(process, log), log)
+            port = _announced_port(process, log)
+            checkout.require_loaded_by(process.pid)
+            yield Server(process, port, log)
         except Exception:
             print(log.read_text(errors="replace")[-3000:], file=sys.stderr)
             raise

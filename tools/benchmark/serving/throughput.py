@@ -1,24 +1,17 @@
 """The batch workload, with a client for each prompt, against `Engine.generate`."""
 
-import io
 import random
-import selectors
-import socket
 import statistics
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
-from http.client import HTTPResponse
+from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 from ..contenders import DYNAMIC, contender_of
 from ..measuring import markdown_table, medians_of_turns, yes_or_no
 from ..worker import Worker
 from ..workloads import Workload
-from .answers import EVENT, read_answer
-from .server import COMPLETIONS, HOST, PATIENCE_SECONDS, Server, encode_body, encode_post, running_server
+from .clients import Client, exchange
+from .server import COMPLETIONS, Server, encode_body, encode_post, running_server
 
 PRECISIONS = ("16-bit", "int8")
 TARGET = 0.85  # the least share of the offline speed
@@ -30,47 +23,12 @@ HEADINGS = (
 )
 
 
-@dataclass
-class _Client:
-    """It shares the processors with the server, so it only keeps bytes until the clock has stopped."""
-
-    request: bytes
-    received: bytearray = field(default_factory=bytearray)
-    first_event: float | None = None  # seconds from the start
-
-    def response(self) -> tuple[int, bytes]:
-        response = HTTPResponse(SimpleNamespace(makefile=lambda _: io.BytesIO(self.received)))
-        response.begin()
-        return response.status, response.read()
-
-
-def _exchange(port: int, clients: list[_Client]) -> float:
-    """Seconds from the first connection to the end of the last response."""
-    with selectors.DefaultSelector() as selector, ExitStack() as connections:
-        start = time.perf_counter()
-        for client in clients:
-            connection = connections.enter_context(socket.create_connection((HOST, port)))
-            connection.sendall(client.request)
-            selector.register(connection, selectors.EVENT_READ, client)
-        while selector.get_map():
-            time.sleep(NAP_SECONDS)
-            if not (ready := selector.select(PATIENCE_SECONDS)):
-                raise TimeoutError(f"the server was silent for {PATIENCE_SECONDS} s")
-            for (connection, _, _, client), _ in ready:
-                if not (data := connection.recv(1 << 16)):
-                    selector.unregister(connection)
-                client.received += data
-                if client.first_event is None and EVENT in client.received:
-                    client.first_event = time.perf_counter() - start
-        return time.perf_counter() - start
-
-
-def _serve(server: Server, prompts: list[list[int]], new_tokens: int, streamed: bool) -> tuple[float, list[_Client]]:
+def _serve(server: Server, prompts: list[list[int]], new_tokens: int, streamed: bool) -> tuple[float, list[Client]]:
     fields = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": streamed}
-    clients = [_Client(encode_post(COMPLETIONS, encode_body(fields | {"prompt": each}), "close")) for each in prompts]
-    seconds = _exchange(server.port, clients)
+    clients = [Client(encode_post(COMPLETIONS, encode_body(fields | {"prompt": each}), "close")) for each in prompts]
+    seconds = exchange(server.port, clients, NAP_SECONDS)
     for prompt, client in zip(prompts, clients, strict=True):
-        answer = read_answer(*client.response(), streamed)
+        answer = client.answer(streamed)
         if (counts := (answer.prompt_tokens, answer.new_tokens)) != (len(prompt), new_tokens):
             raise RuntimeError(f"asked for {new_tokens} tokens after {len(prompt)}, but the usage is {counts}")
     return seconds, clients
@@ -87,7 +45,7 @@ def _rows(checkpoint: Path, precision: str, workload: Workload, repeats: int, th
             whole, _ = _serve(server, workload.draw_prompts(rng), new_tokens, streamed=False)
             offline = worker.call("time_generation", prompts=workload.draw_prompts(rng), new_tokens=new_tokens)
             streamed, clients = _serve(server, workload.draw_prompts(rng), new_tokens, streamed=True)
-            waits = [client.first_event for client in clients]
+            waits = [next(client.events())[0] for client in clients]
             return [offline, whole, streamed, statistics.median(waits), max(waits)]
 
         offline, whole, streamed, *waits = medians_of_turns(turn, repeats)
