@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from paddle_infer.errors import PaddleInferError
-from paddle_infer.processing.chat import IMAGE, Message, render_chat, template_strings
+from paddle_infer.processing.chat import IMAGE, Message, TemplateLimitError, render_chat, template_strings
 from paddle_infer.processing.quoting import MARK, only_within, quote, quote_edges, unquote
 from paddle_infer.processing.tokenizer import Tokenizer
 
@@ -32,6 +32,17 @@ _NEIGHBOURS: dict[str, list[tuple[list[str], list[str]]]] = {
 }
 
 
+@contextlib.contextmanager
+def _unless_rejected() -> Iterator[None]:
+    """Skips a trial that the template rejects. A template that runs into a limit would do so on each further trial."""
+    try:
+        yield
+    except TemplateLimitError:
+        raise
+    except PaddleInferError:
+        pass
+
+
 class ConversationWriter:
     """A template is a program, so what it reads and writes is found by trying it on samples."""
 
@@ -46,7 +57,7 @@ class ConversationWriter:
         for roles in (["user", "assistant", "user"], ["system", "user", "assistant", "user"]):
             messages = [self._shaped({"role": role, "content": _FIRST}) for role in roles]
             # What follows the last message may open the answer's reasoning, and is no frame.
-            with contextlib.suppress(PaddleInferError):
+            with _unless_rejected():
                 samples.append(render_chat(self._tokenizer, messages, add_generation_prompt=False))
         return frozenset(
             token.content
@@ -86,7 +97,7 @@ class ConversationWriter:
         # A template can join a token from pieces of messages, which marks on the edges give away. But they also hide
         # what it looks for in a message, such as `</think>`, so they count only if its text stays the same.
         for mark in (thoroughly, sparingly):
-            with contextlib.suppress(PaddleInferError):
+            with _unless_rejected():
                 if unquote(marked := render(mark)) == text:
                     return only_within(marked, tokens)
         return render(lambda string: quote(string, tokens))
@@ -124,7 +135,7 @@ class ConversationWriter:
         for (before, after), filler in itertools.product(_NEIGHBOURS[role], ("a", [{"type": "text", "text": "a"}])):
             messages: list[Message] = [{"role": other, "content": filler} for other in before + after]
             messages.insert(len(before), {"role": role, "content": content})
-            with contextlib.suppress(PaddleInferError):
+            with _unless_rejected():
                 text = render_chat(self._tokenizer, messages)
                 # A template for strings may print a list as Python does.
                 if all(each in text for each in expected) and f"'{_FIRST}'}}" not in text:

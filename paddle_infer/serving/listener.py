@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import math
 import signal
@@ -15,6 +16,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from paddle_infer.errors import BackendError, RequestError
+from paddle_infer.serving.connections import Connection, ListeningSocket
 from paddle_infer.serving.settings import ServerSettings
 from paddle_infer.validation import check_integer
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 _KEEP_ALIVE_SECONDS = 75
 # A step lets go of the GIL several times, and each time waits this long for a thread that is preparing a request.
 _SWITCH_SECONDS = 0.0005
-_SECONDS_TO_SAY_GOODBYE = 5
+_SECONDS_TO_SEND_ERRORS = 5
 
 
 def run_server(load_engine: Callable[[], "Engine"], settings: ServerSettings, host: str, port: int) -> None:
@@ -60,6 +62,7 @@ class Server(uvicorn.Server):
     def __init__(self, app: FastAPI, settings: ServerSettings) -> None:
         config = uvicorn.Config(
             app,
+            http=functools.partial(Connection, header_timeout=settings.client_timeout),  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
             log_level="warning",
@@ -67,10 +70,10 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + _SECONDS_TO_SAY_GOODBYE,
+            timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + _SECONDS_TO_SEND_ERRORS,
         )
         super().__init__(config)
-        self._engine_thread, self._patience = app.state.service.thread, settings.shutdown_timeout
+        self._engine_thread, self._shutdown_timeout = app.state.service.thread, settings.shutdown_timeout
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the requests with an error. Only a third cuts them off."""
@@ -81,7 +84,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that take too long get a proper error, before Uvicorn would cut them off."""
-        asyncio.get_running_loop().call_later(self._patience, self._engine_thread.give_up)
+        asyncio.get_running_loop().call_later(self._shutdown_timeout, self._engine_thread.give_up)
         await super().shutdown(sockets)
 
 
@@ -90,7 +93,7 @@ def bound_socket(host: str, port: int) -> socket.socket:
     with _explained(host, port), contextlib.ExitStack() as on_error:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        listener = on_error.enter_context(socket.socket(family, kind, protocol))
+        listener = on_error.enter_context(ListeningSocket(family, kind, protocol))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
         on_error.pop_all()
