@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ _IMAGE_PLACE = "\ud801"  # Stands for an image within a string, until the text a
 _ESCAPED_MARK = "\\ud800"  # As `tojson` and `repr` may write it.
 
 _FIRST, _SECOND = "73914", "82605"  # No change of case alters them.
+_MOST_SAMPLE_MESSAGES = 2048  # A template that writes this many is taken to write any number.
 _PART = {"type": "text", "text": _FIRST}
 # For each shape of content: a sample, and what a template that reads this shape makes of it.
 _SAMPLES: dict[str, tuple[object, tuple[str, ...]]] = {
@@ -68,15 +70,16 @@ class ConversationWriter:
     def shows_all_of(self, count: int) -> bool:
         """Whether the template writes every one of so many messages, rather than only the latest."""
         turn = [self._shaped({"role": role, "content": _FIRST}) for role in ("user", "assistant")]
-        try:
+        count = min(count, _MOST_SAMPLE_MESSAGES)
+        with _unless_rejected():
             return render_chat(self._tokenizer, turn * (count // 2) + turn[:1]).count(_FIRST) >= count
-        except PaddleInferError:
-            return False
+        return False
 
     def write(self, messages: Sequence[Message], quoted: Collection[str]) -> str:
         """Takes what `read_messages` gives. Wherever the messages spell one of `quoted`, the text has it quoted."""
         shaped = [self._shaped(message) for message in messages]
-        text = self._render(shaped, str)
+        as_given = all(map(operator.is_, shaped, messages))  # Then no image has a place to be filled in.
+        text = render_chat(self._tokenizer, shaped) if as_given else self._render(shaped, str)
         self._tokenizer.check_length(text)
         if not (tokens := [token for token in quoted if token in text]):
             return text

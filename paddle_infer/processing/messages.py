@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -26,6 +26,8 @@ def read_messages(messages: Sequence[Message]) -> tuple[list[dict[str, Any]], li
 
 
 def _message(given: object, index: int, images: list[object]) -> dict[str, Any]:
+    if _is_simple(given, "role", "content") and given["role"] != "developer":
+        return dict(given)
     message = {key: value for key, value in (_fields(given) or {}).items() if value is not None}
     role, content = message.get("role"), message.get("content")
     for key in _IMAGE_KEYS:
@@ -43,24 +45,36 @@ def _message(given: object, index: int, images: list[object]) -> dict[str, Any]:
     if role == "developer":
         message["role"] = "system"
     if has_parts:
-        message["content"] = [_part(part, index, images) for part in message["content"]]
+        parts, message["content"] = [_part(part, index, images) for part in message["content"]], None
     # Templates read earlier reasoning under either of two names.
     if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
     copied: dict[str, Any] = _plain(message)
-    return copied
+    return copied | {"content": parts} if has_parts else copied
 
 
 def _part(given: object, index: int, images: list[object]) -> Mapping[str, Any]:
+    if _is_simple(given, "type", "text") and given["type"] == "text":
+        return dict(given)
     part = _fields(given) or {}
     if part.get("type") == "text" and isinstance(part.get("text"), str):
-        return part
+        copied: dict[str, Any] = _plain(part)
+        return copied
     if part.get("type") == "image" and part.get("image") is not None:
         images.append(part["image"])
         return {"type": "image", "image": ""}  # Templates ask only whether the key is there.
     raise RequestError(
         f'Each part of message {index} must be {{"type": "text", "text": ...}} or {{"type": "image", "image": ...}}.'
     )
+
+
+def _is_simple(given: object, label: str, text: str) -> TypeGuard[dict[str, str]]:
+    """Whether it is a dict of just these two strings. A body may have 200,000, so they skip the general checks."""
+    if type(given) is not dict or len(given) != 2 or not (type(given.get(label)) is type(given.get(text)) is str):
+        return False
+    check_unicode(given[label])
+    check_unicode(given[text])
+    return all(type(key) is str for key in given)
 
 
 def _fields(value: Any) -> Mapping[str, Any] | None:

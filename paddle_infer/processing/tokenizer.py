@@ -28,7 +28,6 @@ from paddle_infer.processing.tokenizer_settings import TokenizerSettings
 _LONG_TEXT = 10_000  # Characters, which take a few milliseconds.
 _MOST_PADDING = 64  # Of a small vocabulary.
 _LONGEST_WORD = 256  # Characters that a cut can turn from one token into as many.
-_CHARACTERS_A_TOKEN = 6  # A little more than in prose.
 _NOT_SPACE = re.compile(r"\S")
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -61,12 +60,15 @@ def _encoding_errors() -> contextlib.AbstractContextManager[None]:
     return _failing_as(RequestError, "The model's tokenizer cannot encode this text", remedy)
 
 
-def _encoding(model: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+def _encoding(
+    model: tokenizers.Tokenizer, text: str, add_special_tokens: bool, offsets: bool = True
+) -> tokenizers.Encoding:
     with _encoding_errors():
         if len(text) < _LONG_TEXT:
             return model.encode(text, add_special_tokens=add_special_tokens)
-        # Only the batch form lets other threads run meanwhile.
-        return model.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        # Only the batch forms let other threads run meanwhile.
+        encode_batch = model.encode_batch if offsets else model.encode_batch_fast
+        return encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
 
 def check_unicode(text: str) -> None:
@@ -119,16 +121,19 @@ class Tokenizer:
         if self._context is None:
             return
         most = self._context + self._context // 8 + _LONGEST_WORD  # A cut adds tokens, but only near itself.
-        cut, following = most * _CHARACTERS_A_TOKEN, 0
+        cut, following = most // 2, 0
         while 2 * cut < len(text):
             # Whether whitespace is dropped can depend on what follows it, however far on.
             following = word.start() if (word := _NOT_SPACE.search(text, max(cut, following))) else len(text)
-            if len(_encoding(self._model, text[:cut] + text[following : following + _LONGEST_WORD], False)) > most:
+            sample = text[:cut] + text[following : following + _LONGEST_WORD]
+            tokens = len(_encoding(self._model, sample, False, offsets=False))
+            if tokens > most:
                 raise TooLongError(
                     f"The text has {len(text)} characters, which make more than {most} tokens, but the model's "
                     f"context holds {self._context}. Shorten it."
                 )
-            cut *= 2
+            # Aims just past the limit, but not far ahead, as the rest may be unlike the start.
+            cut = int(cut * min(max(1.1 * most / max(tokens, 1), 1.5), 4))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         ids: list[int] = self._checked_encoding(text, add_special_tokens).ids

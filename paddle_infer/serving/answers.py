@@ -1,4 +1,4 @@
-"""Writes a job's progress as OpenAI's objects: whole, or as the events of a stream."""
+"""Writes a submission's progress as OpenAI's objects: whole, or as the events of a stream."""
 
 import json
 import secrets
@@ -8,8 +8,8 @@ from typing import Any
 
 from paddle_infer.generation.continuation import Progress
 from paddle_infer.serving.fields import ChatFields, CompletionFields, Fields, StreamOptions
-from paddle_infer.serving.jobs import Job, PromptJob
 from paddle_infer.serving.logprobs import Offsets, Scored, Vocabulary, chat_logprobs, completion_logprobs
+from paddle_infer.serving.submissions import Submission, SubmittedPrompt
 
 Json = dict[str, Any]
 
@@ -20,7 +20,9 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 class _Choice(ABC):
     """Remembers how much of one continuation the client has been given."""
 
-    def __init__(self, index: int, prompt: PromptJob, sample: int, fields: Fields, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, index: int, prompt: SubmittedPrompt, sample: int, fields: Fields, vocabulary: Vocabulary
+    ) -> None:
         self._index, self._prompt, self._sample, self._vocabulary = index, prompt, sample, vocabulary
         self._wants_logprobs, self._wants_ids = fields.top_count is not None, fields.return_token_ids
         self._characters = self._tokens = 0
@@ -82,7 +84,9 @@ class _ChatChoice(_Choice):
 
 
 class _CompletionChoice(_Choice):
-    def __init__(self, index: int, prompt: PromptJob, sample: int, fields: Fields, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, index: int, prompt: SubmittedPrompt, sample: int, fields: Fields, vocabulary: Vocabulary
+    ) -> None:
         super().__init__(index, prompt, sample, fields, vocabulary)
         self._echo = isinstance(fields, CompletionFields) and fields.echo
         self._offsets: Offsets | None = None
@@ -106,21 +110,21 @@ class _CompletionChoice(_Choice):
         found = scoring.outcome if scoring else []
         assert isinstance(found, list)
         return [Scored(first, None, {})] + [
-            Scored(token, each.of[token], {rival: each.of[rival] for rival in each.top})
+            Scored(token, each.of[token], {other: each.of[other] for other in each.top})
             for token, each in zip(others, found, strict=True)
         ]
 
 
 class Answer:
-    def __init__(self, job: Job, fields: Fields, vocabulary: Vocabulary) -> None:
-        self._job, self._fields, is_chat = job, fields, isinstance(fields, ChatFields)
+    def __init__(self, submission: Submission, fields: Fields, vocabulary: Vocabulary) -> None:
+        self._submission, self._fields, is_chat = submission, fields, isinstance(fields, ChatFields)
         kind = _ChatChoice if is_chat else _CompletionChoice
         self._choices = [
             kind(number * fields.n + sample, prompt, sample, fields, vocabulary)
-            for number, prompt in enumerate(job.prompts)
+            for number, prompt in enumerate(submission.prompts)
             for sample in range(fields.n)
         ]
-        chat_object = "chat.completion.chunk" if job.streamed else "chat.completion"
+        chat_object = "chat.completion.chunk" if submission.streamed else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": chat_object if is_chat else "text_completion",
@@ -158,9 +162,9 @@ class Answer:
         return f"{self._event_start}{choice}]{tail}}}\n\n"
 
     def _total_usage(self) -> Json:
-        fields, job = self._fields, self._job
-        completion = job.generated * ((fields.best_of or fields.n) if fields.repeats_one_answer else 1)
-        return _usage(job.prompt_tokens, completion)
+        fields, submission = self._fields, self._submission
+        completion = submission.generated * ((fields.best_of or fields.n) if fields.repeats_one_answer else 1)
+        return _usage(submission.prompt_tokens, completion)
 
 
 def _usage(prompt: int, completion: int) -> Json:

@@ -6,11 +6,11 @@ import threading
 import time
 from collections import deque
 
-from paddle_infer.engine.direct import DirectEngine
+from paddle_infer.engine.core import EngineCore
 from paddle_infer.errors import BackendError
 from paddle_infer.serving.errors import engine_failed, logger, shutting_down
-from paddle_infer.serving.jobs import Job
 from paddle_infer.serving.metrics import Metrics
+from paddle_infer.serving.submissions import Submission
 from paddle_infer.serving.workers import Workers
 
 _LONGEST_LOOP_TURN = 0.05  # Seconds. A busy event loop slows the steps, but cannot stop them.
@@ -23,41 +23,41 @@ class EngineThread:
     Side by side, the two would trade the GIL at every write, and the loop would take a core from under a kernel.
     """
 
-    def __init__(self, engine: DirectEngine, workers: Workers, metrics: Metrics) -> None:
+    def __init__(self, core: EngineCore, workers: Workers, metrics: Metrics) -> None:
         self.failure: Exception | None = None
-        self._engine, self._workers, self._metrics = engine, workers, metrics
+        self._core, self._workers, self._metrics = core, workers, metrics
         # Paddle Inference keeps the GIL for a whole step, so all else happens only when it is waited for.
-        self.steps_hold_gil = engine.engine.info.exported and engine.engine.info.tensor_parallel == 1
-        self._arrivals: deque[Job] = deque()
-        self._departures: deque[Job] = deque()
-        self._jobs: dict[Job, None] = {}
-        self._changed: list[Job] = []
+        self.steps_hold_gil = core.info.exported and core.info.tensor_parallel == 1
+        self._arrivals: deque[Submission] = deque()
+        self._departures: deque[Submission] = deque()
+        self._submissions: dict[Submission, None] = {}
+        self._changed: list[Submission] = []
         self._has_work = threading.Event()
         self._thread: threading.Thread | None = None
         self._closing = self.given_up = False
 
-    def submit(self, job: Job) -> None:
+    def submit(self, submission: Submission) -> None:
         self._loop = asyncio.get_running_loop()
-        self._arrivals.append(job)
+        self._arrivals.append(submission)
         self._has_work.set()
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
             self._thread.start()
 
-    def cancel(self, job: Job) -> None:
-        if not job.done:
-            self._departures.append(job)
+    def cancel(self, submission: Submission) -> None:
+        if not submission.done:
+            self._departures.append(submission)
             self._has_work.set()
 
     def fail(self, error: Exception) -> None:
-        """For good: all jobs end with an error, and so do all later ones."""
+        """For good: all submissions end with an error, and so do all later ones."""
         if self.failure is None:
             self.failure = error
             logger.error("The engine has failed, and the server must be restarted.", exc_info=error)
             self._has_work.set()
 
     def give_up(self) -> None:
-        """Ends all jobs, and all later ones, because a shutdown can wait no longer."""
+        """Ends all submissions, and all later ones, because a shutdown can wait no longer."""
         self.given_up = True
 
     def close(self) -> None:
@@ -70,71 +70,71 @@ class EngineThread:
 
     def _run(self) -> None:
         while not self._closing:
-            if not self._jobs:
+            if not self._submissions:
                 self._has_work.wait()
                 self._has_work.clear()
                 self._give_loop_a_turn(_PASSES_TO_ADMIT)  # So that requests that came together start together.
             try:
-                self._update_jobs()
-                if self._jobs and not self.failure:
+                self._update_submissions()
+                if self._submissions and not self.failure:
                     self._step()
-            except Exception as error:  # What a step does not catch itself has left its books in doubt.
+            except Exception as error:  # What a step does not catch itself may have left the scheduler inconsistent.
                 self.fail(error)
             if self.failure or self.given_up:
-                self._fail_jobs()
+                self._fail_submissions()
             if self._changed or self.steps_hold_gil:
                 self._give_loop_a_turn(_PASSES_TO_ADMIT if self.steps_hold_gil else 1)
-        self._fail_jobs()
+        self._fail_submissions()
 
-    def _update_jobs(self) -> None:
+    def _update_submissions(self) -> None:
         departures = [self._departures.popleft() for _ in range(len(self._departures))]
-        # In this order, no job's departure is seen before its arrival.
+        # In this order, no submission's departure is seen before its arrival.
         while self._arrivals:
-            self._jobs[job := self._arrivals.popleft()] = None
-            self._engine.submit(job.requests)
-        for job in departures:
-            self._remove(job)
+            self._submissions[submission := self._arrivals.popleft()] = None
+            self._core.submit(submission.requests)
+        for submission in departures:
+            self._remove(submission)
 
     def _step(self) -> None:
         start = time.monotonic()
-        self._engine.step(self._observe_jobs)
+        self._core.step(self._observe_submissions)
         seconds = time.monotonic() - start
         self._metrics.step_seconds.observe(seconds)
-        for job in self._changed:
-            if isinstance(job.error, BackendError):
-                self.fail(job.error)
-            if job.done:
-                self._remove(job)
+        for submission in self._changed:
+            if isinstance(submission.error, BackendError):
+                self.fail(submission.error)
+            if submission.done:
+                self._remove(submission)
         if self.steps_hold_gil:
             self._workers.wait_until_idle(seconds)
 
-    def _observe_jobs(self) -> None:
+    def _observe_submissions(self) -> None:
         generated = 0
-        for job in self._jobs:
-            generated -= job.generated
-            if job.observe():
-                self._changed.append(job)
-            generated += job.generated
+        for submission in self._submissions:
+            generated -= submission.generated
+            if submission.observe():
+                self._changed.append(submission)
+            generated += submission.generated
         self._metrics.generated_tokens.inc(generated)
 
-    def _remove(self, job: Job) -> None:
-        self._jobs.pop(job, None)
-        self._engine.cancel(job.requests)
+    def _remove(self, submission: Submission) -> None:
+        self._submissions.pop(submission, None)
+        self._core.cancel(submission.requests)
 
-    def _fail_jobs(self) -> None:
-        for job in list(self._jobs):
-            job.fail(engine_failed() if self.failure else shutting_down())
-            self._changed.append(job)
+    def _fail_submissions(self) -> None:
+        for submission in list(self._submissions):
+            submission.fail(engine_failed() if self.failure else shutting_down())
+            self._changed.append(submission)
             with contextlib.suppress(Exception):  # The clients must be told, whatever state the engine is in.
-                self._remove(job)
+                self._remove(submission)
 
     def _give_loop_a_turn(self, passes: int) -> None:
         turn_ended, loop = threading.Event(), self._loop
         changed, self._changed = self._changed, []
 
         def begin() -> None:
-            for job in changed:
-                job.news.set()
+            for submission in changed:
+                submission.updated.set()
             loop.call_soon(count_down, passes, len(self._arrivals))
 
         def count_down(left: int, arrivals: int) -> None:

@@ -13,19 +13,19 @@ from starlette.types import Receive, Scope, Send
 from paddle_infer.errors import BackendError
 from paddle_infer.serving.answers import Answer
 from paddle_infer.serving.bodies import parse_object, read_body
-from paddle_infer.serving.errors import ApiError, as_api_error, engine_failed
+from paddle_infer.serving.errors import ApiError, as_api_error, engine_failed, shutting_down
 from paddle_infer.serving.fields import ChatFields, Fields
 from paddle_infer.serving.gate import CLIENT_LEFT, OUTCOME
-from paddle_infer.serving.jobs import Job
 from paddle_infer.serving.messages import count_images
 from paddle_infer.serving.preparing import prepare
 from paddle_infer.serving.service import Service
-from paddle_infer.serving.workers import Lane
+from paddle_infer.serving.submissions import Submission
 
 # Up to these, the work takes a millisecond or two, and is not worth a thread.
 _SMALL_BODY_BYTES = 4096
 _FEW_LOGPROBS = 32
 
+_CHECK_SECONDS = 1.0
 _PIECE_BYTES = 1 << 16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -43,12 +43,13 @@ class Exchange(Response):
         self._arrived = time.monotonic()
         self._writing_since = math.inf
         self._status = CLIENT_LEFT
+        self._submitted = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         try:
             with self._service.place_in_queue():
-                await self._answer_while_wanted(Request(scope, receive))
+                await self._answer_while_connected(Request(scope, receive))
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -60,7 +61,7 @@ class Exchange(Response):
         finally:
             scope[OUTCOME] = self._status
 
-    async def _answer_while_wanted(self, request: Request) -> None:
+    async def _answer_while_connected(self, request: Request) -> None:
         settings = self._service.settings
         answering = asyncio.create_task(self._answer([await read_body(request, settings)]))
         leaving = asyncio.create_task(_disconnect(request.receive))
@@ -68,8 +69,10 @@ class Exchange(Response):
             while not answering.done() and not leaving.done():
                 if time.monotonic() - self._writing_since > settings.client_timeout:
                     return
-                tasks = (answering, leaving)
-                await asyncio.wait(tasks, timeout=settings.client_timeout / 4, return_when=asyncio.FIRST_COMPLETED)
+                if self._service.thread.given_up and not self._submitted:  # The engine's thread tells the others.
+                    raise shutting_down()
+                interval = min(settings.client_timeout / 4, _CHECK_SECONDS)
+                await asyncio.wait((answering, leaving), timeout=interval, return_when=asyncio.FIRST_COMPLETED)
             if answering.done():
                 answering.result()
         finally:
@@ -79,54 +82,56 @@ class Exchange(Response):
     async def _answer(self, body: list[bytes]) -> None:
         """`body` is in a list so that it can be let go of, with its images, long before the answer ends."""
         service = self._service
-        fields, job = await self._prepare(body.pop())
-        answer = Answer(job, fields, service.vocabulary)
-        service.metrics.prompt_tokens.inc(job.prompt_tokens)
-        service.thread.submit(job)
+        fields, submission = await self._prepare(body.pop())
+        answer = Answer(submission, fields, service.vocabulary)
+        service.metrics.prompt_tokens.inc(submission.prompt_tokens)
+        service.thread.submit(submission)
+        self._submitted = True
         try:
-            await (self._stream(job, answer) if job.streamed else self._send_whole(job, answer))
+            await (self._stream(submission, answer) if submission.streamed else self._send_whole(submission, answer))
         finally:
-            service.thread.cancel(job)
+            service.thread.cancel(submission)
         if self._status == 200:
-            service.metrics.record_answer(job, self._arrived, time.monotonic())
+            service.metrics.record_answer(submission, self._arrived, time.monotonic())
 
-    async def _prepare(self, body: bytes) -> tuple[Fields, Job]:
+    async def _prepare(self, body: bytes) -> tuple[Fields, Submission]:
         service, settings = self._service, self._service.settings
 
         def read() -> tuple[Fields, int]:
             fields = self._kind.read(parse_object(body), settings)
             return fields, count_images(fields.messages) if isinstance(fields, ChatFields) else 0
 
-        lane: Lane | None = "text" if len(body) > _SMALL_BODY_BYTES else None
-        fields, images = await service.workers.run(lane, read)
-        job = await service.workers.run(
-            "images" if images else lane, partial(prepare, fields, service.engine, settings)
-        )
+        workers = service.workers
+        lane = workers.text(len(body)) if len(body) > _SMALL_BODY_BYTES else None
+        fields, images = await workers.run(lane, read)
+        if isinstance(fields, ChatFields):  # However small it is, its template may be slow.
+            lane = workers.images if images else workers.text(len(body))
+        submission = await workers.run(lane, partial(prepare, fields, service.core, settings))
         if isinstance(fields, ChatFields):
             fields.messages = None
-        return fields, job
+        return fields, submission
 
-    async def _send_whole(self, job: Job, answer: Answer) -> None:
-        await job.news.wait()
-        if job.error:
-            raise self._as_api_error(job.error)
+    async def _send_whole(self, submission: Submission, answer: Answer) -> None:
+        await submission.updated.wait()
+        if submission.error:
+            raise self._as_api_error(submission.error)
         body = await self._written(answer, answer.whole)
         await self._start([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))])
         await self._write(body, 200)
 
-    async def _stream(self, job: Job, answer: Answer) -> None:
+    async def _stream(self, submission: Submission, answer: Answer) -> None:
         await self._start(_STREAM_HEADERS)
         try:
             while True:
-                await job.news.wait()
-                job.news.clear()
-                done = job.done  # Read before the progress, which is then sure to be the last.
+                await submission.updated.wait()
+                submission.updated.clear()
+                done = submission.done  # Read before the progress, which is then sure to be the last.
                 events = await self._written(answer, answer.events)
-                if done and not job.error:
+                if done and not submission.error:
                     return await self._write(events + answer.last_events(), 200)
                 await self._write(events)
-                if done and job.error:
-                    refusal = self._as_api_error(job.error)
+                if done and submission.error:
+                    refusal = self._as_api_error(submission.error)
                     break
         except ClientDisconnect:
             raise
@@ -135,7 +140,8 @@ class Exchange(Response):
         return await self._write(f"data: {refusal.json()}\n\n".encode(), refusal.status)
 
     async def _written(self, answer: Answer, write: Callable[[], bytes]) -> bytes:
-        return write() if answer.logprobs_due() <= _FEW_LOGPROBS else await self._service.workers.run("text", write)
+        workers = self._service.workers
+        return await workers.run(workers.answers if answer.logprobs_due() > _FEW_LOGPROBS else None, write)
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         try:

@@ -100,7 +100,7 @@ class Fields(BaseModel):
 
     @property
     def top_count(self) -> int | None:
-        """How many rivals each token's log-probability comes with. None if none is wanted."""
+        """How many top tokens each token's log-probability comes with. None if none is wanted."""
         raise NotImplementedError
 
     @property

@@ -73,26 +73,26 @@ def chat_logprobs(scored: Iterable[Scored], vocabulary: Vocabulary) -> dict[str,
         return {"token": vocabulary.name(token), "logprob": _finite(logprob), "bytes": spelt and list(spelt)}
 
     content = [
-        entry(token, logprob) | {"top_logprobs": [entry(*rival) for rival in top.items()]}
+        entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top.items()]}
         for token, logprob, top in scored
     ]
     return {"content": content, "refusal": None}
 
 
 def completion_logprobs(scored: Sequence[Scored], offsets: list[int], vocabulary: Vocabulary) -> dict[str, Any]:
-    def rivals(token: int, logprob: float | None, top: dict[int, float]) -> dict[str, float | None] | None:
+    def top_tokens(token: int, logprob: float | None, top: dict[int, float]) -> dict[str, float | None] | None:
         """They include the token itself. Of two ids that are spelt alike, the likelier stands."""
         if logprob is None:
             return None
         named: dict[str, float | None] = {}
-        for rival, value in (*top.items(), (token, logprob)):
-            named.setdefault(vocabulary.name(rival, "bytes:"), _finite(value))
+        for other, value in (*top.items(), (token, logprob)):
+            named.setdefault(vocabulary.name(other, "bytes:"), _finite(value))
         return named
 
     return {
         "tokens": [vocabulary.name(each.token, "bytes:") for each in scored],
         "token_logprobs": [_finite(each.logprob) for each in scored],
-        "top_logprobs": [rivals(*each) for each in scored],
+        "top_logprobs": [top_tokens(*each) for each in scored],
         "text_offset": offsets,
     }
 

@@ -6,16 +6,16 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from paddle_infer.engine.direct import DirectEngine
-from paddle_infer.serving.jobs import Job
+from paddle_infer.engine.core import EngineCore
+from paddle_infer.serving.submissions import Submission
 
 _PREFIX = "paddle_infer_"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 
 
 class Metrics(Collector):
-    def __init__(self, engine: DirectEngine, in_flight: Callable[[], int]) -> None:
-        self._engine, self._in_flight = engine, in_flight
+    def __init__(self, core: EngineCore, in_flight: Callable[[], int]) -> None:
+        self._core, self._in_flight = core, in_flight
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -27,16 +27,16 @@ class Metrics(Collector):
         self._per_token = self._histogram("per_token", "A request's mean time between the tokens of a choice.")
         self._request = self._histogram("request", "From a request's arrival to the end of its answer.")
 
-    def record_answer(self, job: Job, arrived: float, ended: float) -> None:
+    def record_answer(self, submission: Submission, arrived: float, ended: float) -> None:
         self._request.observe(ended - arrived)
-        if job.first_token_time is not None:
-            self._first_token.observe(job.first_token_time - arrived)
-            longest = max(progress.tokens for prompt in job.prompts for progress in prompt.progress)
-            if longest > 1 and job.last_token_time > job.first_token_time:
-                self._per_token.observe((job.last_token_time - job.first_token_time) / (longest - 1))
+        if submission.first_token_time is not None:
+            self._first_token.observe(submission.first_token_time - arrived)
+            longest = max(progress.tokens for prompt in submission.prompts for progress in prompt.progress)
+            if longest > 1 and submission.last_token_time > submission.first_token_time:
+                self._per_token.observe((submission.last_token_time - submission.first_token_time) / (longest - 1))
 
     def collect(self) -> Iterator[Metric]:
-        info, scheduler = self._engine.engine.info, self._engine.scheduler
+        info, scheduler = self._core.info, self._core.scheduler
         for name, meaning, value in (
             ("requests_in_flight", "Requests that count against the queue's limit.", self._in_flight()),
             ("sequences_waiting", "Sequences that wait for room in a step or in the cache.", scheduler.waiting),

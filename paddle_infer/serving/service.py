@@ -3,8 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from paddle_infer.engine.direct import DirectEngine
-from paddle_infer.engine.engine import Engine
+from paddle_infer.engine.engine import Engine, core_of
 from paddle_infer.errors import BackendError
 from paddle_infer.serving.engine_thread import EngineThread
 from paddle_infer.serving.errors import ApiError, engine_failed
@@ -16,18 +15,20 @@ from paddle_infer.serving.workers import Workers
 
 class Service:
     def __init__(self, engine: Engine, settings: ServerSettings) -> None:
-        self.engine, self.settings = DirectEngine(engine), settings
+        self.core, self.settings = core_of(engine), settings
+        self.core.keep_all_prefixes()
+        self._check_alive = engine.check_alive
         self._in_flight = 0
-        self.metrics = Metrics(self.engine, lambda: self._in_flight)
-        self.vocabulary = Vocabulary(self.engine.tokenizer)
+        self.metrics = Metrics(self.core, lambda: self._in_flight)
+        self.vocabulary = Vocabulary(self.core.tokenizer)
         self.workers = Workers()
-        self.thread = EngineThread(self.engine, self.workers, self.metrics)
+        self.thread = EngineThread(self.core, self.workers, self.metrics)
 
     @property
     def failure(self) -> Exception | None:
         """Why the engine is dead for good, if it is."""
         try:
-            self.engine.engine.check_alive()
+            self._check_alive()
         except BackendError as error:
             self.thread.fail(error)
         return self.thread.failure

@@ -1,50 +1,60 @@
 """Threads for the slow parts of a request, which on the event loop would stall every stream."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, TypeVar
+from concurrent.futures import Future
+from typing import TypeVar
 
 T = TypeVar("T")
-Lane = Literal["text", "images"]
+
+_THREADS_PER_TEXT_LANE = 2
+_SMALLEST_LANE_BITS = 13
 
 
 class Workers:
-    """One thread for text and one for images, so that text never waits for an image, and one image is in memory."""
+    """Work waits only for other work in its lane, and a lane has few threads, which bounds the memory that it takes."""
 
     def __init__(self) -> None:
-        self._lanes = {"text": asyncio.Lock(), "images": asyncio.Lock()}
-        self._pool = ThreadPoolExecutor(len(self._lanes), "prepare")
+        self.images = asyncio.Semaphore(1)  # So that one image is in memory at its full size.
+        self.answers = asyncio.Semaphore(1)
+        self._text_lanes: dict[int, asyncio.Semaphore] = {}
         self._busy = 0
         self._change = threading.Condition()
 
-    async def run(self, lane: Lane | None, work: Callable[[], T]) -> T:
+    def text(self, body_bytes: int) -> asyncio.Semaphore:
+        """The lane of the bodies that are within a factor of two of this size, so that none waits for a far larger."""
+        bits = max(body_bytes.bit_length(), _SMALLEST_LANE_BITS)
+        return self._text_lanes.setdefault(bits, asyncio.Semaphore(_THREADS_PER_TEXT_LANE))
+
+    async def run(self, lane: asyncio.Semaphore | None, work: Callable[[], T]) -> T:
         """With no lane, here and now. Work that is cancelled while it waits for its lane is dropped at once."""
         if lane is None:
             return work()
-        lock = self._lanes[lane]
-        await lock.acquire()
-
-        def release(future: "asyncio.Future[Any]") -> None:
-            lock.release()
-            future.exception()  # Or asyncio would log it if the client has gone.
-
+        await lane.acquire()
+        outcome: Future[T] = Future()
+        outcome.set_running_or_notify_cancel()  # It cannot be cancelled from here on, as a thread cannot be stopped.
+        finished = asyncio.wrap_future(outcome)
+        loop = asyncio.get_running_loop()
         self._count(1)
-        future = asyncio.get_running_loop().run_in_executor(self._pool, self._run_counted, work)
-        future.add_done_callback(release)
-        await asyncio.wait([future])  # Unlike awaiting it, this leaves the lane taken until the thread is free.
-        return future.result()
+
+        def run_work() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+            self._count(-1)
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(lane.release)
+
+        # A daemon, so that the process need not wait at its exit for work whose request has ended.
+        threading.Thread(target=run_work, name="prepare", daemon=True).start()
+        return await finished
 
     def wait_until_idle(self, seconds: float) -> None:
         with self._change:
             self._change.wait_for(lambda: not self._busy, seconds)
-
-    def _run_counted(self, work: Callable[[], T]) -> T:
-        try:
-            return work()
-        finally:
-            self._count(-1)
 
     def _count(self, change: int) -> None:
         with self._change:

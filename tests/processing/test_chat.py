@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 from tokenizers import Tokenizer, models
@@ -6,6 +7,7 @@ from transformers import AutoTokenizer
 
 from paddle_infer import CheckpointError, RequestError
 from paddle_infer.processing.chat import render_chat
+from paddle_infer.processing.template_worker import Limits
 from paddle_infer.processing.tokenizer import load_tokenizer
 from tests.support.oracle import SMOLLM2
 
@@ -83,3 +85,27 @@ def test_the_sandbox_holds(tmp_path, template):
 def test_a_template_may_refuse(tmp_path):
     with pytest.raises(RequestError, match="Roles must alternate"):
         render_chat(with_template(tmp_path, "{{ raise_exception('Roles must alternate') }}"), MESSAGES)
+
+
+@pytest.mark.parametrize(
+    ("template", "limit"),
+    [
+        ("{% for a in range(9999) %}{% for b in range(9999) if false %}{% endfor %}{% endfor %}", "loop iterations"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "loop iterations"),
+        ("{{ 'a' * 10 ** 10 }}", "memory"),
+        ("{{ 'a' | center(10 ** 10) }}", "memory"),
+        ("{% set n = namespace(s='a') %}{% for _ in range(21) %}{% set n.s = n.s * 2 %}{% endfor %}{{ n.s }}", "char"),
+        ("{{ 9 ** (9 ** 9) }}", "processor time"),
+    ],
+)
+def test_a_template_that_does_too_much_is_stopped(tmp_path, template, limit):
+    small = Limits(steps=1000, characters=10**6, memory_bytes=512 << 20, cpu_seconds=0.3)
+    with mock.patch.object(Limits, "for_conversation", return_value=small):
+        with pytest.raises(CheckpointError, match=f"past the limit of .*{limit}"):
+            render_chat(with_template(tmp_path, template), MESSAGES)
+        assert render_chat(with_template(tmp_path, "{{ messages | length }}"), MESSAGES) == "4"
+
+
+def test_a_template_may_scan_the_conversation_for_each_message(tmp_path):
+    template = "{% for a in messages %}{% for b in messages %}{% endfor %}{{ loop.revindex0 % 10 }}{% endfor %}"
+    assert render_chat(with_template(tmp_path, template), MESSAGES * 300) == "9876543210" * 120

@@ -299,7 +299,7 @@ def assert_sixteen_streams_equal_their_answers_alone(server):
 
         with Brake(server.engine) as brake:
             together = pool.map(stream, range(16))
-            server.wait_for_jobs(16)
+            server.wait_for_submissions(16)
             brake.allow()
             together = list(together)
         assert max(brake.batches) == 16

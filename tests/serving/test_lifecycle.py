@@ -15,6 +15,7 @@ import openai
 import pytest
 
 from paddle_infer import Engine, RankError
+from paddle_infer.engine.engine import core_of
 from paddle_infer.serving import exchange
 from tests.support.command import assert_refused, run_command
 from tests.support.server import (
@@ -43,7 +44,7 @@ def test_a_client_that_leaves_frees_its_blocks_running_or_queued(folder, engine,
         running = server.start(COMPLETIONS, LONG | {"prompt": [5] * 300, "max_tokens": 100, "stream": stream, "n": 2})
         brake.wait_for_step(1)
         queued = server.start(COMPLETIONS, LONG | {"prompt": [6] * 300, "max_tokens": 100, "stream": stream})
-        server.wait_for_jobs(2)
+        server.wait_for_submissions(2)
         brake.allow(1)
         brake.wait_for_step(2)
         assert server.metric("sequences_waiting") == 1 and server.metric("cache_blocks_held") >= 10
@@ -88,16 +89,16 @@ def test_slow_preparation_stalls_no_one_and_is_dropped_with_its_client(server):
         return prepare(fields, *others)
 
     with mock.patch.object(exchange, "prepare", slow):
-        first = server.start(COMPLETIONS, {"prompt": "?" * 5000})
-        wait_for(lambda: started)
-        second = server.start(COMPLETIONS, {"prompt": "?" * 5000})
+        running = [server.start(COMPLETIONS, {"prompt": "?" * 5000}) for _ in range(2)]
+        wait_for(lambda: len(started) == 2)
+        waiting = server.start(COMPLETIONS, {"prompt": "?" * 5000})
+        wait_for(lambda: server.service._in_flight == 3)
+        waiting.close()
         wait_for(lambda: server.service._in_flight == 2)
-        second.close()
-        wait_for(lambda: server.service._in_flight == 1)
         assert server.ask(COMPLETIONS, SHORT)[0] == 200
         may_go_on.set()
-        assert_error(reply_on(first), 400)
-    assert len(started) == 1
+        assert [reply_on(each)[0] for each in running] == [400, 400]
+    assert len(started) == 2
 
 
 def failing_at(engine, step, error):
@@ -140,7 +141,7 @@ def test_non_finite_logits_fail_only_their_own_request(server, engine):
             spoilt = server.start(COMPLETIONS, LONG | {"stream": True})
             brake.wait_for_step(1)
             neighbour = server.start(COMPLETIONS, SHORT)
-            server.wait_for_jobs(2)
+            server.wait_for_submissions(2)
         assert events_of(reply_on(spoilt)[1])[-1]["error"]["code"] == "non_finite_logits"
         assert json.loads(reply_on(neighbour)[1])["choices"] == alone
 
@@ -151,7 +152,7 @@ def test_a_dead_engine_fails_health_and_every_request(folder, death):
     dying = {
         "in a step": failing_at(engine, 2, lost),
         "while idle": mock.patch.object(engine._runner, "check_alive", side_effect=lost),
-        "in the scheduler": mock.patch.object(engine._stepper.scheduler, "schedule", side_effect=IndexError),
+        "in the scheduler": mock.patch.object(core_of(engine).scheduler, "schedule", side_effect=IndexError),
     }
     with LocalServer(engine) as server:
         assert server.ask("/health")[0] == 200

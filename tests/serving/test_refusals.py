@@ -139,7 +139,7 @@ def test_limits_are_the_settings(strict):
 def test_a_full_queue_refuses_until_there_is_room(strict, engine):
     with Brake(engine), strict.client() as client:
         waiting = [strict.start(path, body) for path, body in GOOD.items()]
-        strict.wait_for_jobs(2)
+        strict.wait_for_submissions(2)
         with pytest.raises(openai.RateLimitError, match="--max-queue") as refused:
             client.completions.create(model=MODEL, prompt="a")
         assert refused.value.response.headers["Retry-After"] == "1"

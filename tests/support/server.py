@@ -115,13 +115,13 @@ class LocalServer(Remote):
         self._thread.join(PATIENCE)
         assert not self._thread.is_alive()
 
-    def wait_for_jobs(self, count):
+    def wait_for_submissions(self, count):
         thread = self.service.thread
-        wait_for(lambda: len(thread._jobs) + len(thread._arrivals) == count)
+        wait_for(lambda: len(thread._submissions) + len(thread._arrivals) == count)
 
     def wait_until_idle(self):
-        scheduler = self.service.engine.scheduler
-        wait_for(lambda: not (self.service._in_flight or self.service.thread._jobs))
+        scheduler = self.service.core.scheduler
+        wait_for(lambda: not (self.service._in_flight or self.service.thread._submissions))
         wait_for(lambda: not (scheduler.blocks.held or scheduler.waiting))
 
 

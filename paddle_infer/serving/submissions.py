@@ -4,13 +4,13 @@ import asyncio
 import time
 from typing import Any
 
-from paddle_infer.engine.direct import PromptLogprobsRequest
 from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.requests.generation import GenerationRequest
+from paddle_infer.engine.requests.scoring import PromptLogprobsRequest
 from paddle_infer.generation.continuation import Progress
 
 
-class PromptJob:
+class SubmittedPrompt:
     """One prompt. It has no `generation` if no token is wanted, and a `scoring` if its own are to be scored."""
 
     def __init__(
@@ -49,12 +49,12 @@ class PromptJob:
         return True
 
 
-class Job:
-    def __init__(self, prompts: list[PromptJob], streamed: bool) -> None:
+class Submission:
+    def __init__(self, prompts: list[SubmittedPrompt], streamed: bool) -> None:
         self.prompts, self.streamed = prompts, streamed
         self.requests = [request for prompt in prompts for request in prompt.requests]
         self.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
-        self.news = asyncio.Event()
+        self.updated = asyncio.Event()
         self.generated = 0
         self.first_token_time: float | None = None
         self.last_token_time = 0.0
