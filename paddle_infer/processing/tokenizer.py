@@ -122,7 +122,7 @@ class Tokenizer:
             return
         most = self._context + self._context // 8 + _LONGEST_WORD  # A cut adds tokens, but only near itself.
         cut, following = most // 2, 0
-        while 2 * cut < len(text):
+        while 1.25 * cut < len(text):
             # Whether whitespace is dropped can depend on what follows it, however far on.
             following = word.start() if (word := _NOT_SPACE.search(text, max(cut, following))) else len(text)
             sample = text[:cut] + text[following : following + _LONGEST_WORD]

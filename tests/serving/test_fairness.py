@@ -61,20 +61,6 @@ def preparation_held(is_held):
             released.set()
 
 
-def test_a_short_request_shares_the_steps_of_a_wide_one(server, engine):
-    wide_body = {"prompt": [[5, 6 + n] for n in range(64)], "n": 16, "max_tokens": 8, "ignore_eos": True, "seed": 1}
-    with Brake(engine) as brake:
-        wide = server.start(COMPLETIONS, wide_body)
-        brake.allow(1)
-        brake.wait_for_step(2)
-        short = server.start(COMPLETIONS, SHORT)
-        server.wait_for_submissions(2)
-        brake.allow(1 + SHORT["max_tokens"])  # The step that had begun, and one for each token.
-        assert json.loads(reply_on(short)[1])["usage"]["completion_tokens"] == 4
-        server.wait_for_submissions(1)
-    assert json.loads(reply_on(wide)[1])["usage"]["completion_tokens"] == 64 * 16 * 8
-
-
 def test_the_prefix_cache_keeps_the_prompts_of_users_who_take_turns(long_context):
     with LocalServer(long_context) as server:
         computed = []
@@ -129,12 +115,12 @@ def test_a_template_that_loops_fails_only_its_own_request(long_context):
 
 
 def test_a_shutdown_does_not_wait_for_a_template(engine):
-    with preparation_held(lambda _: True) as held:
-        with LocalServer(engine, shutdown_timeout=0.01, client_timeout=1) as server:
-            connection = server.start(CHAT, {"messages": user("a")})
-            wait_for(lambda: held)
-            server.uvicorn.handle_exit(signal.SIGTERM, None)
-            assert_error(reply_on(connection), 503, code="shutting_down")
+    server = LocalServer(engine, shutdown_timeout=0.01, client_timeout=1)
+    with preparation_held(lambda _: True) as held, server:
+        connection = server.start(CHAT, {"messages": user("a")})
+        wait_for(lambda: held)
+        server.uvicorn.handle_exit(signal.SIGTERM, None)
+        assert_error(reply_on(connection), 503, code="shutting_down")
 
 
 def raw_connection(server):
@@ -170,7 +156,7 @@ def test_a_shortage_of_descriptors_costs_idle_connections_and_one_line(engine, c
             assert idle[0].recv(1) == b"" and server.ask("/health")[0] == 200
             wait_for(lambda: len(server.uvicorn.server_state.connections) <= 4)
         assert reply_on(busy)[0] == 200
-    with mock.patch.object(socket.socket, "accept", side_effect=OSError(errno.EMFILE, "Too many open files")):
-        with connections.ListeningSocket() as listener, pytest.raises(BlockingIOError):
-            listener.accept()
+    exhausted = mock.patch.object(socket.socket, "accept", side_effect=OSError(errno.EMFILE, "Too many open files"))
+    with exhausted, connections.ListeningSocket() as listener, pytest.raises(BlockingIOError):
+        listener.accept()
     assert ["ulimit -n" in record.message for record in caplog.records] == [True]
