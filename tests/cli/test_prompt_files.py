@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_infer.errors import RequestError
-from paddle_infer.jobs.inputs import decoding, json_rows, table_records
+from paddle_infer.jobs.inputs import decoding, json_items, table_records
 from paddle_infer.jobs.inputs.source import PromptFile
 from paddle_infer.jobs.outputs.result_files import json_line
 
@@ -240,7 +240,7 @@ VALUES = st.sampled_from([None, -12, [], {"a": [{}, "]}"]}, [["\\"], 1.5]]) | CE
 @given(st.lists(st.tuples(CELLS, VALUES), max_size=4), st.sampled_from([None, 1]), st.integers(4, 40))
 def test_an_array_is_read_wherever_its_pieces_end(items, indent, piece):
     objects = [{"prompt": prompt, "other": other} for prompt, other in items]
-    with mock.patch.object(decoding, "_HEAD", piece):
+    with mock.patch.object(decoding, "_HEAD", piece), mock.patch.object(json_items, "_FIRST_WINDOW", piece):
         rows = from_stdin(json.dumps(objects, indent=indent).encode(), format="json")
     assert [row.fields for row in rows] == objects
 
@@ -263,7 +263,7 @@ def test_huge_fields(read, monkeypatch):
     prompt = 'a "b",\n' * 40_000
     assert read("a.csv", 'prompt,n\n"{}",1'.format(prompt.replace('"', '""')))[0].prompt == prompt
     assert read("a.json", json.dumps([prompt]))[0].prompt == prompt
-    monkeypatch.setattr(json_rows, "MOST_ROW_CHARACTERS", 100_000)
+    monkeypatch.setattr(json_items, "MOST_ROW_CHARACTERS", 100_000)
     with pytest.raises(RequestError, match="at or after line 1"):
         read("a.json", json.dumps([prompt]))
 

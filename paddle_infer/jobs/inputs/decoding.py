@@ -1,22 +1,14 @@
 """Turns a stream of bytes into text whose start can be looked at first, even if it comes from a pipe."""
 
-import codecs
 import io
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from paddle_infer.errors import RequestError
 
 _HEAD = 1 << 16
-# UTF-32's marks come first, as one of them starts with one of UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or as text",
@@ -36,8 +28,9 @@ class Text:
         for signature, what in _NOT_TEXT.items():
             if start.startswith(signature):
                 raise RequestError(f"{name} is {what}.")
-        marked = next((each for mark, each in _MARKS.items() if start.startswith(mark)), None)
-        encoding = marked or encoding or _unmarked_encoding(start)
+        detected = json.detect_encoding(start)
+        if not encoding or detected in ("utf-8-sig", "utf-16", "utf-32"):  # A byte-order mark outranks the flag.
+            encoding = detected
         try:
             self._rest = io.TextIOWrapper(io.BufferedReader(_Rejoined(start, stream)), encoding, "surrogateescape")
         except (LookupError, ValueError):
@@ -52,14 +45,6 @@ class Text:
     def after_head(self) -> Iterator[str]:
         """In pieces, for a file that may be one long line."""
         return iter(lambda: self._rest.read(_HEAD), "")
-
-
-def _unmarked_encoding(start: bytes) -> str:
-    """In UTF-16, every other byte of Latin text is zero. In UTF-8 text no byte is."""
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) / 8, 8 * min(even, odd), 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
 
 
 class _Rejoined(io.RawIOBase):

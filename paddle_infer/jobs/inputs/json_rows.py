@@ -6,17 +6,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from paddle_infer.errors import RequestError
 from paddle_infer.jobs import exact_json
 from paddle_infer.jobs.inputs.decoding import Text
-from paddle_infer.jobs.inputs.row import FENCE, MOST_ROW_CHARACTERS, Row, encoding_error, named_like, quoted
+from paddle_infer.jobs.inputs.json_items import FILLER, FILLER_LINES, json_items
+from paddle_infer.jobs.inputs.row import Row, encoding_error, named_like, quoted
 
-_FILLER = rf"(?:{FENCE}|[ \t]*(?://.*|#.*)?)"  # A line that holds no data.
-_FILLER_LINES = re.compile(rf"(?:{_FILLER}\n)*(?:{_FILLER}\Z)?")
 _ARRAY = re.compile(r'\s*\[\s*[{"\]]')
 _INDENTED_OBJECT = re.compile(r'\s*\{[ \t]*\n\s*"')
-# An escaped quote opens no string. If it did, each one after a stray quote would search to the end of the line.
-_STRING_OR_PUNCTUATION = re.compile(r'(?<!\\)"[^"\\\n]*(?:\\.[^"\\\n]*)*(?P<closed>")?|[\[\]{},]')
 _LINE_WITH_OBJECT = re.compile(r"^\{.*\}[ \t]*$", re.MULTILINE)
 
 
@@ -26,17 +22,17 @@ def looks_like_json(head: str) -> bool:
 
 def json_rows(text: Text, name: str, column: str, says_lines: bool) -> Iterator[Row]:
     """The content tells the layouts apart, since JSON Lines often go by the name .json."""
-    head = _FILLER_LINES.sub(lambda filler: "\n" * filler[0].count("\n"), text.head, count=1)
+    head = FILLER_LINES.sub(lambda filler: "\n" * filler[0].count("\n"), text.head, count=1)
     # In JSON Lines, an array on the first line is only a bad row.
     has_lines = re.match(r"\s*\[.*\][ \t]*\n", head) and _LINE_WITH_OBJECT.search(head)
     is_array = _ARRAY.match(head) if says_lines else head.lstrip().startswith("[")
     if (is_array and not has_lines) or _INDENTED_OBJECT.match(head):
-        items = _items(itertools.chain([head], text.after_head()), name, in_array=bool(is_array))
+        items = json_items(itertools.chain([head], text.after_head()), name, is_array=bool(is_array))
         for number, (line, item) in enumerate(items, 1):
             yield _row(item, f"Item {number}, on line {line},", column)
     else:
         for line, content in enumerate(text.lines(), 1):
-            if content.strip() and not re.fullmatch(_FILLER, content.strip()):
+            if content.strip() and not re.fullmatch(FILLER, content.strip()):
                 yield _row(content.rstrip("\n"), f"Line {line}", column)
 
 
@@ -71,42 +67,3 @@ def _row(source: str, place: str, column: str) -> Row:
     if not isinstance(fields[column], str | list):
         return Row(fields, error=f'{place} must have a "{column}" that is a string or a list of token ids.')
     return Row(fields, fields[column])
-
-
-def _items(pieces: Iterator[str], name: str, in_array: bool) -> Iterator[tuple[int, str]]:
-    """Each item's line and text. It only counts brackets: a parser could not go on after an item that is not valid."""
-    buffer, start, position, depth, line = "", 0, 0, 0, 1
-    has_more = True
-    while True:
-        token = _STRING_OR_PUNCTUATION.search(buffer, position)
-        if has_more and (token is None or token.end() >= len(buffer) - 1):  # The next piece may continue it.
-            if len(buffer) - start > MOST_ROW_CHARACTERS:
-                break
-            position = (token.start() if token else len(buffer)) - start
-            buffer, start = buffer[start:], 0
-            # Doubling keeps the work on a huge string linear.
-            more = "".join(next(pieces, "") for _ in range(1 + (len(buffer) >> 16)))
-            buffer, has_more = buffer + more, bool(more)
-            continue
-        if token is None:
-            if depth == 0 and _FILLER_LINES.fullmatch(buffer[start:].removesuffix("\x1a")):
-                return
-            break
-        mark, position = token[0][0], token.end()
-        if mark == '"':
-            position = position if token["closed"] else token.start() + 1
-            continue
-        depth += (mark in "[{") - (mark in "]}")
-        if depth < 0 or (in_array and depth == 0 and mark == "}"):
-            break
-        is_between = (mark, depth) in ((",", 1), ("[", 1), ("]", 0)) if in_array else (mark, depth) == (",", 0)
-        if is_between or (mark, depth) == ("}", int(in_array)):
-            source = buffer[start : token.start() if is_between else position]
-            if item := source.strip():
-                yield line + source[: source.index(item[0])].count("\n"), item
-            start, line = position, line + source.count("\n")
-    line += buffer[start:].removesuffix(buffer[start:].lstrip()).count("\n")
-    raise RequestError(
-        f"{name} is cut off, or has a stray bracket or quote, at or after line {line}, so its items cannot be told "
-        "apart. Mend it there."
-    )

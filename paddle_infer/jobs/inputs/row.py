@@ -27,8 +27,8 @@ def unpadded(name: str) -> str:
 
 def named_like(column: str, names: Iterable[str]) -> list[int]:
     """The places of the names that differ from the column's only in letter case and padding."""
-    wanted = unpadded(column).casefold()
-    return [place for place, name in enumerate(names) if len(name) < 1000 and unpadded(name).casefold() == wanted]
+    folded = unpadded(column).casefold()
+    return [place for place, name in enumerate(names) if len(name) < 1000 and unpadded(name).casefold() == folded]
 
 
 def encoding_error(text: str, place: str) -> str | None:
