@@ -9,6 +9,8 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from paddle_infer.cli.standard_streams import write_errors
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs import exact_json
@@ -109,7 +111,8 @@ def open_resumable(
         target = stream_target(path) if is_stream(path) else path
         file = FileIO(target, "a", opener=lambda name, flags: os.open(name, flags, mode))
     with file:
-        _lock(file, path)
+        if not is_stream(path):
+            _lock(file, path)
         try:
             output = ResumableOutput(path, file, key, settings, answer)
             yield output
@@ -121,16 +124,13 @@ def open_resumable(
 
 
 def _lock(file: FileIO, path: Path) -> None:
-    """Two runs at once would each add the missing rows. The lock ends with the process, however that ends."""
-    if sys.platform != "win32" and not is_stream(path):
-        import fcntl
+    """Two runs at once would each add the missing rows.
 
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RequestError(f"Another run is writing {path}. Wait for it, or name another --output.") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
+    The lock is on the open file itself, so it needs no file of its own, and it ends with the process.
+    """
+    with suppress(OSError):  # Some network file systems have no locks.
+        if not filelock.lock_descriptor(file.fileno(), blocking=False):
+            raise RequestError(f"Another run is writing {path}. Wait for it, or name another --output.")
 
 
 def _parse(line: bytes) -> Any:
