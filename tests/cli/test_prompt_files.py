@@ -61,7 +61,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_way_to_save_gives_the_same_rows(read, name):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"):
         for newline in ("\n", "\r\n", "\r"):
             rows = read(name, LAYOUTS[name].replace("\n", newline).encode(encoding))
             assert [(row.fields, row.prompt, row.error) for row in rows] == [(r, r["prompt"], None) for r in ROWS]
@@ -78,6 +78,9 @@ def test_every_way_to_save_gives_the_same_rows(read, name):
         ("a.txt", "ID\tQuestion\n1\tWhy\n", {"column": "question"}, [{"ID": "1", "question": "Why"}]),
         ("a.csv", "a,b\n", {"format": "text"}, [{"prompt": "a,b"}]),
         ("a.csv", "prompt\n你好\n".encode("gbk"), {"encoding": "gbk"}, [{"prompt": "你好"}]),
+        ("a.txt", "é".encode("utf-8-sig"), {"encoding": "cp1252"}, [{"prompt": "é"}]),
+        ("a.txt", "一a".encode("utf-16-le"), {"encoding": "utf-16-le"}, [{"prompt": "一a"}]),
+        ("a.json", '["a"]\n[{"prompt": "b"} {"prompt": "c"}]', {}, [{"prompt": each} for each in "abc"]),
         ("a.json", '["a]", {"prompt": [1], "n": {}}]', {}, [{"prompt": "a]"}, {"prompt": [1], "n": {}}]),
         ("a.jsonl", '{"prompt": "a", "Prompt": 1}', {}, [{"prompt": "a", "Prompt": 1}]),
     ],
@@ -243,6 +246,33 @@ def test_an_array_is_read_wherever_its_pieces_end(items, indent, piece):
     with mock.patch.object(decoding, "_HEAD", piece), mock.patch.object(json_items, "_FIRST_WINDOW", piece):
         rows = from_stdin(json.dumps(objects, indent=indent).encode(), format="json")
     assert [row.fields for row in rows] == objects
+
+
+BAD_ITEMS = [
+    '{"prompt": x, "tags": ["a", "b", "c"], "turns": [{"prompt": "a"}, {"prompt": "b"}]}',
+    '{"prompt": "a]}," "b": 1}',
+    '{"prompt": "a",\n}',
+    '"a" "b"',
+    "12x",
+    "[" * 5000 + "]" * 5000,
+]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.booleans(), CELLS, st.sampled_from(BAD_ITEMS)), max_size=5), st.integers(1, 40))
+def test_nothing_inside_a_bad_item_becomes_a_row(items, window):
+    sources = [bad if is_bad else json.dumps(prompt) for is_bad, prompt, bad in items]
+    with mock.patch.object(json_items, "_FIRST_WINDOW", window):
+        rows = from_stdin(f"[{', '.join(sources)}]".encode(), format="json")
+    expected = [(is_bad, bad if is_bad else prompt) for is_bad, prompt, bad in items]
+    assert [(bool(row.error), row.fields["prompt"]) for row in rows] == expected
+
+
+def test_the_decoder_is_given_text_in_proportion_to_the_file(monkeypatch):
+    sizes, decode = [], json_items._DECODER.raw_decode
+    monkeypatch.setattr(json_items._DECODER, "raw_decode", lambda text, at: sizes.append(len(text)) or decode(text, at))
+    rows = from_stdin(f'["{"a" * 1_000_000}", {"x," * 1000} "{"a" * 1_000_000}"]'.encode(), format="json")
+    assert len(rows) == 1002 and sum(sizes) < 10_000_000
 
 
 @settings(max_examples=150)

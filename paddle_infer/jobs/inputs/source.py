@@ -80,7 +80,7 @@ class PromptFile:
 
     def _parse(self, text: Text, note: Callable[[str], None]) -> Iterator[Row]:
         column = self.column or "prompt"
-        kind = self.format or _SUFFIXES.get(Path(self.path).suffix.lower()) or self._detect_format(text.head, column, note)
+        kind = self.format or _SUFFIXES.get(Path(self.path).suffix.lower()) or self._detect(text.head, column, note)
         if kind in ("csv", "tsv"):
             return table_rows(text, self.name, column, self.column is not None, note, kind == "tsv", self.quoting)
         if self.quoting is not None:
@@ -91,7 +91,7 @@ class PromptFile:
             raise RequestError("Text has no columns. Leave out --prompt-column, or give another --input-format.")
         return _text_rows(text)
 
-    def _detect_format(self, head: str, column: str, note: Callable[[str], None]) -> str:
+    def _detect(self, head: str, column: str, note: Callable[[str], None]) -> str:
         """For stdin, the content decides if it is clear. A file of any other name is text, unless a column is named."""
         header = next(find_headers(head, column), None)
         kind = "json" if looks_like_json(head) else "csv" if header or self.column else "text"
