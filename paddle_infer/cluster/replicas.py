@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray import serve
 
+from paddle_infer.cluster.ray_internals import keep_replica_on_loopback
 from paddle_infer.cluster.session import Notes, keep_off_the_terminal, ray_failure
 from paddle_infer.cluster.shares import Share
 from paddle_infer.errors import BackendError, PaddleInferError, RequestError
@@ -29,7 +30,8 @@ _LOGGING = {"enable_access_log": False}
 
 class Replica:
     def __init__(self, load_engine: Callable[[], "Engine"], settings: ServerSettings) -> None:
-        _stay_on_loopback()
+        if ray.util.get_node_ip_address() == "127.0.0.1":
+            keep_replica_on_loopback()  # Ray Serve opens its port once this constructor returns.
         notes = Notes()
         engine = load_engine()
         self._notes = notes.stop()
@@ -47,14 +49,6 @@ class Replica:
 
     async def notes(self) -> set[str]:
         return self._notes
-
-
-def _stay_on_loopback() -> None:
-    """Ray Serve is about to open the replica's gRPC port on every interface, even in a cluster on loopback."""
-    from ray.serve._private import replica
-
-    if ray.util.get_node_ip_address() == "127.0.0.1" and (bind := getattr(replica, "add_port_to_grpc_server", None)):
-        replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))
 
 
 def application(load_engine: Callable[[], "Engine"], settings: ServerSettings, share: Share) -> serve.Application:
@@ -115,7 +109,7 @@ def _deploy(app: serve.Application, host: str, port: int) -> None:
 def _explained(error: Exception) -> PaddleInferError:
     """A replica's error survives only as the end of a traceback, in its deployment's status."""
     status = serve.status().applications.get(_NAME)
-    told = "\n".join(deployment.message for deployment in status.deployments.values()) if status else ""
-    if ours := re.findall(r"^paddle_infer\.errors\.\w+: (.*)", told, re.MULTILINE):
+    messages = "\n".join(deployment.message for deployment in status.deployments.values()) if status else ""
+    if ours := re.findall(r"^paddle_infer\.errors\.\w+: (.*)", messages, re.MULTILINE):
         return BackendError(ours[-1])
-    return ray_failure("Cannot start the replicas", RuntimeError(told) if told else error)
+    return ray_failure("Cannot start the replicas", RuntimeError(messages) if messages else error)

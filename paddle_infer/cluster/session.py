@@ -11,8 +11,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
+from paddle_infer.cluster import ray_internals
 from paddle_infer.errors import BackendError, PaddleInferError, RequestError
 
 _SETTINGS = {
@@ -46,7 +46,7 @@ def check_ray(address: str | None) -> None:
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None) -> Iterator[None]:
+def ray_session(address: str | None, *, with_replicas: bool = False) -> Iterator[None]:
     """With no address, the cluster is this machine, and it ends with the block."""
     check_ray(address)
     os.environ.update(_SETTINGS)
@@ -58,28 +58,16 @@ def ray_session(address: str | None) -> Iterator[None]:
         # Whoever reaches Ray's ports can run code, so they need a token that only our processes have.
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     warnings.filterwarnings("ignore", module=r"ray\.")
-    import ray
-
-    # Ray brings its own psutil.
-    this_process = importlib.import_module("psutil").Process()
-    others = set(this_process.children(recursive=True))
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    # Whatever its settings, Ray tells of a dead worker on stdout, among the results.
-    silence = mock.patch("ray._private.worker.print_to_stdstream", lambda *_, **__: None)
-    silence.start()
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ray_internals.without_printed_errors())
+        if address is None:
+            ray_internals.check_loopback(with_replicas)
+            stack.enter_context(ray_internals.without_api_server())
+        stack.enter_context(_shutdown_at_end())
         with _muted():
             _connect(address)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         yield
-    finally:
-        on_sigint = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        started = set(this_process.children(recursive=True)) - others
-        ray.shutdown()
-        _end(started)
-        silence.stop()
-        signal.signal(signal.SIGINT, on_sigint)
-        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def keep_off_the_terminal(logger: str) -> None:
@@ -110,27 +98,41 @@ def ray_failure(what: str, error: BaseException) -> PaddleInferError:
     import ray
 
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    logs = (
-        f" See the logs in {ray.get_runtime_context().worker.node.get_logs_dir_path()}." if ray.is_initialized() else ""
-    )
+    logs = f" See the logs in {ray_internals.logs_folder()}." if ray.is_initialized() else ""
     return BackendError(f"{what}: {lines[-1].strip().rstrip('.')[:400]}.{logs}")
 
 
 def _connect(address: str | None) -> None:
     import ray
-    from ray._private.node import Node
 
     quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
     try:
         if address is not None:
             ray.init(address, **quiet)
-            return
-        # Even without a dashboard or usage statistics, Ray's API server asks three clouds' metadata services where it
-        # runs, and has no setting against that. Jobs do not need it. Detecting a TPU would ask one of them too.
-        with mock.patch.object(Node, "start_api_server"):
+        else:  # Detecting a TPU would ask a cloud's metadata service.
             ray.init("local", include_dashboard=False, resources={"TPU": 0}, **quiet)
     except Exception as error:  # Ray's errors at start share no base class.
         raise ray_failure(f"Cannot join Ray at {address}" if address else "Cannot start Ray", error) from None
+
+
+@contextlib.contextmanager
+def _shutdown_at_end() -> Iterator[None]:
+    """Also ends the processes that were started in the block, and restores the signal handlers."""
+    import ray
+
+    # Ray brings its own psutil.
+    this_process = importlib.import_module("psutil").Process()
+    others = set(this_process.children(recursive=True))
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        on_sigint = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        started = set(this_process.children(recursive=True)) - others
+        ray.shutdown()
+        _kill(started)
+        signal.signal(signal.SIGINT, on_sigint)
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 @contextlib.contextmanager
@@ -149,7 +151,7 @@ def _muted() -> Iterator[None]:
             os.close(original)
 
 
-def _end(processes: set[Any]) -> None:
+def _kill(processes: set[Any]) -> None:
     """Ray leaves its workers and agents to notice by themselves that the cluster is gone."""
     psutil = importlib.import_module("psutil")
     for process in processes:
