@@ -43,8 +43,11 @@ class Command:
         return self._err.read_text()
 
     def write(self, data):
-        self.process.stdin.write(data)
-        self.process.stdin.flush()
+        try:
+            self.process.stdin.write(data)
+            self.process.stdin.flush()
+        except BrokenPipeError:
+            raise AssertionError(f"The command ended early: {self.err}") from None
 
     def wait_for(self, condition):
         value = wait_until(lambda: self.process.poll() is not None or condition())
