@@ -13,8 +13,8 @@ import ray
 from ray import serve
 
 from paddle_infer.cluster.ray_internals import keep_replica_on_loopback
+from paddle_infer.cluster.reservations import Reservation
 from paddle_infer.cluster.session import Notes, keep_off_the_terminal, ray_failure
-from paddle_infer.cluster.shares import Share
 from paddle_infer.errors import BackendError, PaddleInferError, RequestError
 from paddle_infer.serving.settings import ServerSettings
 
@@ -51,12 +51,14 @@ class Replica:
         return self._notes
 
 
-def application(load_engine: Callable[[], "Engine"], settings: ServerSettings, share: Share) -> serve.Application:
+def application(
+    load_engine: Callable[[], "Engine"], settings: ServerSettings, reservation: Reservation
+) -> serve.Application:
     deployment: Any = serve.deployment(
         serve.ingress()(Replica),
         name="PaddleInfer",
-        num_replicas=share.engines,
-        ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
+        num_replicas=reservation.engines,
+        ray_actor_options={"num_cpus": reservation.cpus, "num_gpus": reservation.gpus},
         # Above the server's own limit, so that overload gets its 429 rather than a place in Ray's endless queue.
         max_ongoing_requests=max(1024, 4 * settings.max_queue),
         graceful_shutdown_timeout_s=settings.shutdown_timeout,

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from paddle_infer.cli.standard_streams import write_errors
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.outputs.write_errors import write_errors
 
 _DESCRIPTOR = re.compile(r"(?:/dev|/proc/(?P<process>\d+)(?:/task/\d+)?)/fd/(?P<number>\d{1,9})")
 _MOST_LINKS = 40

@@ -11,12 +11,12 @@ from typing import Any
 
 import filelock
 
-from paddle_infer.cli.standard_streams import write_errors
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs import exact_json
 from paddle_infer.jobs.outputs.destinations import is_stream, stream_target
 from paddle_infer.jobs.outputs.result_files import json_line
 from paddle_infer.jobs.outputs.run_settings import difference, lacks_checksums
+from paddle_infer.jobs.outputs.write_errors import write_errors
 
 
 class ResumableOutput:

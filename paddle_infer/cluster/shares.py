@@ -1,5 +1,0 @@
-"""The former name."""
-
-from paddle_infer.cluster.reservations import Reservation
-
-Share = Reservation
