@@ -118,5 +118,5 @@ def encode_tile(rank: Rank, model: int, pixels: Array) -> tuple[Array, Array] | 
     return encoded if rank.index == 0 else None
 
 
-def catch_up(rank: Rank) -> None:
+def synchronize(rank: Rank) -> None:
     """Once it is answered, all earlier calls are done, and what was dropped is freed."""

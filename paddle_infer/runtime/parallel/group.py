@@ -21,18 +21,18 @@ from paddle_infer.runtime.parallel.rendezvous import Rendezvous
 T = TypeVar("T")
 _Call = tuple[bytes, bool, SimpleQueue[list[Any] | None]]
 
-_BLAME_SECONDS = 1.0  # A rank may report a broken connection before the death that broke it shows.
+_EXIT_GRACE_SECONDS = 1.0  # A rank may report a broken connection before the death that broke it shows.
 _EXIT_SECONDS = 10.0
 _groups: "weakref.WeakSet[RankGroup]" = weakref.WeakSet()
 
 
 class RankGroup:
-    """One thread does all the talking, so calls take turns, and Ctrl-C in a caller cannot cut a message in two."""
+    """One thread sends every call, so calls take turns, and Ctrl-C in a caller cannot cut a message in two."""
 
     def __init__(self, size: int, first_gpu: int | None) -> None:
         self.size = size
         self.ranks: list[RankProcess] = []
-        self._ending: str | None = None
+        self._end_message: str | None = None
         self._calls: SimpleQueue[_Call | None] = SimpleQueue()
         self._keys = itertools.count()
         self._dropped: list[int] = []
@@ -42,7 +42,7 @@ class RankGroup:
         except OSError as error:
             raise BackendError(f"The ranks cannot meet on 127.0.0.1: {error}. Bring loopback up.") from None
         _groups.add(self)
-        threading.Thread(target=self._talk, name="paddle-infer-ranks", daemon=True).start()
+        threading.Thread(target=self._dispatch_calls, name="paddle-infer-ranks", daemon=True).start()
         try:
             for index in range(size):
                 gpu = None if first_gpu is None else first_gpu + index
@@ -68,7 +68,7 @@ class RankGroup:
         self._check_open()  # If it closed meanwhile, no one may be left to answer.
         replies = answers.get()
         if replies is None:
-            raise RankError(self._ending)
+            raise RankError(self._end_message)
         for rank, reply in zip(self.ranks, replies, strict=True):
             if isinstance(reply, Failure):
                 raise _rebuilt(rank, reply) from _RankTraceback(reply.trace)
@@ -90,7 +90,7 @@ class RankGroup:
             rank.clear_log()
 
     def check_alive(self) -> None:
-        if self._ending is None and (cause := self._death()):
+        if self._end_message is None and (cause := self._exit_cause()):
             self._end(cause)
         self._check_open()
 
@@ -98,14 +98,14 @@ class RankGroup:
         self._end("The ranks were stopped")
 
     def _check_open(self) -> None:
-        if self._ending is not None:
-            raise RankError(self._ending)
+        if self._end_message is not None:
+            raise RankError(self._end_message)
 
     def _end(self, cause: str) -> None:
         """Takes no lock, as the collector may call it on any thread."""
-        if self._ending is not None:
+        if self._end_message is not None:
             return
-        self._ending = f"{cause}. This engine cannot go on: load the model again."
+        self._end_message = f"{cause}. This engine cannot go on: load the model again."
         for rank in self.ranks:
             rank.process.kill()
         for rank in self.ranks:
@@ -113,23 +113,23 @@ class RankGroup:
         self._rendezvous.close()
         self._calls.put(None)
 
-    def _death(self) -> str | None:
+    def _exit_cause(self) -> str | None:
         dead = [rank for rank in self.ranks if rank.process.poll() is not None]
         # A rank may abort because another has gone.
-        return min(dead, key=lambda rank: rank.process.returncode == -signal.SIGABRT).epitaph() if dead else None
+        return min(dead, key=lambda rank: rank.process.returncode == -signal.SIGABRT).exit_message() if dead else None
 
-    def _blame(self, reporter: RankProcess, failure: Failure, awaited: Iterable[RankProcess]) -> str:
+    def _failure_cause(self, reporter: RankProcess, failure: Failure, awaited: Iterable[RankProcess]) -> str:
         """The rank that reports may only have lost another, or have waited for it in vain."""
         for rank in self.ranks:
-            rank.wait(_BLAME_SECONDS / self.size)
+            rank.wait(_EXIT_GRACE_SECONDS / self.size)
         silent = "".join(f"; {rank.name.lower()} gave no answer" for rank in awaited if not rank.connection.poll())
-        return self._death() or f"{reporter.name} failed ({failure.summary}){silent}"
+        return self._exit_cause() or f"{reporter.name} failed ({failure.summary}){silent}"
 
-    def _talk(self) -> None:
+    def _dispatch_calls(self) -> None:
         while call := self._calls.get():
             message, collective, answers = call
             try:
-                answers.put(self._exchange(message, collective) if self._ending is None else None)
+                answers.put(self._exchange(message, collective) if self._end_message is None else None)
             except Exception as error:  # Such as no memory for an answer.
                 self._end(f"The ranks' answers could not be read ({error!r})")
                 answers.put(None)
@@ -156,19 +156,19 @@ class RankGroup:
                     rank = awaited.pop(connection)
                     replies[rank] = reply = pickle.loads(rank.connection.recv_bytes())
                     if collective and isinstance(reply, Failure):
-                        self._end(self._blame(rank, reply, awaited.values()))
+                        self._end(self._failure_cause(rank, reply, awaited.values()))
                         return None
         except (EOFError, OSError):
             rank.wait(_EXIT_SECONDS)
-            self._end(self._death() or f"{rank.name} has stopped answering")
+            self._end(self._exit_cause() or f"{rank.name} has stopped answering")
             return None
         finally:
             self._relay_warnings()
         return [replies[rank] for rank in self.ranks]
 
-    def _disown(self) -> None:
+    def _detach_after_fork(self) -> None:
         """A forked process must neither talk to its parent's ranks, nor keep them alive, nor end them."""
-        self._ending = "The ranks belong to the process that was forked. Load the model in this one."
+        self._end_message = "The ranks belong to the process that was forked. Load the model in this one."
         for rank in self.ranks:
             rank.close_files()
 
@@ -184,9 +184,9 @@ def _rebuilt(rank: RankProcess, failure: Failure) -> Exception:
     return failure.kind.__new__(failure.kind, *failure.arguments)
 
 
-def _disown_all() -> None:
+def _detach_groups() -> None:
     for group in _groups:
-        group._disown()
+        group._detach_after_fork()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_detach_groups)

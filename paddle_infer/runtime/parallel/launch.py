@@ -75,13 +75,13 @@ class RankProcess:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds)
 
-    def epitaph(self) -> str:
+    def exit_message(self) -> str:
         code, who = self.process.returncode, f"{self.name} (process {self.process.pid})"
         if code == -signal.SIGKILL:
             return f"{who} was killed, perhaps for lack of memory"
         how = f"exited with code {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
-        last_words = self._last_line()
-        return f"{who} {how}, after writing {last_words!r}" if last_words else f"{who} {how}"
+        last_line = self._last_line()
+        return f"{who} {how}, after writing {last_line!r}" if last_line else f"{who} {how}"
 
     def close_files(self) -> None:
         assert self.process.stdin is not None

@@ -37,7 +37,7 @@ def main(index: int, size: int, descriptor: int) -> None:
     rank, connection = Rank(index, size), Connection(descriptor)
     try:
         while True:
-            connection.send_bytes(_obey(rank, connection.recv_bytes()))
+            connection.send_bytes(_run_call(rank, connection.recv_bytes()))
     except (EOFError, OSError):
         os._exit(0)  # Paddle's destructors would wait for the other ranks.
 
@@ -50,7 +50,7 @@ def _end_with_the_engine() -> None:
     fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _obey(rank: Rank, message: bytes) -> bytes:
+def _run_call(rank: Rank, message: bytes) -> bytes:
     try:
         dropped, function, arguments = pickle.loads(message)
         for key in dropped:

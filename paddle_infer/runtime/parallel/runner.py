@@ -101,7 +101,7 @@ class ParallelRunner:
         try:
             self._group.call(commands.save, self._key, folder)
         except BaseException:
-            self._catch_up()  # After Ctrl-C the ranks are still writing, into a folder that is about to be removed.
+            self._synchronize()  # After Ctrl-C the ranks are still writing, into a folder that is about to be removed.
             raise
 
     @contextmanager
@@ -114,11 +114,11 @@ class ParallelRunner:
             finally:
                 self._group.drop(other._key)
         finally:
-            self._catch_up()
+            self._synchronize()
 
-    def _catch_up(self) -> None:
+    def _synchronize(self) -> None:
         with suppress(RankError):
-            self._group.call(commands.catch_up)
+            self._group.call(commands.synchronize)
 
 
 def start_runner(
