@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from paddle_infer.preprocessing import Preprocessing
+
 
 @dataclass(frozen=True)
 class CacheSpec:
@@ -21,6 +23,7 @@ class VisionCard:
     feature_width: int
     image_token_id: int | None  # None if the config names none.
     cross_attention: bool = False  # The features are keys and values to attend to, not embeddings of tokens.
+    preprocessing: Preprocessing = Preprocessing()
 
 
 @dataclass(frozen=True)

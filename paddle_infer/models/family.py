@@ -27,6 +27,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
+CAPTION_REQUEST = "Write a short caption for this image."  # For a model that follows instructions.
 
 
 @dataclass(frozen=True)

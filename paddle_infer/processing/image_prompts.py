@@ -11,9 +11,9 @@ from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.files import PROCESSOR_FILES, parse_json, read_bytes
-from paddle_infer.processing.chat import IMAGE
+from paddle_infer.preprocessing import IMAGE
 from paddle_infer.processing.images import as_array, load_image
-from paddle_infer.processing.prompt_formats import FORMATS
+from paddle_infer.processing.prompt_formats import PromptFormat
 from paddle_infer.processing.template_sources import find_template
 from paddle_infer.processing.tiling import Tiles, read_tiler
 from paddle_infer.processing.tokenizer import Tokenizer
@@ -26,7 +26,6 @@ class ImageProcessor:
     def __init__(
         self,
         files: Mapping[str, bytes],
-        family: str,
         vision: VisionCard,
         tokenizer: Tokenizer | None,
         max_tiles: int | None,
@@ -34,10 +33,10 @@ class ImageProcessor:
     ) -> None:
         self.files = files
         self.vision = vision
-        self.format = FORMATS[family]
+        self.format = PromptFormat(vision.preprocessing)
         self._tokenizer = tokenizer
         settings = _image_settings(files)
-        self._tiler = read_tiler(settings, family, vision.image_size, max_tiles, exported) if settings else None
+        self._tiler = settings and read_tiler(settings, vision.preprocessing, vision.image_size, max_tiles, exported)
         if tokenizer:
             self.format.add_tokens(tokenizer)
             tokenizer.chat_template = find_template({**tokenizer.files, **files}, of_processor=True)
@@ -160,4 +159,4 @@ def load_image_processor(
             raise RequestError(f"A {card.family} model takes no images. Leave out max_tiles.")
         return None
     files = {name: read_bytes(folder / name) for name in PROCESSOR_FILES if (folder / name).exists()}
-    return ImageProcessor(files, card.family, card.vision, tokenizer, max_tiles, is_export(folder))
+    return ImageProcessor(files, card.vision, tokenizer, max_tiles, is_export(folder))

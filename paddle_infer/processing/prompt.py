@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 from paddle_infer.batch import ONLY_TOKENS, Array, ModelInputs
 from paddle_infer.card import ModelCard
 from paddle_infer.errors import RequestError
-from paddle_infer.processing.chat import IMAGE, Message
+from paddle_infer.preprocessing import IMAGE
+from paddle_infer.processing.chat import Message
 from paddle_infer.processing.conversation import ConversationWriter
 from paddle_infer.processing.image_prompts import SLOT, ImageProcessor
 from paddle_infer.processing.messages import read_messages
-from paddle_infer.processing.prompt_formats import CAPTION_REQUEST
 from paddle_infer.processing.quoting import quote
 from paddle_infer.processing.tokenizer import Tokenizer, check_unicode
 from paddle_infer.processing.tokenizer import TooLongError as TooLongError
@@ -135,12 +135,12 @@ class PromptEncoder:
         if not isinstance(question, str | None):
             raise RequestError(f"The question must be a string, not {type(question).__name__}.")
         check_unicode(question or "")
-        controls = self._writer.control_tokens
-        if processor.format.captions_by_chat and tokenizer.chat_template is not None:
-            content = [{"type": "image", "image": ""}, {"type": "text", "text": question or CAPTION_REQUEST}]
+        controls, caption = self._writer.control_tokens, processor.vision.preprocessing.caption
+        if caption.chat_question is not None and tokenizer.chat_template is not None:
+            content = [{"type": "image", "image": ""}, {"type": "text", "text": question or caption.chat_question}]
             return self._conversation([{"role": "user", "content": content}], [image], controls)
         ids = processor.format.caption(tokenizer, question and quote(question, {IMAGE, *controls}), processor.marker)
-        return Prompt(token_ids=ids, images=[image], opens_turn=processor.format.caption_is_turn)
+        return Prompt(token_ids=ids, images=[image], opens_turn=caption.opens_turn)
 
     def _image_processor(self) -> ImageProcessor:
         if self._images is None:
@@ -167,7 +167,7 @@ class PromptEncoder:
             return EncodedPrompt(leading + ids, ModelInputs(embeds, image_starts=starts), tuple(views.values()))
         rows = itertools.count(-1 - len(leading), -1)
         ids = leading + [next(rows) if token == SLOT else token for token in processor.with_slots(ids, images)]
-        prefix_length = len(ids) if images and processor.format.bidirectional else 0
+        prefix_length = len(ids) if images and processor.vision.preprocessing.prompt.bidirectional else 0
         return EncodedPrompt(ids, ModelInputs(embeds, prefix_length), tuple(image.values for image in images))
 
     def encode_continuation(self, continuation: str | Sequence[int]) -> list[int]:

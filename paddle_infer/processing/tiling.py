@@ -10,30 +10,19 @@ from PIL import Image
 
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.settings import Settings, ignored_if
+from paddle_infer.preprocessing import CLIP_MEAN, CLIP_STD, LARGEST_LEVEL, PixelSpec, Preprocessing
 
 Size = tuple[int, int]  # Width and height, as Pillow has them.
 
 _LONGEST_SIDE = 4096  # Idefics3's processor goes no higher, whatever its settings say.
 _LARGEST_FIXED_SIDE = 8192
-_LARGEST_LEVEL = 1e6  # Of a scale, a mean or a spread. Within it, the normalised values stay finite.
 
-# The defaults of Transformers' image processors, by the first word of their names.
-_CLIP: dict[str, object] = {
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-    "resample": Image.Resampling.BICUBIC,
-}
-_HALVES = _CLIP | {"image_mean": 0.5, "image_std": 0.5}
-_RESIZING_PROCESSORS = {
-    "Blip": _CLIP,
-    "Idefics": _CLIP,
-    "CLIP": _CLIP | {"do_center_crop": True},
-    "Siglip": _HALVES,
-    "ViT": _HALVES | {"resample": Image.Resampling.BILINEAR},
-}
-_TILING_PROCESSORS = dict.fromkeys(("Idefics3", "SmolVLM"), _HALVES | {"resample": Image.Resampling.LANCZOS})
-_TILING_FAMILIES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
-_USUAL_PROCESSORS = {"blip-2": "Blip", "idefics": "Idefics", "paligemma": "Siglip", **_TILING_FAMILIES}
+# A checkpoint's settings may name any of these in place of its family's processor, unless the family tiles images.
+_RESIZING_PROCESSORS = (
+    PixelSpec(("Blip", "Idefics", "CLIP"), CLIP_MEAN, CLIP_STD),
+    PixelSpec(("Siglip",)),
+    PixelSpec(("ViT",), resample="bilinear"),
+)
 
 
 class Tiles(NamedTuple):
@@ -100,44 +89,48 @@ def _grid(size: Size, side: int) -> Size:
     return max(math.ceil(width / side), 1), max(math.ceil(height / side), 1)
 
 
-def read_tiler(settings: Settings, family: str, size: int, max_tiles: int | None, exported: bool = False) -> Tiler:
+def read_tiler(
+    settings: Settings, preprocessing: Preprocessing, size: int, max_tiles: int | None, exported: bool = False
+) -> Tiler:
     """`size` is the tower's. What the settings omit is the default of the processor that they name."""
-    kinds = _TILING_PROCESSORS if family in _TILING_FAMILIES else _RESIZING_PROCESSORS
-    defaults = kinds[_USUAL_PROCESSORS[family]]
+    pixels, tiling = preprocessing.pixels, preprocessing.tiling
     with ignored_if(exported):
-        defaults = _named_defaults(settings, kinds) or defaults
+        pixels = _named_processor(settings, [pixels] if tiling else [*_RESIZING_PROCESSORS, pixels]) or pixels
     with ignored_if(exported):
         settings.forbid("pad_size")
+    resample = Image.Resampling[pixels.resample.upper()]
+    defaults = {"image_mean": list(pixels.mean), "image_std": list(pixels.std), "resample": resample}
     settings = settings.with_values(
         {}, **{name: value for name, value in defaults.items() if name not in settings.values}
     )
     settings.forbid("do_center_crop")
     levels = _levels(settings)
     resizes = settings.flag("do_resize", True)
-    if family not in _TILING_FAMILIES:
+    if tiling is None:
         if not resizes:
             settings.refuse("do_resize", "true")
-        _check_square(settings, settings.spelling("image_size", "size") if family == "idefics" else "size", size)
+        _check_square(settings, settings.spelling(*preprocessing.pixels.size_keys), size)
         return Tiler(size, _resample(settings), levels)
-    if settings.section("max_image_size").size("longest_edge", 364) != size:
+    if settings.section("max_image_size").size("longest_edge", tiling.tile_size) != size:
         settings.refuse("max_image_size", f"the vision tower's size, {{'longest_edge': {size}}}")
     first = settings.section("size")
-    first_size: int | Size = first.size("longest_edge", 4 * 364)
+    first_size: int | Size = first.size("longest_edge", tiling.longest_edge)
     if first.values and "longest_edge" not in first.values:
         first_size = (first.size("width", None, _LARGEST_FIXED_SIDE), first.size("height", None, _LARGEST_FIXED_SIDE))
     most_tiles = (max_tiles or math.inf) if settings.flag("do_image_splitting", True) else 1
     return Tiler(size, _resample(settings), levels, first_size if resizes else None, most_tiles)
 
 
-def _named_defaults(settings: Settings, kinds: dict[str, dict[str, object]]) -> dict[str, object] | None:
-    """Those of the processor that the settings name, if they name one."""
+def _named_processor(settings: Settings, choices: list[PixelSpec]) -> PixelSpec | None:
+    """The processor that the settings name, if they name one."""
+    kinds = {name: choice for choice in choices for name in choice.processors}
     key = settings.spelling("image_processor_type", "feature_extractor_type")
     if key not in settings.values:
         return None
     kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(settings.values[key]))
     if kind not in kinds:
         settings.refuse(key, "one of " + ", ".join(f"{each}ImageProcessor" for each in kinds))
-    if kinds[kind].get("do_center_crop") and "do_center_crop" not in settings.values:
+    if kind == "CLIP" and "do_center_crop" not in settings.values:
         settings.refuse("do_center_crop", f"false, since {kind}ImageProcessor crops by default")
     return kinds[kind]
 
@@ -159,14 +152,14 @@ def _resample(settings: Settings) -> Image.Resampling:
 
 def _levels(settings: Settings) -> Array:
     scale = (
-        settings.number("rescale_factor", 1 / 255, highest=_LARGEST_LEVEL) if settings.flag("do_rescale", True) else 1.0
+        settings.number("rescale_factor", 1 / 255, highest=LARGEST_LEVEL) if settings.flag("do_rescale", True) else 1.0
     )
     levels = np.tile((np.arange(256) * scale).astype(np.float32), (3, 1))
     if not settings.flag("do_normalize", True):
         return levels
     spread = _per_channel(settings, "image_std")
-    if np.abs(spread).min() < 1 / _LARGEST_LEVEL:
-        settings.refuse("image_std", f"at least {1 / _LARGEST_LEVEL:g}")
+    if np.abs(spread).min() < 1 / LARGEST_LEVEL:
+        settings.refuse("image_std", f"at least {1 / LARGEST_LEVEL:g}")
     return (levels - _per_channel(settings, "image_mean")) / spread
 
 
@@ -174,7 +167,7 @@ def _per_channel(settings: Settings, key: str) -> Array:
     value = settings.values[key]
     numbers = value if isinstance(value, list) else [value] * 3
     if len(numbers) != 3 or not all(
-        type(number) in (int, float) and abs(number) <= _LARGEST_LEVEL for number in numbers
+        type(number) in (int, float) and abs(number) <= LARGEST_LEVEL for number in numbers
     ):
-        settings.refuse(key, f"a number up to {_LARGEST_LEVEL:g}, or three of them")
+        settings.refuse(key, f"a number up to {LARGEST_LEVEL:g}, or three of them")
     return np.array(numbers, np.float32)[:, None]

@@ -1,13 +1,13 @@
 """Runs a model that was loaded from a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from paddle import Tensor
 
-from paddle_infer.batch import Step
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.models.loader import load_model
 from paddle_infer.ops.backend import Backend, computing_on
+from paddle_infer.runtime.inputs import forward_step, step_inputs
 from paddle_infer.runtime.runner import Runner
 from paddle_infer.specs import WHOLE, Shard, WeightFormat
 
@@ -24,11 +24,11 @@ class DynamicRunner(Runner):
         backend.use_threads(threads)
         self.shard = shard
         card, self.model, self.image_encoder = load_model(checkpoint, backend, weight_format, shard)
-        super().__init__(card, backend, threads)
+        super().__init__(card, backend, threads, step_inputs(card))
 
-    def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
+    def _forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         with computing_on(self.backend):
-            return self.model.forward(step, cache, *memory)
+            return forward_step(self.model, inputs)
 
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
         assert self.image_encoder is not None

@@ -231,7 +231,7 @@ def test_damaged_exports(export, two, tmp_path):
     (folder / "model-rank1.pdiparams").write_bytes(weights)
     with pytest.raises(CheckpointError, match=r"model-rank1\.pdiparams is damaged"), two._runner.beside(folder):
         pass
-    check_agreement(folder, manifest.read_manifest(folder).card, Shard(1, 2))
+    check_agreement(folder, manifest.read_manifest(folder), Shard(1, 2))
     os.truncate(folder / "model-rank1.pdiparams", 100)
     with pytest.raises(CheckpointError, match=r"model-rank1\.pdiparams is cut off"):
         Engine.from_pretrained(folder)

@@ -17,12 +17,20 @@ from paddle_infer import CheckpointError, Prompt, RequestError
 from paddle_infer.card import CacheSpec, ModelCard, VisionCard
 from paddle_infer.checkpoint.source import find_folder
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
+from paddle_infer.models.vision import blip2, idefics, paligemma
+from paddle_infer.models.vision.smolvlm import PREPROCESSING as IDEFICS3
 from paddle_infer.processing.image_prompts import load_image_processor
 from paddle_infer.processing.prompt import PromptEncoder
 from paddle_infer.processing.tokenizer import load_tokenizer
 from tests.support.vision import SMOLVLM, build, reference_inputs
 
 ROWS = {"blip-2": 7, "paligemma": 36, "idefics": 7, "idefics3": 16}
+PREPROCESSING = {
+    "blip-2": blip2.PREPROCESSING,
+    "paligemma": paligemma.PREPROCESSING,
+    "idefics": idefics.PREPROCESSING,
+    "idefics3": IDEFICS3,
+}
 WIDTH = 54
 SIDES = st.integers(1, 150) | st.sampled_from([23, 24, 25, 47, 48, 49, 700])
 SIZES = st.tuples(SIDES, SIDES)
@@ -80,7 +88,7 @@ class Model(NamedTuple):
 
 def described(folder, family, processor, size, rows):
     marker = processor.tokenizer.convert_tokens_to_ids("<image>")
-    vision = VisionCard(size, rows, WIDTH, marker, cross_attention=family == "idefics")
+    vision = VisionCard(size, rows, WIDTH, marker, family == "idefics", PREPROCESSING[family])
     cache, vocabulary = CacheSpec(1, (1,), "float32"), len(processor.tokenizer)
     return Model(
         folder, ModelCard(family, "cpu", "float32", vocabulary, 8192, WIDTH, (), cache, 0, 0, vision), processor
@@ -367,7 +375,7 @@ def test_settings_that_cannot_be_followed_are_refused(models, tmp_path, family, 
 
 def test_without_settings_only_images_are_refused(model, tmp_path):
     encoder = model.copy(tmp_path, TOKENIZER_FILES).encoder()
-    assert encoder.encode("the cat") == model.encoder().encode("the cat")
+    assert encoder.encode("the cat").token_ids == model.encoder().encode("the cat").token_ids
     with pytest.raises(CheckpointError, match=r"no preprocessor_config\.json"):
         encoder.encode(Prompt("a", images=[noise()]))
 

@@ -11,6 +11,7 @@ import pytest
 from paddle_infer import CheckpointError, Engine, ExportError, Prompt, RequestError, SamplingParams
 from paddle_infer.ops.host import as_array
 from paddle_infer.runtime.export import writing as export
+from paddle_infer.runtime.export.manifest import read_manifest
 from paddle_infer.runtime.export.predictor import PredictorRunner
 from paddle_infer.runtime.export.signature import check_agreement
 from paddle_infer.specs import WEIGHT_FORMATS, WHOLE
@@ -45,7 +46,8 @@ def test_exported_equals_dynamic_after_a_move(tmp_path, family, options, weights
     shutil.rmtree(tmp_path / "checkpoint")
     static = Engine.from_pretrained((tmp_path / "new" / "export").rename(tmp_path / "modèle 模型 v1.2"))
     assert (static.info.exported, static.info.weights, static.info.backend) == (True, weights, backend)
-    check_agreement(tmp_path / "modèle 模型 v1.2", dynamic._runner.card, WHOLE)
+    check_agreement(tmp_path / "modèle 模型 v1.2", manifest := read_manifest(tmp_path / "modèle 模型 v1.2"), WHOLE)
+    assert manifest.card == dynamic._runner.card
     embeds = Prompt(embeds=np.random.default_rng(0).normal(size=(3, width)), token_ids=[4])
     for prompts in ([[7]], [*random_prompts([90, 1, 33, 64, 2]), embeds]):
         for actual, expected in zip(static.logits(prompts), dynamic.logits(prompts), strict=True):

@@ -1,4 +1,4 @@
-"""Pins export format 1. Folders that users hold depend on all of this: to change any of it, raise the version."""
+"""Pins export format 1. Folders that users hold depend on all of this: add to it, but change none of it."""
 
 import hashlib
 import json
@@ -49,7 +49,9 @@ def folder(tmp_path_factory):
 
 def test_manifest(folder):
     manifest = json.loads((folder / "paddle_infer.json").read_text())
-    assert list(manifest) == ["format_version", "written_by", "block_tokens", "model", "files", "checksums"]
+    keys = "format_version written_by requires block_tokens model programs files checksums section_checksums"
+    assert list(manifest) == keys.split()
+    assert (manifest["requires"], manifest["programs"]) == (["native_ops"], {"model": {"inputs": STEP.split()}})
     assert (manifest["format_version"], manifest["block_tokens"]) == (1, 32)
     assert list(manifest["files"]) == ["model.json", "model.pdiparams"]
     hashed = {name: (folder / name).read_bytes() for name in manifest["files"]}
@@ -114,6 +116,8 @@ def test_the_loop_adds_one_file_and_one_op(tmp_path):
     assert manifest["format_version"] == 1
     assert [name for name in manifest["files"] if name.startswith("loop")] == ["loop.json"]
     assert read_program(folder / "loop.json")[0] == f"{LOOP} image_features image_lengths"
+    listed = {stem: " ".join(program["inputs"]) for stem, program in manifest["programs"].items()}
+    assert listed == {"model": STEP, "vision": "pixels", "loop": f"{LOOP} image_features image_lengths"}
     assert set(re.findall(r"paddle_infer_[a-z]+", (folder / "loop.json").read_text())) == set(OPS)
 
 

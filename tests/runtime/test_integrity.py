@@ -172,7 +172,7 @@ def test_a_field_that_disagrees_with_the_program_is_named(exports, tmp_path, nam
     assert_refused(run_command("generate", "w1", "--model", folder), f"{MANIFEST} is damaged: its {field} is {value!r}")
 
 
-@pytest.mark.parametrize(("field", "value"), [("vision", ABSENT), ("family", "opt"), ("vision.image_token_id", "5")])
+@pytest.mark.parametrize(("field", "value"), [("vision", ABSENT), ("vision.image_token_id", "5")])
 def test_a_damaged_description_of_images(exports, tmp_path, field, value):
     edit_card(folder := shutil.copytree(exports / "vision", tmp_path / "export"), field, value)
     with pytest.raises(CheckpointError, match=f"is damaged.*{field.rpartition('.')[2]}"):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from paddle_infer import CheckpointError, Engine, SamplingParams
+from paddle_infer.runtime.export.manifest import read_manifest
 from paddle_infer.runtime.export.signature import check_agreement
 from paddle_infer.specs import WHOLE
 from tests.support.vision import FAMILIES, assert_matches_transformers, build, mixed_prompts
@@ -29,7 +30,8 @@ def test_exported_equals_dynamic_and_transformers(tmp_path, family, weights, bac
     shutil.rmtree(tmp_path / "checkpoint")
     static = Engine.from_pretrained((tmp_path / "export").rename(tmp_path / "moved"), threads=1)
     assert static.info.exported and static.info.takes_images
-    check_agreement(tmp_path / "moved", dynamic._runner.card, WHOLE)
+    check_agreement(tmp_path / "moved", manifest := read_manifest(tmp_path / "moved"), WHOLE)
+    assert manifest.card == dynamic._runner.card
     prompts = mixed_prompts(family, tmp_path)
     for batch in (prompts, prompts[1:2], prompts[-1:]):
         for actual, expected in zip(static.logits(batch), dynamic.logits(batch), strict=True):

@@ -12,8 +12,15 @@ from paddle_infer.models.text.opt import opt
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.qformer import QFormer, QFormerSpec, qformer_rules
 from paddle_infer.models.vision.tower import ROOT, read_epsilon, read_tower, tower_rules
+from paddle_infer.preprocessing import CLIP_MEAN, CLIP_STD, CaptionSpec, PixelSpec, Preprocessing, PromptSpec
 from paddle_infer.specs import CrossAttentionSpec, LinearSpec
 
+PREPROCESSING = Preprocessing(
+    PromptSpec(bos="after_leading_images"),
+    # The model continues text, and answers a question only in this form.
+    CaptionSpec("{question}", question_template="Question: {question} Answer:"),
+    PixelSpec(("Blip",), CLIP_MEAN, CLIP_STD),
+)
 _TOWER_DEFAULTS = {
     "hidden_size": 1408,
     "intermediate_size": 6144,
@@ -45,8 +52,9 @@ def blip2(config: Settings, tensors: Tensors) -> Blueprint:
         *qformer_rules(qformer),
         *module("projections.0.matrix", "language_projection"),
     ]
+    marker = image_token_id(config, None)
     encoder = VisionBlueprint(
-        VisionCard(tower.image_size, qformer.queries, projection.outputs, image_token_id(config, None)),
+        VisionCard(tower.image_size, qformer.queries, projection.outputs, marker, preprocessing=PREPROCESSING),
         lambda *storage: ImageEncoder(tower, QFormer(qformer, *storage), [projection], *storage),
         rules,
     )

@@ -6,14 +6,25 @@ from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.models.family import AddedVocabulary, Blueprint, VisionBlueprint, read_layers
+from paddle_infer.models.family import CAPTION_REQUEST, AddedVocabulary, Blueprint, VisionBlueprint, read_layers
 from paddle_infer.models.gated_cross_attention import gated_cross_attention_rules
 from paddle_infer.models.text.llama import llama
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.perceiver import Perceiver, PerceiverSpec, perceiver_rules
 from paddle_infer.models.vision.tower import ROOT, clip_style_rules, read_tower
+from paddle_infer.preprocessing import CLIP_MEAN, CLIP_STD, CaptionSpec, PixelSpec, Preprocessing, PromptSpec
 from paddle_infer.specs import CrossAttentionSpec, LinearSpec
 
+PREPROCESSING = Preprocessing(
+    PromptSpec(bos="start", fence="<fake_token_around_image>", strip_spaces=True),
+    CaptionSpec(
+        "User:<image>{question}<end_of_utterance>\nAssistant:",
+        default_question=CAPTION_REQUEST,
+        optional_tokens=("<end_of_utterance>",),  # Only the instructed models have it.
+        opens_turn=True,
+    ),
+    PixelSpec(("Idefics",), CLIP_MEAN, CLIP_STD, size_keys=("image_size", "size")),
+)
 _CROSS_LAYER = "model.gated_cross_attn_layers.{}"
 _PERCEIVER = "model.perceiver_resampler."
 _TOWER_DEFAULTS = {
@@ -72,8 +83,9 @@ def _image_encoder(config: Settings, tensors: Tensors, inner_width: int, cross_l
         rules += perceiver_rules(perceiver, "resampler.", _PERCEIVER)
     projections = [LinearSpec(width, 2 * inner_width)] * cross_layers
     rows = perceiver.latents if perceiver else tower.tokens
+    feature_width = 2 * inner_width * cross_layers
     return VisionBlueprint(
-        VisionCard(tower.image_size, rows, 2 * inner_width * cross_layers, None, cross_attention=True),
+        VisionCard(tower.image_size, rows, feature_width, None, cross_attention=True, preprocessing=PREPROCESSING),
         lambda *storage: ImageEncoder(
             tower, Perceiver(perceiver, *storage) if perceiver else None, projections, *storage
         ),

@@ -10,8 +10,20 @@ from paddle_infer.models.family import Blueprint, VisionBlueprint, image_token_i
 from paddle_infer.models.text.gemma import gemma, gemma2
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.tower import ROOT, SIGLIP_DEFAULTS, clip_style_rules, read_tower
+from paddle_infer.preprocessing import IMAGE, CaptionSpec, PixelSpec, Preprocessing, PromptSpec
 from paddle_infer.specs import LinearSpec
 
+PREPROCESSING = Preprocessing(
+    PromptSpec(
+        bos="after_last_image",
+        suffix="\n",
+        bidirectional=True,
+        special_tokens=(IMAGE,),
+        plain_tokens=(*(f"<loc{n:04}>" for n in range(1024)), *(f"<seg{n:03}>" for n in range(128))),
+    ),
+    CaptionSpec(default_question="caption en", keeps_empty_question=True),
+    PixelSpec(("Siglip",)),
+)
 _SPELLINGS = {
     r"(model\.)?language_model\.lm_head\.": "lm_head.",
     r"(model\.)?language_model\.(model\.)?": "model.",
@@ -50,8 +62,9 @@ def paligemma(config: Settings, tensors: Tensors) -> Blueprint:
     vision.choice("model_type", "siglip_vision_model", {"siglip_vision_model": None})
     tower = read_tower(vision.with_values(SIGLIP_DEFAULTS), tensors)
     projection = LinearSpec(tower.width, decoder.spec.embedding_width)
+    marker = image_token_id(config, 256000)
     encoder = VisionBlueprint(
-        VisionCard(tower.image_size, tower.tokens, projection.outputs, image_token_id(config, 256000)),
+        VisionCard(tower.image_size, tower.tokens, projection.outputs, marker, preprocessing=PREPROCESSING),
         lambda *storage: ImageEncoder(tower, None, [projection], *storage),
         [*clip_style_rules(tower), *module("projections.0.matrix", "multi_modal_projector.linear")],
     )

@@ -9,12 +9,20 @@ from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.models.family import Blueprint, VisionBlueprint, image_token_id
+from paddle_infer.models.family import CAPTION_REQUEST, Blueprint, VisionBlueprint, image_token_id
 from paddle_infer.models.text.llama import llama
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.tower import ROOT, SIGLIP_DEFAULTS, clip_style_rules, read_tower
+from paddle_infer.preprocessing import IMAGE, CaptionSpec, PixelSpec, Preprocessing, PromptSpec, TilingSpec
 from paddle_infer.specs import LinearSpec
 
+_FENCE = "<fake_token_around_image>"
+PREPROCESSING = Preprocessing(
+    PromptSpec(image=f"{_FENCE}<global-img>{IMAGE}{_FENCE}", special_tokens=(_FENCE, IMAGE, "<end_of_utterance>")),
+    CaptionSpec(default_question="This image shows", chat_question=CAPTION_REQUEST),
+    PixelSpec(("Idefics3", "SmolVLM"), resample="lanczos"),
+    TilingSpec(364, 4 * 364, tile=_FENCE + "<row_{row}_col_{column}>" + IMAGE, row_end="\n", grid_end="\n"),
+)
 _SPELLINGS = {r"model\.text_model\.": "model.", r"model\.vision_model\.": ROOT}
 _TOWER_DEFAULTS = SIGLIP_DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
 
@@ -41,8 +49,9 @@ def smolvlm(config: Settings, tensors: Tensors) -> Blueprint:
     side = config.quotient("scale_factor", tower.grid, factor)
     projection = LinearSpec(tower.width * factor**2, decoder.spec.embedding_width)
     projection_rules = module("projections.0.matrix", "model.connector.modality_projection.proj", bias=False)
+    marker = image_token_id(config, 128257)
     encoder = VisionBlueprint(
-        VisionCard(tower.image_size, side**2, projection.outputs, image_token_id(config, 128257)),
+        VisionCard(tower.image_size, side**2, projection.outputs, marker, preprocessing=PREPROCESSING),
         lambda *storage: ImageEncoder(tower, _PixelShuffle(side, factor), [projection], *storage),
         [*clip_style_rules(tower), *projection_rules],
     )

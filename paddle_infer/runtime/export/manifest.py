@@ -4,7 +4,8 @@ import json
 import mmap
 import os
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,15 @@ import paddle
 import xxhash
 
 from paddle_infer.batch import BLOCK_TOKENS
-from paddle_infer.card import CacheSpec, ModelCard, VisionCard
+from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.folder import MANIFEST_FILE
-from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.errors import CheckpointError, RequestError, some_of
 from paddle_infer.files import read_json
-from paddle_infer.processing.prompt_formats import FORMATS
+from paddle_infer.preprocessing import Preprocessing
+from paddle_infer.runtime.export.loop.inputs import loop_inputs
+from paddle_infer.runtime.export.records import UnknownKeyError, from_json, to_json
+from paddle_infer.runtime.export.upgrade import upgrade
+from paddle_infer.runtime.inputs import KNOWN_STEP_INPUTS, step_inputs, vision_inputs
 from paddle_infer.specs import BACKENDS, WEIGHT_FORMATS, WHOLE, Shard
 from paddle_infer.version import __version__
 
@@ -28,15 +33,31 @@ FORMAT_VERSION = 1
 RANKS_FORMAT_VERSION = 2
 _PROGRAM_FILE = re.compile(rf"({PROGRAM_STEM}|{VISION_STEM}|{LOOP_STEM})(-rank(?P<rank>\d+))?\.(json|pdiparams)")
 _WINDOW_BYTES = 64 << 20
+# What an export may require of its reader, and whether one of this card and these ranks does.
+_FEATURES: dict[str, Callable[[ModelCard, int], bool]] = {
+    "native_ops": lambda card, _: card.backend != "portable",
+    "tensor_parallel": lambda _, ranks: ranks > 1,
+    "images": lambda card, _: card.vision is not None,
+    "cross_attention": lambda card, _: card.vision is not None and card.vision.cross_attention,
+}
+# They lie beside `model`, with checksums of their own, because the first release refuses any new key inside it.
+_SECTIONS = ("requires", "programs", "preprocessing")
+_NEWER = "Upgrade paddle-infer, or export the model again with this release."
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[str, ...]  # In the order that it takes them.
 
 
 @dataclass(frozen=True)
 class Manifest:
     card: ModelCard
+    programs: dict[str, Program]  # By the stem of their files.
     file_sizes: dict[str, int]
     ranks: int = 1
     checksums: dict[str, str] | None = None  # The first exports have none.
-    is_edited: bool = False  # The card is not the one that the checksums were written with.
+    is_edited: bool = False  # The manifest itself does not have its checksums.
 
 
 def rank_stem(stem: str, shard: Shard) -> str:
@@ -61,9 +82,13 @@ def file_checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _card_checksum(model: dict[str, Any]) -> str:
+def _section_checksum(section: object) -> str:
     """Of the values, so that it holds however the manifest is laid out."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(model, sort_keys=True).encode())
+    return xxhash.xxh3_64_hexdigest(json.dumps(section, sort_keys=True).encode())
+
+
+def _section_checksums(content: dict[str, Any]) -> dict[str, str]:
+    return {name: _section_checksum(content[name]) for name in _SECTIONS if name in content}
 
 
 def check_ranks(folder: Path, manifest: Manifest, asked: int) -> None:
@@ -78,69 +103,100 @@ def write_manifest(folder: Path, card: ModelCard, ranks: int = 1) -> None:
     """Lists every file that is in the folder by now."""
     files = sorted(folder.iterdir())
     model = {name: value for name, value in asdict(card).items() if value is not None}
+    programs = {PROGRAM_STEM: step_inputs(card)}
+    if card.vision:
+        del model["vision"]["preprocessing"]
+        programs[VISION_STEM] = vision_inputs(card.vision)
+    if folder / f"{LOOP_STEM}.json" in files:
+        programs[LOOP_STEM] = loop_inputs(card)
     content = {
         "format_version": FORMAT_VERSION if ranks == 1 else RANKS_FORMAT_VERSION,
         **({} if ranks == 1 else {"tensor_parallel": ranks}),
         "written_by": {"paddle-infer": __version__, "paddle": paddle.__version__},
+        "requires": [name for name, is_needed in _FEATURES.items() if is_needed(card, ranks)],
         "block_tokens": BLOCK_TOKENS,
         "model": model,
+        "programs": {stem: to_json(Program(tuple(inputs))) for stem, inputs in programs.items()},
+        **({"preprocessing": to_json(card.vision.preprocessing)} if card.vision else {}),
         "files": {file.name: file.stat().st_size for file in files},
-        "checksums": {file.name: file_checksum(file) for file in files} | {MANIFEST_FILE: _card_checksum(model)},
+        "checksums": {file.name: file_checksum(file) for file in files} | {MANIFEST_FILE: _section_checksum(model)},
     }
+    content["section_checksums"] = _section_checksums(content)
     (folder / MANIFEST_FILE).write_text(json.dumps(content, indent=2) + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     content = read_json(path)
+    try:
+        _check_not_newer(folder, content)
+        manifest = _parse(upgrade(content))
+    except UnknownKeyError as key:
+        raise CheckpointError(
+            f"{path} has {key}, which this release does not know. If you added it, remove it. {_NEWER}"
+        ) from None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} is damaged ({error!r}). Export the model again.") from None
+    if unknown := [name for name in manifest.programs[PROGRAM_STEM].inputs if name not in KNOWN_STEP_INPUTS]:
+        raise CheckpointError(f"The step of {folder} takes {some_of(unknown)}, which this release lacks. {_NEWER}")
+    return replace(manifest, is_edited=_is_edited(content))
+
+
+def _check_not_newer(folder: Path, content: dict[str, Any]) -> None:
+    """Requirements come first, as they say more than a version does."""
+    required = from_json(tuple[str, ...], content.get("requires", []), "requires")
+    if unknown := [name for name in required if name not in _FEATURES]:
+        raise CheckpointError(f"{folder} requires {some_of(unknown)}, which this release lacks. {_NEWER}")
     version = content.get("format_version")
     if type(version) is int and version > RANKS_FORMAT_VERSION:
         raise CheckpointError(
             f"{folder} is an export of format version {version}, newer than the version {RANKS_FORMAT_VERSION} that "
-            "this release reads. Upgrade paddle-infer, or export the model again with this release."
+            f"this release reads. {_NEWER}"
         )
-    try:
-        if version not in (FORMAT_VERSION, RANKS_FORMAT_VERSION):
-            raise ValueError(f"format_version is {version!r}")
-        ranks = 1 if version == FORMAT_VERSION else content["tensor_parallel"]
-        if version == RANKS_FORMAT_VERSION and not (type(ranks) is int and 1 < ranks <= len(content["files"])):
-            raise ValueError(f"tensor_parallel is {ranks!r}")
-        model, cache = content["model"], content["model"]["cache"]
-        cache_spec = CacheSpec(cache["layers"], tuple(cache["block_shape"]), cache["dtype"])
-        vision = VisionCard(**model["vision"]) if "vision" in model else None
-        card = ModelCard(
-            **model | {"cache": cache_spec, "vision": vision, "eos_token_ids": tuple(model["eos_token_ids"])}
-        )
-        if content["block_tokens"] != BLOCK_TOKENS:
-            raise ValueError(f"block_tokens is {content['block_tokens']!r}")
-        _check_card(card)
-        sizes, checksums = content["files"], content.get("checksums")
-        _check_listing(sizes, checksums, card, ranks)
-        is_edited = checksums is not None and checksums[MANIFEST_FILE] != _card_checksum(model)
-        return Manifest(card, sizes, ranks, checksums, is_edited)
-    except (KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{path} is damaged ({error!r}). Export the model again.") from None
+
+
+def _is_edited(content: dict[str, Any]) -> bool:
+    checksums = content.get("checksums")
+    if checksums is not None and checksums[MANIFEST_FILE] != _section_checksum(content["model"]):
+        return True
+    return bool(content.get("section_checksums", {}) != _section_checksums(content))
+
+
+def _parse(content: dict[str, Any]) -> Manifest:
+    ranks = content["tensor_parallel"]
+    if type(ranks) is not int or ranks < 1 or (ranks > 1 and ranks > len(content["files"])):
+        raise ValueError(f"tensor_parallel is {ranks!r}")
+    if content["block_tokens"] != BLOCK_TOKENS:
+        raise ValueError(f"block_tokens is {content['block_tokens']!r}")
+    card = from_json(ModelCard, content["model"], "model")
+    if card.vision:
+        preprocessing = from_json(Preprocessing, content["preprocessing"], "preprocessing")
+        card = replace(card, vision=replace(card.vision, preprocessing=preprocessing))
+    _check_card(card)
+    programs = {stem: from_json(Program, each, f"programs.{stem}") for stem, each in content["programs"].items()}
+    manifest = Manifest(card, programs, content["files"], ranks, content["checksums"])
+    _check_listing(manifest)
+    return manifest
 
 
 def _check_card(card: ModelCard) -> None:
     cache = card.cache
     sizes = (card.vocab_size, card.context_length, card.embedding_width, card.weight_bytes, card.streamed_bytes)
     image_sizes = (card.vision.image_size, card.vision.feature_rows, card.vision.feature_width) if card.vision else ()
-    if not all(type(size) is int and size > 0 for size in (*sizes, *image_sizes, cache.layers, *cache.block_shape)):
+    if not all(size > 0 for size in (*sizes, *image_sizes, cache.layers, *cache.block_shape)):
         raise ValueError("a size is not a positive integer")
-    if not all(type(token) is int and 0 <= token < card.vocab_size for token in card.eos_token_ids):
+    if not all(0 <= token < card.vocab_size for token in card.eos_token_ids):
         raise ValueError("eos_token_ids are not in the vocabulary")
     is_backend = card.backend in BACKENDS and card.backend != "auto"
     if not is_backend or card.weights not in WEIGHT_FORMATS or cache.dtype not in ("float32", "float16"):
         raise ValueError("the backend or a number format is not known")
-    if not isinstance(card.family, str) or (card.vision and card.family not in FORMATS):
-        raise ValueError(f"family is {card.family!r}")
     marker = card.vision.image_token_id if card.vision else None
-    if marker is not None and not (type(marker) is int and abs(marker) < 2**31):
+    if marker is not None and abs(marker) >= 2**31:
         raise ValueError(f"image_token_id is {marker!r}")
 
 
-def _check_listing(sizes: object, checksums: object, card: ModelCard, ranks: int) -> None:
+def _check_listing(manifest: Manifest) -> None:
+    card, sizes, checksums, ranks = manifest.card, manifest.file_sizes, manifest.checksums, manifest.ranks
     if not isinstance(sizes, dict) or not all(type(size) is int for size in sizes.values()):
         raise ValueError("files does not give a size for each name")
     if any("/" in name or not name.isprintable() for name in sizes):
@@ -152,3 +208,5 @@ def _check_listing(sizes: object, checksums: object, card: ModelCard, ranks: int
     needed = {f"{rank_stem(stem, s)}.{kind}" for stem in stems for s in shards for kind in ("json", "pdiparams")}
     if odd := sorted(needed ^ (set(filter(is_program_file, sizes)) - {f"{LOOP_STEM}.json"})):
         raise ValueError(f"files disagrees with tensor_parallel and vision about {odd[0]}")
+    if odd := sorted({*stems, *[LOOP_STEM] * (f"{LOOP_STEM}.json" in sizes)} ^ manifest.programs.keys()):
+        raise ValueError(f"programs disagrees with files about {odd[0]}")

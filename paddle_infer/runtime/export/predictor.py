@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
 from paddle import Tensor, inference
 
-from paddle_infer.batch import Step
 from paddle_infer.errors import BackendError, CheckpointError, OutOfMemoryError, RequestError
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops import gpu
@@ -106,9 +105,9 @@ def open_export(
     if isinstance(backend, str):
         backend = select_for_export(folder, card.backend, backend, device)
     check_sizes(folder, manifest)
-    # Checksums vouch for a card that is as it was written, which spares parsing a large program twice.
+    # Checksums vouch for a manifest that is as it was written, which spares parsing a large program twice.
     if manifest.checksums is None or manifest.is_edited:
-        check_agreement(folder, card, Shard(0, ranks))
+        check_agreement(folder, manifest, Shard(0, ranks))
     warn_of_edits(folder, manifest)
     return manifest, backend
 
@@ -140,7 +139,8 @@ class PredictorRunner(Runner):
         manifest, backend = open_export(folder, shard.size, weights, backend, device)
         if not allow_damage:
             check_checksums(folder, manifest, shard)
-        super().__init__(manifest.card, backend, threads)
+        self._input_names = manifest.programs[PROGRAM_STEM].inputs
+        super().__init__(manifest.card, backend, threads, self._input_names)
         program, vision = rank_stem(PROGRAM_STEM, shard), rank_stem(VISION_STEM, shard)
         self._predictor = ForkSafePredictor(load_predictor(folder, program, program, backend, threads))
         if self.card.vision:
@@ -154,8 +154,8 @@ class PredictorRunner(Runner):
         self._caches.append(super().new_cache(blocks))
         return self._caches[-1]
 
-    def _forward(self, step: Step[Tensor], cache: Tensor, *memory: Tensor) -> Tensor:
-        return run_predictor(self._predictor.get(), [*step, cache, *memory], self.backend)[0]
+    def _forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return run_predictor(self._predictor.get(), [inputs[name] for name in self._input_names], self.backend)[0]
 
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
         return run_predictor(self._image_predictor.get(), [pixels], self.backend)

@@ -8,7 +8,7 @@ from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import read_json
-from paddle_infer.runtime.export.manifest import PROGRAM_STEM, VISION_STEM, rank_stem
+from paddle_infer.runtime.export.manifest import PROGRAM_STEM, VISION_STEM, Manifest, rank_stem
 from paddle_infer.specs import Shard
 
 _Op = dict[str, Any]
@@ -17,12 +17,15 @@ _ANY_SIZE = -1
 _QUANTISED = ("int8", "int4")
 
 
-def check_agreement(folder: Path, card: ModelCard, shard: Shard) -> None:
-    for stem, compare in [(PROGRAM_STEM, _compare_step), *[(VISION_STEM, _compare_vision)] * bool(card.vision)]:
+def check_agreement(folder: Path, manifest: Manifest, shard: Shard) -> None:
+    compare = {PROGRAM_STEM: _compare_step, VISION_STEM: _compare_vision}
+    for stem, listed in manifest.programs.items():
         file = folder / f"{rank_stem(stem, shard)}.json"
         content = read_json(file)
         try:
-            comparisons = list(compare(card, _Program(content)))
+            program = _Program(content)
+            comparisons = list(compare[stem](manifest.card, program)) if stem in compare else []
+            comparisons.append((f"programs.{stem}.inputs", list(listed.inputs), list(program.inputs)))
         except (LookupError, TypeError, ValueError, AttributeError):
             raise CheckpointError(f"{file} is not a program of an export. Export the model again.") from None
         for field, stated, found in comparisons:

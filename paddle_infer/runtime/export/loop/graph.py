@@ -3,7 +3,7 @@
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import BLOCK_TOKENS, Step
+from paddle_infer.batch import BLOCK_TOKENS
 from paddle_infer.card import ModelCard
 from paddle_infer.models.causal_lm import CausalLM
 from paddle_infer.ops.backend import Backend
@@ -11,6 +11,7 @@ from paddle_infer.query import MAX_TEMPERATURE
 from paddle_infer.runtime.export.loop.inputs import Checks, LoopInputs, checked, size
 from paddle_infer.runtime.export.loop.penalties import edit_logits, edited_steps
 from paddle_infer.runtime.export.loop.prompts import pack_prompts
+from paddle_infer.runtime.inputs import forward_step
 
 _NOT_FINITE = -1  # What a backend draws from such logits.
 _NOT_DRAWN = -2
@@ -36,11 +37,18 @@ def generate(model: CausalLM, card: ModelCard, backend: Backend, inputs: LoopInp
         def own(values: Tensor) -> Tensor:
             return paddle.gather(values, rows)
 
-        last = offsets[1:] - 1
-        packed = Step(
-            ids, prompts.embeds, positions, offsets, past, own(prompts.prefix_lengths), own(block_tables), last
-        )
-        raw = model.forward(packed, cache)
+        step_inputs = {
+            "token_ids": ids,
+            "embeds": prompts.embeds,
+            "positions": positions,
+            "offsets": offsets,
+            "past_lengths": past,
+            "prefix_lengths": own(prompts.prefix_lengths),
+            "block_tables": own(block_tables),
+            "wanted_rows": offsets[1:] - 1,
+            "cache": cache,
+        }
+        raw = forward_step(model, step_inputs)
         logits = paddle.static.nn.cond(
             step < own(edited).max(),
             lambda: edit_logits(raw, inputs, prompts.text_ids, tokens, rows, step),

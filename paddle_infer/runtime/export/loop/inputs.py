@@ -4,10 +4,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import paddle
 from paddle import Tensor
-from paddle.static import InputSpec
 
 from paddle_infer.card import ModelCard
 from paddle_infer.ops import paddle_internals
+from paddle_infer.runtime.inputs import Input
 
 T = TypeVar("T")
 
@@ -40,10 +40,10 @@ _NOT_BY_ROW = ("stop_token_ids", "image_features")
 _MATRICES = ("input_ids", "uniforms", "image_features")
 
 
-def input_specs(card: ModelCard) -> list[InputSpec]:
+def loop_inputs(card: ModelCard) -> dict[str, Input]:
     names = [name for name in LoopInputs._fields if card.vision or not name.startswith("image_")]
-    shapes = {"input_ids": [None, None], "uniforms": [None, None], "image_features": [None, card.embedding_width]}
-    return [InputSpec(shapes.get(name, [None]), "int32" if name in _INTEGERS else "float32", name) for name in names]
+    shapes = {"input_ids": (None, None), "uniforms": (None, None), "image_features": (None, card.embedding_width)}
+    return {name: Input(shapes.get(name, (None,)), "int32" if name in _INTEGERS else "float32") for name in names}
 
 
 def size(tensor: Tensor, axis: int = 0) -> Tensor:

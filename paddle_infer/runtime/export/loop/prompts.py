@@ -6,8 +6,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.card import ModelCard
-from paddle_infer.processing.chat import IMAGE
-from paddle_infer.processing.prompt_formats import FORMATS
+from paddle_infer.preprocessing import IMAGE
 from paddle_infer.runtime.export.loop.inputs import Checks, LoopInputs, size
 
 
@@ -31,7 +30,7 @@ def pack_prompts(inputs: LoopInputs[Tensor], card: ModelCard, checks: Checks) ->
         is_text = paddle.logical_xor(real, marked)
         leading = checks.after(inputs.image_lengths - marked.astype("int32").sum(1, dtype="int32"))
         lengths, embeds = lengths + leading, inputs.image_features
-        if FORMATS[card.family].bidirectional:
+        if card.vision.preprocessing.prompt.bidirectional:
             prefix_lengths = lengths * (inputs.image_lengths > 0).astype("int32")
 
     unknown = paddle.logical_and(is_text, paddle.logical_or(ids < 0, ids >= card.vocab_size))
@@ -69,7 +68,7 @@ def _marked_for_features(inputs: LoopInputs[Tensor], real: Tensor, card: ModelCa
     marked = paddle.logical_and(real, inputs.input_ids == token)
     count = marked.astype("int32").sum(1, dtype="int32")
     message = f"A row of input_ids must have the image token {token} once for each of its image_lengths"
-    if FORMATS[card.family].layout(0, 0) == IMAGE:
+    if card.vision.preprocessing.prompt.image == IMAGE:
         checks.require(paddle.logical_or(count == rows, count == 0), f"{message}, or not at all")
     else:  # The family writes text around an image, so its features cannot simply go first.
         checks.require(count == rows, message)

@@ -6,7 +6,6 @@ import numpy as np
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, ModelInputs, Run
 from paddle_infer.ops.transfers import download, to_device
-from paddle_infer.processing.prompt_formats import FORMATS
 from paddle_infer.query import Draw
 from paddle_infer.runtime.export.loop.inputs import LoopInputs
 from paddle_infer.runtime.export.manifest import LOOP_STEM, PROGRAM_STEM
@@ -30,7 +29,7 @@ def loop_follows_model(runner: Runner, folder: Path, tolerance: float) -> bool:
     runs = [Run(ids[row, :length].tolist(), 0, _BLOCKS[row], 1) for row, length in enumerate(lengths)]
     if card.vision:
         prompt = [-1, *runs[1].token_ids[marker is not None :]]
-        prefix_length = len(prompt) if FORMATS[card.family].bidirectional else 0
+        prefix_length = len(prompt) if card.vision.preprocessing.prompt.bidirectional else 0
         runs[1] = Run(prompt, 0, _BLOCKS[1], 1, ModelInputs(features, prefix_length))
         if marker is not None:
             ids[1, 0] = marker
@@ -85,5 +84,5 @@ def _run(runner: Runner, folder: Path, inputs: LoopInputs[Array]) -> list[Array]
     backend = runner.backend
     predictor = load_predictor(folder, LOOP_STEM, PROGRAM_STEM, backend, runner.threads)
     backend.use_threads(runner.threads)
-    tensors = [to_device(array, backend.place) for array in inputs if array is not None]
+    tensors = [to_device(getattr(inputs, name), backend.place) for name in predictor.get_input_names()]
     return [download(output) for output in run_predictor(predictor, tensors, backend)]
