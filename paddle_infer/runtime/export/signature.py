@@ -8,13 +8,13 @@ from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import read_json
+from paddle_infer.quantization import QUANTIZED_FORMATS
 from paddle_infer.runtime.export.manifest import PROGRAM_STEM, VISION_STEM, Manifest, rank_stem
 from paddle_infer.specs import Shard
 
 _Op = dict[str, Any]
 _Comparison = tuple[str, object, object]  # A field's name, its value in the manifest, and in the program.
 _ANY_SIZE = -1
-_QUANTISED = ("int8", "int4")
 
 
 def check_agreement(folder: Path, manifest: Manifest, shard: Shard) -> None:
@@ -86,11 +86,11 @@ def _compare_storage(card: ModelCard, program: _Program) -> Iterator[_Comparison
         yield "backend", card.backend, "portable"
         types = program.weight_types
         stored = "int4" if "0.t_ui8" in types else "int8" if "0.t_i8" in types else "float32"
-        if stored in _QUANTISED or card.weights in _QUANTISED:  # 16-bit weights are stored as float32.
+        if stored in QUANTIZED_FORMATS or card.weights in QUANTIZED_FORMATS:  # 16-bit weights are stored as float32.
             yield "weights", card.weights, stored
         return
     yield "weights", card.weights, stacks[0]["format"]
-    if not (card.backend == "cuda" and card.weights in _QUANTISED):  # These are packed as for the CPU.
+    if not (card.backend == "cuda" and card.weights in QUANTIZED_FORMATS):  # These are packed as for the CPU.
         yield "backend", card.backend, "cuda" if "plain" in stacks[0] else "cpu"
 
 
