@@ -30,7 +30,7 @@ def json_items(pieces: Iterator[str], name: str, is_array: bool) -> Iterator[tup
         separators = ",]" if is_open else "[" if is_array else ","
         if window.startswith(tuple(separators), start):
             is_open ^= window[start] in "[]"
-            end = start + 1
+            unread.skip(start + 1)
         elif (end := _item_end(window, start, separators)) is None:
             if len(window) == size <= MOST_ROW_CHARACTERS:
                 size *= 2
@@ -42,7 +42,7 @@ def json_items(pieces: Iterator[str], name: str, is_array: bool) -> Iterator[tup
             break
         else:
             yield unread.line + window.count("\n", 0, start), window[start:end].rstrip()
-        unread.skip(end)
+            unread.skip(end)
         size = _FIRST_WINDOW
     line = unread.line + window[:-1].count("\n", 0, start)
     raise RequestError(
