@@ -15,6 +15,7 @@ from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.models.loader import load_model
 from paddle_infer.models.rotary import read_rotary
+from paddle_infer.models.vision import blip2, paligemma
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.processing.tiling import read_tiler
 from paddle_infer.processing.tokenizer import load_tokenizer
@@ -86,7 +87,7 @@ def test_pixels_take_the_defaults_of_the_processor_that_is_named(kind):
     values, image = {"size": {"height": 24, "width": 24}, "do_center_crop": False}, random_image(0)
     expected = getattr(transformers, f"{kind}ImageProcessorPil")(**values)(image, return_tensors="np").pixel_values
     named = Settings(values | {"image_processor_type": f"{kind}ImageProcessorFast"})
-    np.testing.assert_allclose(read_tiler(named, "paligemma", 24, None)(image).values, expected, atol=1e-6)
+    np.testing.assert_allclose(read_tiler(named, paligemma.PREPROCESSING, 24, None)(image).values, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_pixels_take_the_defaults_of_the_processor_that_is_named(kind):
 )
 def test_other_preprocessing_is_refused(values, word):
     with pytest.raises(CheckpointError, match=word):
-        read_tiler(Settings(values), "blip-2", 24, None)
+        read_tiler(Settings(values), blip2.PREPROCESSING, 24, None)
 
 
 @pytest.fixture(scope="module")
