@@ -27,8 +27,9 @@ def _option_flags(scopes: Collection[str]) -> FlagGroup[EngineOptions]:
     sizes = {each.name for each in options if each.metadata["is_size"]}
 
     def build(**values: Any) -> EngineOptions:
-        parsed = {name: parse_bytes(flag_name(name), text) for name, text in values.items() if name in sizes}
-        return EngineOptions(**values | parsed)
+        for name in sizes & values.keys():
+            values[name] = parse_bytes(flag_name(name), values[name])
+        return EngineOptions(**values)
 
     return FlagGroup({each.name: field_flag(each, each.default) for each in options}, build)
 

@@ -33,7 +33,10 @@ class ServerFlags:
     max_prompts: Annotated[int, Option(help="The most prompts in a request.")] = ServerSettings.max_prompts
     max_queue: Annotated[int, Option(help="The most requests at once, waiting or running.")] = ServerSettings.max_queue
     client_timeout: Annotated[
-        float, Option(help="Seconds that a client may take to send its body, or go without reading its answer.")
+        float,
+        Option(
+            help="Seconds that a client may take to send its headers or its body, or go without reading its answer."
+        ),
     ] = ServerSettings.client_timeout
     shutdown_timeout: Annotated[float, Option(help="Seconds that requests in flight may take after SIGTERM.")] = (
         ServerSettings.shutdown_timeout

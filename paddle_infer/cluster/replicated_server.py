@@ -20,7 +20,7 @@ def serve_replicas(
             host, port = trial.getsockname()[:2]
     check_integer("With --ray-address, --port", port, 1, 65535)
     factory = for_cluster(factory, address)
-    with ray_session(address):
+    with ray_session(address, with_replicas=True):
         from paddle_infer.cluster.replicas import application, run_replicas
 
         reservation = reserve_engines(factory, replicas, may_grow=address is not None)
