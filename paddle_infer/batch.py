@@ -42,6 +42,12 @@ class ModelInputs:
     memory: tuple[Array, ...] = ()  # For cross-attention: each image's keys and values.
     image_starts: tuple[int, ...] = ()  # For each of `memory`, the first token that sees it.
 
+    def with_images(self, features: Sequence[Array]) -> "ModelInputs":
+        """A copy with the images' features: as memory if the tokens cross-attend to them, or else after `embeds`."""
+        if self.image_starts:
+            return replace(self, memory=tuple(features))
+        return replace(self, embeds=np.concatenate([*([] if self.embeds is None else [self.embeds]), *features]))
+
     def block_digest(self, tokens: Sequence[int], index: int, previous: bytes | None) -> bytes:
         """Identifies the contents of a full cache block. `previous` is that of the block before it, if there is one."""
         if previous is None:

@@ -1,28 +1,40 @@
 """Keeps count of the cache's blocks: who holds them, and which hold a prefix worth finding again."""
 
+from collections import OrderedDict
+
 from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.sequence import Sequence
 
-# Blocks that nobody holds may make the cache touch new memory only up to this number.
+# At first, blocks that nobody holds may make the cache touch new memory only up to this number.
 _IDLE_BLOCKS = blocks_for(2048)
+_MOST_EVICTED_KEYS = 1 << 14  # About 2 MB, which covers the last 524,288 tokens.
 
 
 class BlockManager:
     def __init__(self, capacity: int, prefix_caching: bool) -> None:
         self.capacity = capacity
-        self.idle_limit = _IDLE_BLOCKS
         self.touched = 0  # Blocks below this have been written to, and so take up memory.
         self.copies: list[tuple[int, int]] = []  # (source, target): to be copied, in order, before the next step.
         self._prefix_caching = prefix_caching
         self._holders: dict[int, int] = {}
         self._empty: list[int] = []
         self._idle: dict[int, None] = {}  # Published but not held; the longest idle first.
+        self._idle_limit = _IDLE_BLOCKS
+        self._evicted: OrderedDict[bytes, None] = OrderedDict()  # Keys of blocks that the limit had overwritten.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
     def held(self) -> int:
         return len(self._holders)
+
+    def keep_all_prefixes(self, keep: bool = True) -> None:
+        """If so, no cached block is overwritten until the whole capacity is in use."""
+        self._idle_limit = self.capacity if keep else _IDLE_BLOCKS
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """How many tokens `admit` would find computed."""
+        return len(self._cached_prefix(sequence)) * BLOCK_TOKENS
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives a sequence that has no blocks enough for all its tokens, reusing the longest cached prefix."""
@@ -31,6 +43,7 @@ class BlockManager:
         if blocks_for(len(sequence.tokens)) - already_held > self.capacity - self.held:
             return False
         self._hold(reused)
+        self._grow_for_evicted(sequence.block_keys[len(reused) :])
         sequence.blocks = reused
         sequence.published = len(reused)
         sequence.computed = len(reused) * BLOCK_TOKENS
@@ -91,6 +104,13 @@ class BlockManager:
             found.append(self._block_of[key])
         return found if len(found) * BLOCK_TOKENS >= sequence.inputs.prefix_length else []
 
+    def _grow_for_evicted(self, missed: list[bytes]) -> None:
+        """Each block that is asked for after it was overwritten earns room for one more."""
+        for key in missed:
+            if key in self._evicted:
+                del self._evicted[key]
+                self._idle_limit += 1
+
     def _hold(self, blocks: list[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)
@@ -99,12 +119,17 @@ class BlockManager:
     def _allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
-        elif self.touched < self.capacity and len(self._idle) < self.idle_limit:
+        elif self.touched < self.capacity and len(self._idle) < self._idle_limit:
             block = self.touched
             self.touched += 1
         else:
             block = next(iter(self._idle))
-            del self._block_of[self._key_of.pop(block)]
+            key = self._key_of.pop(block)
+            del self._block_of[key]
+            if self.touched < self.capacity:
+                self._evicted[key] = None
+                if len(self._evicted) > _MOST_EVICTED_KEYS:
+                    self._evicted.popitem(last=False)
         self._hold([block])
         return block
 

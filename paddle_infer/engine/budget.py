@@ -38,7 +38,10 @@ def new_scheduler(runner: RunnerLike, options: EngineOptions) -> Scheduler:
     limits = _CUDA_STEP if runner.backend.name == "cuda" else _HOST_STEP
     step_tokens = options.step_tokens or limits.tokens
     step_rows = max(_FEWEST_LOGIT_ROWS, limits.logits_bytes // (4 * card.vocab_size))
-    return Scheduler(BlockManager(min(blocks, _MOST_BLOCKS), options.prefix_caching), step_tokens, step_rows)
+    manager = BlockManager(min(blocks, _MOST_BLOCKS), options.prefix_caching)
+    if cache_bytes is not None or runner.backend.place is not CPU:  # The memory was granted, or is taken anyway.
+        manager.keep_all_prefixes()
+    return Scheduler(manager, step_tokens, step_rows)
 
 
 def _budget(runner: RunnerLike, asked: int | None) -> int:

@@ -11,11 +11,12 @@ from types import FrameType
 from typing import Any
 
 from paddle_infer.batch import BLOCK_TOKENS
-from paddle_infer.engine.images import ImageFeatures
+from paddle_infer.engine.images import ImageEncoder
 from paddle_infer.engine.info import EngineInfo
-from paddle_infer.engine.requests.base import Request
+from paddle_infer.engine.requests.base import BaseRequest
 from paddle_infer.engine.requests.factory import RequestFactory
 from paddle_infer.engine.scheduler import Scheduler
+from paddle_infer.engine.sequence import Group
 from paddle_infer.engine.stepper import Stepper
 from paddle_infer.errors import PaddleInferError
 from paddle_infer.forking import fork_safe_lock
@@ -35,30 +36,32 @@ class EngineCore:
     ) -> None:
         self.card, self.tokenizer, self.prompts, self.scheduler = runner.card, tokenizer, prompts, scheduler
         self.cache_tokens = scheduler.blocks.capacity * BLOCK_TOKENS
-        self.images = ImageFeatures(runner)
-        self.requests = RequestFactory(runner, tokenizer, prompts, scheduler.blocks.capacity, self.images)
+        self.requests = RequestFactory(runner, tokenizer, prompts, scheduler.blocks.capacity)
         self.stepper = Stepper(runner, scheduler)
         self._runner = runner
-        self._arrivals: deque[Request[Any]] = deque()
-        self._cancellations: deque[Request[Any]] = deque()
+        self._images = ImageEncoder(runner, scheduler)
+        self._arrivals: deque[tuple[list[BaseRequest[Any]], Group]] = deque()
+        self._cancellations: deque[BaseRequest[Any]] = deque()
         self._turn = threading.Lock()
         self._turn_ended = threading.Condition()
         self._no_fork = fork_safe_lock()
-        self._submitted: weakref.WeakSet[Request[Any]] = weakref.WeakSet()
+        self._submitted: weakref.WeakSet[BaseRequest[Any]] = weakref.WeakSet()
         _cores.add(self)
 
-    def submit(self, requests: Iterable[Request[Any]]) -> None:
-        for request in requests:
-            self._submitted.add(request)
-            self._arrivals.append(request)
+    def submit(self, requests: Iterable[BaseRequest[Any]], group: Group | None = None) -> None:
+        """The requests are one group, which shares the engine with the others. They may join an earlier `group`."""
+        listed = list(requests)
+        self._submitted.update(listed)
+        self._arrivals.append((listed, group or Group()))
 
-    def cancel(self, requests: Iterable[Request[Any]]) -> None:
+    def cancel(self, requests: Iterable[BaseRequest[Any]]) -> None:
         """Never waits: the collector may drop a stream in the middle of a step, on the stepping thread."""
         self._cancellations.extend(request for request in requests if request.outcome is None)
         while self._cancellations and self._take_turn(lambda: True):
             pass
 
     def run_until(self, is_ready: Callable[[], bool]) -> None:
+        """Whichever waiting thread is free runs the next step, for everyone's requests."""
         while not is_ready():
             if not self._take_turn(is_ready):
                 with self._turn_ended:
@@ -67,18 +70,18 @@ class EngineCore:
         self.cancel(())
 
     def step(self, afterwards: Callable[[], None]) -> None:
-        """Runs one step, and then `afterwards` before any other thread can run the next."""
+        """Encodes one image tile and runs one step, if there are any. Calls `afterwards` before the next can begin."""
         try:
             with self._turn, self._no_fork:
                 self._update_scheduler()
-                self.stepper.step()
+                self._step()
                 afterwards()
         finally:
             self._announce_end_of_turn()
 
-    def keep_all_prefixes(self) -> None:
-        """Lets the prefix cache fill the whole budget at once, as suits a server."""
-        self.scheduler.blocks.idle_limit = self.scheduler.blocks.capacity
+    def keep_all_prefixes(self, keep: bool = True) -> None:
+        """Lets the prefix cache fill the whole budget, as suits a server, or else grow only as it is reused."""
+        self.scheduler.blocks.keep_all_prefixes(keep)
 
     @property
     def info(self) -> EngineInfo:
@@ -101,7 +104,7 @@ class EngineCore:
             tokens_computed=self.stepper.tokens_computed,
             preemptions=scheduler.preemptions,
             takes_images=card.vision is not None,
-            tiles_encoded=self.images.tiles_encoded,
+            tiles_encoded=self._images.tiles_encoded,
             device=device_name(runner.backend.place),
             tensor_parallel=runner.ranks,
         )
@@ -119,7 +122,7 @@ class EngineCore:
                 with self._no_fork:
                     self._update_scheduler()
                     if not is_ready():
-                        self.stepper.step()
+                        self._step()
             finally:
                 self._turn.release()
                 self._announce_end_of_turn()
@@ -130,9 +133,13 @@ class EngineCore:
         while self._cancellations:
             self._cancellations.popleft().finish(PaddleInferError("The request was cancelled."), scheduler)
         while self._arrivals:
-            request = self._arrivals.popleft()
-            if request.outcome is None:
-                scheduler.add(request.root)
+            requests, group = self._arrivals.popleft()
+            for request in requests:
+                self._images.add(request, group)
+
+    def _step(self) -> None:
+        self._images.step()
+        self.stepper.step()
 
     def _start_afresh(self) -> None:
         """In a forked child, which has none of the threads that held the turn or waited for requests."""

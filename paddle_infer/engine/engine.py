@@ -13,9 +13,10 @@ from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_e
 from paddle_infer.engine.core import EngineCore
 from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.loading import Loader
-from paddle_infer.engine.requests.base import Request
+from paddle_infer.engine.requests.base import BaseRequest, ImagesRequest, Request
 from paddle_infer.engine.requests.generation import SamplingRequest
 from paddle_infer.engine.scheduler import Scheduler
+from paddle_infer.engine.sequence import Group
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Chunk, Result
@@ -109,7 +110,8 @@ class Engine:
         """Float32 [images, tower width]: for each image, the mean of the tower's tokens."""
         if not isinstance(images, list | tuple) or not images:
             raise RequestError("images must be a list of at least one image.")
-        return np.stack([self._core.images.mean_token(self._core.prompts.tiles(image)) for image in images])
+        encoded = (self._run_alone(self._core.requests.image(image))[0] for image in images)
+        return np.stack([np.mean(image.features.mean_tokens, axis=0) for image in encoded])
 
     def logits(self, prompts: Iterable[PromptLike] | PromptLike) -> list[Array]:
         """One float32 array [positions, vocabulary] for each prompt."""
@@ -148,7 +150,10 @@ class Engine:
         outcomes: list[T] = []
         try:
             for each in zip(*arguments, strict=True):
-                requests.append(new_request(*each))
+                request = new_request(*each)
+                if request.images:  # Now, so that only one prompt's tiles are in memory at a time.
+                    self._run_alone(ImagesRequest(request.images))
+                requests.append(request)
         except RequestError as error:
             raise named(error, len(requests)) from None
         try:
@@ -161,7 +166,14 @@ class Engine:
         finally:
             self._core.cancel(requests)
 
-    def _wait(self, request: Request[T]) -> T:
+    def _run_alone(self, request: BaseRequest[T]) -> T:
+        try:
+            self._core.submit([request])
+            return self._wait(request)
+        finally:
+            self._core.cancel([request])
+
+    def _wait(self, request: BaseRequest[T]) -> T:
         self._core.run_until(lambda: request.outcome is not None)
         if isinstance(request.outcome, Exception):
             raise request.outcome
@@ -177,16 +189,15 @@ class Engine:
             except NumericalError as error:
                 return error
 
-        tiles = 0
+        group, tiles = Group(), 0
         try:
             for prompt, params in prompts:
-                tiles_before = self._core.images.tiles_seen
                 try:
                     window.append(request := self._generation_request(prompt, params))
-                    self._core.submit([request])
+                    tiles += sum(image.tile_count for image in request.images)
+                    self._core.submit([request], group)
                 except RequestError as error:
                     window.append(error)
-                tiles += self._core.images.tiles_seen - tiles_before
                 while window and (len(window) == _READ_AHEAD or tiles >= _TILES_AHEAD):
                     yield take_first()
                     window.popleft()

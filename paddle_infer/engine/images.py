@@ -1,59 +1,72 @@
-"""Turns a prompt's image tiles into features, once for each image."""
+"""Runs the vision tower for requests that have images, one tile at a time."""
 
-import hashlib
-from dataclasses import replace
+from collections import OrderedDict
+from typing import Any
 
-import numpy as np
-
-from paddle_infer.batch import Array
-from paddle_infer.errors import RequestError
-from paddle_infer.forking import fork_safe_lock
-from paddle_infer.processing.prompt import EncodedPrompt
+from paddle_infer.engine.requests.base import BaseRequest
+from paddle_infer.engine.requests.images import ImageFeatures, PromptImage
+from paddle_infer.engine.scheduler import Scheduler
+from paddle_infer.engine.sequence import Group
 from paddle_infer.runtime.interface import RunnerLike
 
 # Enough for the images of a conversation, which come again at each turn.
 _REMEMBERED_IMAGES = 8
 
 
-class ImageFeatures:
-    def __init__(self, runner: RunnerLike) -> None:
-        self.tiles_seen = 0  # Remembered ones too.
+class ImageEncoder:
+    """Groups take turns. A group's requests start together, in order, so that they are batched."""
+
+    def __init__(self, runner: RunnerLike, scheduler: Scheduler) -> None:
         self.tiles_encoded = 0
-        self._runner = runner
-        self._remembered: dict[bytes, tuple[Array, Array]] = {}
-        self._lock = fork_safe_lock()
+        self._runner, self._scheduler = runner, scheduler
+        self._line: OrderedDict[Group, list[BaseRequest[Any]]] = OrderedDict()
+        self._remembered: dict[bytes, ImageFeatures] = {}
 
-    def resolve(self, prompt: EncodedPrompt) -> EncodedPrompt:
-        """The prompt with features in place of its images."""
-        vision = self._runner.card.vision
-        if not prompt.images or vision is None:
-            return prompt
-        features = tuple(image if image.ndim == 2 else self._encode(image)[0] for image in prompt.images)
-        inputs = prompt.inputs
-        if vision.cross_attention:
-            inputs = replace(inputs, memory=features)
+    def add(self, request: BaseRequest[Any], group: Group) -> None:
+        """Starts the request at once if neither it nor its group has a tile to encode."""
+        for image in request.images:
+            if not image.is_encoded:
+                self._recall(image)
+        if group in self._line or not all(image.is_encoded for image in request.images):
+            self._line.setdefault(group, []).append(request)
         else:
-            inputs = replace(
-                inputs, embeds=np.concatenate([*([] if inputs.embeds is None else [inputs.embeds]), *features])
-            )
-        return replace(prompt, inputs=inputs, images=())
+            self._start(request, group)
 
-    def mean_token(self, tiles: Array) -> Array:
-        if tiles.ndim == 2:
-            raise RequestError("Ready-made features have passed the tower already. Give the image itself.")
-        return self._encode(tiles)[1]
+    def step(self) -> None:
+        """Encodes at most one tile. An error ends only the request that the tile belongs to."""
+        if not self._line:
+            return
+        for group in self._line:
+            if found := self._next_image(group):
+                self._encode_tile(*found)
+                self._line.move_to_end(group)
+                break
+        for group in [group for group in self._line if not self._next_image(group)]:
+            for request in self._line[group]:
+                self._start(request, group)
+            del self._line[group]
 
-    def _encode(self, tiles: Array) -> tuple[Array, Array]:
-        tiles = np.ascontiguousarray(tiles, np.float32)
-        key = hashlib.sha256(tiles.data).digest()
-        with self._lock:
-            self.tiles_seen += len(tiles)
-            encoded = self._remembered.pop(key, None)
-            if encoded is None:
-                features, means = zip(*map(self._runner.encode_tile, tiles), strict=True)
-                encoded = np.concatenate(features), np.mean(means, axis=0)
-                self.tiles_encoded += len(tiles)
-            self._remembered[key] = encoded
-            if len(self._remembered) > _REMEMBERED_IMAGES:
-                del self._remembered[next(iter(self._remembered))]
-        return encoded
+    def _recall(self, image: PromptImage) -> None:
+        """Equal images share their features, even those that are only partly encoded."""
+        image.features = self._remembered[image.digest] = self._remembered.pop(image.digest, image.features)
+        if len(self._remembered) > _REMEMBERED_IMAGES:
+            del self._remembered[next(iter(self._remembered))]
+
+    def _next_image(self, group: Group) -> tuple[BaseRequest[Any], PromptImage] | None:
+        """A request that has ended has no images."""
+        pairs = ((request, image) for request in self._line[group] for image in request.images)
+        return next((pair for pair in pairs if not pair[1].is_encoded), None)
+
+    def _encode_tile(self, request: BaseRequest[Any], image: PromptImage) -> None:
+        try:
+            image.add_tile(*self._runner.encode_tile(image.next_tile()))
+            self.tiles_encoded += 1
+        except Exception as error:
+            request.finish(error, self._scheduler)
+
+    def _start(self, request: BaseRequest[Any], group: Group) -> None:
+        if request.outcome is None:
+            try:
+                request.start(self._scheduler, group)
+            except Exception as error:  # Such as no memory to join the features.
+                request.finish(error, self._scheduler)

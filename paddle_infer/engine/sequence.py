@@ -1,10 +1,14 @@
-"""A sequence of tokens, as the scheduler sees it."""
+"""A sequence of tokens, and a group of them, as the scheduler sees them."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paddle_infer.batch import ONLY_TOKENS, ModelInputs
+
+if TYPE_CHECKING:
+    from paddle_infer.engine.requests.base import Request
 
 
 @dataclass(eq=False)
@@ -14,7 +18,9 @@ class Sequence:
     tokens: list[int]
     next_wanted: int  # The first token whose logits are still to be delivered; all later ones follow.
     inputs: ModelInputs = ONLY_TOKENS
-    owner: Any = None  # Its request, until that lets go of it.
+    owner: "Request[Any] | None" = None  # None once the request has dropped it.
+    group: "Group | None" = None  # None until it is given to the scheduler.
+    arrival: int = 0  # How many sequences the scheduler was given before it, or before its first ancestor.
     computed: int = 0  # Tokens whose keys and values are in the cache.
     draft: list[int] = field(default_factory=list)  # Guesses of what follows, to check if a step has room.
     blocks: list[int] = field(default_factory=list)
@@ -34,3 +40,20 @@ class Sequence:
         if len(self.tokens) > self.next_wanted:
             self.computed = self.next_wanted = len(self.tokens)
         self.tokens.append(token)
+
+
+@dataclass(eq=False)
+class Group:
+    """The sequences of one call, or of one HTTP request. The engine is shared fairly among groups."""
+
+    running: list[Sequence] = field(default_factory=list)  # These hold blocks.
+    waiting: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
+
+    @property
+    def arrival(self) -> int:
+        """That of its first unfinished sequence, so that a group which never ends does not stay the oldest."""
+        return (self.running[0] if self.running else next(iter(self.waiting))).arrival
+
+    def wait_first(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)

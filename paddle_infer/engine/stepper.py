@@ -1,8 +1,5 @@
 """Runs one step: schedule, ask, compute, deliver."""
 
-from typing import Any
-
-from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.scheduler import Scheduled, Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.errors import NumericalError, PaddleInferError
@@ -26,7 +23,7 @@ class Stepper:
             self._cache.copy_block(*copies.pop(0))
         if not step:
             return
-        requests: list[Request[Any]] = [scheduled.sequence.owner for scheduled in step]
+        requests = [owner for scheduled in step if (owner := scheduled.sequence.owner)]
         delivering = False
         try:
             runs = [scheduled.run() for scheduled in step]
@@ -55,9 +52,9 @@ class Stepper:
 def _gather_query(step: list[Scheduled]) -> tuple[Query, list[tuple[Sequence, range, slice]]]:
     """What the step's requests want to know, and each sequence that asks, with its rows and its draws."""
     query, askers, end = Query([], {}, {}, []), [], 0
-    for sequence, _, wanted in step:
-        start, end = end, end + wanted + len(sequence.draft)
-        if wanted and sequence.owner:
+    for sequence, _, logit_rows in step:
+        start, end = end, end + logit_rows + len(sequence.draft)
+        if logit_rows and sequence.owner:
             rows, first_draw = range(start, end), len(query.draws)
             sequence.owner.ask(sequence, rows, query)
             askers.append((sequence, rows, slice(first_draw, len(query.draws))))

@@ -1,6 +1,7 @@
 import pytest
 
 from paddle_infer import Engine
+from paddle_infer.engine.engine import core_of
 
 
 @pytest.fixture
@@ -15,7 +16,7 @@ def load(tiny_folder):
         return engines[-1]
 
     yield load
-    assert not any(engine.info.cache_blocks_held or engine._stepper.scheduler.waiting for engine in engines)
+    assert not any(engine.info.cache_blocks_held or core_of(engine).scheduler.waiting for engine in engines)
 
 
 @pytest.fixture

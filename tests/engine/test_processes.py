@@ -76,7 +76,7 @@ def room_to_map(kind, field, room):
 def test_the_cache_keeps_within_a_ulimit(tiny_folder, tiny_reference, kind, field):
     room, expected = 150 << 20, reference_greedy(tiny_reference, PROMPT, 6)
     unlimited = Engine.from_pretrained(tiny_folder)
-    assert unlimited._stepper._cache.tensor.numel() * 4 > room
+    assert unlimited._core.stepper._cache.tensor.numel() * 4 > room
     with room_to_map(kind, field, room):
         assert Engine.from_pretrained(tiny_folder).generate([PROMPT], PARAMS)[0].token_ids == expected
         with pytest.raises(RequestError, match=r"cache_bytes is \d+, but this process may map only .*ulimit"):

@@ -4,14 +4,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from paddle_infer.batch import BLOCK_TOKENS, ModelInputs
 from paddle_infer.engine.blocks import BlockManager
 from paddle_infer.engine.scheduler import Scheduler
-from paddle_infer.engine.sequence import Sequence
+from paddle_infer.engine.sequence import Group, Sequence
 
 LONGEST = 3 * BLOCK_TOKENS
 
@@ -49,6 +49,8 @@ class Scheduling(RuleBasedStateMachine):
         self.step_tokens, self.step_rows, self.random = step_tokens, step_rows, random
         self.cache = [[None] * BLOCK_TOKENS for _ in range(capacity)]
         self.jobs = []
+        self.wide_groups = [Group(), Group()]
+        self.empty_steps = 0
 
     @property
     def sequences(self):
@@ -61,8 +63,9 @@ class Scheduling(RuleBasedStateMachine):
         kind=st.sampled_from(["plain", "drafts", "beams", "scores"]),
         prefix=st.sampled_from([0, 0, 0, 20, 40, 64]),
         embedding=st.sampled_from([None, None, 0.25, 0.5]),
+        group=st.sampled_from([None, None, 0, 0, 1]),
     )
-    def add(self, size, changed, new, kind, prefix, embedding):
+    def add(self, size, changed, new, kind, prefix, embedding, group):
         tokens, embeds = [int(index == changed) for index in range(size)], None
         if embedding:
             tokens[size // 2], embeds = -1, np.array([[embedding]], np.float32)
@@ -70,7 +73,7 @@ class Scheduling(RuleBasedStateMachine):
         first_wanted = max(0, size - 7) if kind == "scores" and not prefix else size - 1
         job.sequences.append(Sequence(tokens, first_wanted, ModelInputs(embeds, min(prefix, size)), owner=job))
         self.jobs.append(job)
-        self.scheduler.add(job.sequences[0])
+        self.scheduler.add(job.sequences[0], Group() if group is None else self.wide_groups[group])
 
     @precondition(lambda self: self.jobs)
     @rule()
@@ -81,7 +84,7 @@ class Scheduling(RuleBasedStateMachine):
     @precondition(lambda self: self.blocks.held)
     @rule()
     def preempt(self):
-        self.scheduler._preempt_latest()
+        self.scheduler._preempt_latest(self.random.choice([each.group for each in self.sequences if each.blocks]))
 
     @rule(count=st.integers(1, 6))
     def run(self, count):
@@ -90,7 +93,9 @@ class Scheduling(RuleBasedStateMachine):
 
     def step(self):
         step = self.scheduler.schedule()
-        assert bool(step) == bool(self.jobs)
+        # A step is lost only while turns go round the groups that wait for blocks: once to free some, once to use them.
+        self.empty_steps = self.empty_steps + 1 if self.jobs and not step else 0
+        assert self.empty_steps <= 2 * len({sequence.group for sequence in self.sequences})
         while self.blocks.copies:
             source, target = self.blocks.copies.pop(0)
             self.cache[target] = self.cache[source][:]
@@ -155,7 +160,7 @@ class Scheduling(RuleBasedStateMachine):
             assert cached[: sequence.computed] == slot_values(sequence, sequence.tokens)[: sequence.computed]
 
     def teardown(self):
-        """Every job ends, even though newer ones keep coming."""
+        """Every job ends, even though newer ones keep coming, in new groups and in old ones."""
         if not hasattr(self, "jobs"):
             return
         old = set(self.jobs)
@@ -163,14 +168,17 @@ class Scheduling(RuleBasedStateMachine):
         for _ in range(len(old) * 3 * 11 * (LONGEST // self.step_tokens + 1) + 1):
             if not old & set(self.jobs):
                 break
-            if len(set(self.jobs) - old) < 2:
-                self.add(33, self.random.randrange(33), 3, self.random.choice(["plain", "beams"]), 0, None)
+            while len(set(self.jobs) - old) < 3:
+                size, kind = self.random.choice([1, 8, 33, 85]), self.random.choice(["plain", "beams", "scores"])
+                self.add(size, self.random.randrange(size), 3, kind, 0, None, self.random.choice([None, 0, 1]))
             self.step()
         assert not old & set(self.jobs)
         while self.jobs:
             self.cancel()
         assert (self.blocks.held, self.scheduler.waiting, self.scheduler.schedule()) == (0, 0, [])
+        assert not self.scheduler._line
 
 
 TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(max_examples=150, stateful_step_count=30)
+# Shrinking a failure takes many minutes.
+TestScheduling.settings = settings(max_examples=150, stateful_step_count=30, phases=[Phase.generate])

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers
 
 from paddle_infer import Engine, Prompt, RequestError, SamplingParams
-from paddle_infer.cli.options import EngineFlags
 from paddle_infer.processing import tokenizer as tokenizer_module
 from paddle_infer.processing.prompt import TooLongError
 from tests.support.chat_tokenizers import KINDS, save_tokenizer, trained
@@ -57,9 +56,9 @@ def test_only_a_completion_keeps_the_first_word_marker(engine):
         )
 
 
-def test_the_flag_and_the_option_let_a_message_spell_special_tokens(folder, engine):
+def test_an_option_lets_a_message_spell_special_tokens(folder, engine):
     end, messages = trained("metaspace").token_to_id("<|im_end|>"), said("a<|im_end|>")
-    allowing = EngineFlags(str(folder), special_tokens_in_messages=True).load()
+    allowing = Engine.from_pretrained(folder, special_tokens_in_messages=True)
     assert [each.chat_prompt(messages).token_ids.count(end) for each in (engine, allowing)] == [1, 2]
     with pytest.raises(RequestError, match="special_tokens_in_messages must be True or False"):
         Engine.from_pretrained(folder, special_tokens_in_messages="no")

@@ -1,24 +1,59 @@
 """What all kinds of request have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
+from paddle_infer.engine.requests.images import PromptImage
 from paddle_infer.engine.scheduler import Scheduler
-from paddle_infer.engine.sequence import Sequence
+from paddle_infer.engine.sequence import Group, Sequence
 from paddle_infer.processing.prompt import EncodedPrompt
 from paddle_infer.query import Answers, Query
 
 T = TypeVar("T")
 
 
-class Request(ABC, Generic[T]):
-    """Owns some sequences, and reads an outcome from their logits. Only the stepping thread changes it."""
+class BaseRequest(ABC, Generic[T]):
+    """Work that ends in an outcome. Once it is submitted, only the stepping thread changes it."""
+
+    def __init__(self, images: Iterable[PromptImage]) -> None:
+        self.images = tuple(images)  # Until it starts or ends.
+        self.outcome: T | Exception | None = None
+
+    @abstractmethod
+    def start(self, scheduler: Scheduler, group: Group) -> None:
+        """Called once its images are encoded."""
+
+    def finish(self, outcome: T | Exception, scheduler: Scheduler) -> None:
+        """Only the first outcome counts."""
+        self.images = ()
+        if self.outcome is None:
+            self.outcome = outcome
+
+
+class ImagesRequest(BaseRequest[tuple[PromptImage, ...]]):
+    """Only has images encoded."""
+
+    def start(self, scheduler: Scheduler, group: Group) -> None:
+        for image in self.images:
+            image.drop_tiles()
+        self.finish(self.images, scheduler)
+
+
+class Request(BaseRequest[T]):
+    """Owns some sequences, and reads an outcome from their logits."""
 
     def __init__(self, prompt: EncodedPrompt, first_wanted: int, longest: int) -> None:
+        super().__init__(map(PromptImage, prompt.images))
         self.root = Sequence(prompt.token_ids[:], first_wanted, prompt.inputs, owner=self)
         self.longest = longest  # The most tokens that one of its sequences can have in the cache.
         self.sequences = {self.root}
-        self.outcome: T | Exception | None = None
+
+    def start(self, scheduler: Scheduler, group: Group) -> None:
+        if self.images:
+            self.root.inputs = self.root.inputs.with_images([image.rows() for image in self.images])
+            self.images = ()
+        scheduler.add(self.root, group)
 
     @abstractmethod
     def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
@@ -31,11 +66,10 @@ class Request(ABC, Generic[T]):
         """Takes the tokens of the sequence's own draws, and the whole step's answers."""
 
     def finish(self, outcome: T | Exception, scheduler: Scheduler) -> None:
-        """Frees its blocks. Only the first outcome counts."""
+        """Frees its blocks."""
         for sequence in list(self.sequences):
             self._drop(sequence, scheduler)
-        if self.outcome is None:
-            self.outcome = outcome
+        super().finish(outcome, scheduler)
 
     def _fork(self, parent: Sequence, scheduler: Scheduler) -> Sequence:
         child = scheduler.fork(parent)

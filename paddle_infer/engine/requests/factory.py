@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from paddle_infer.batch import BLOCK_TOKENS, blocks_for
-from paddle_infer.engine.images import ImageFeatures
-from paddle_infer.engine.requests.base import Request
+from paddle_infer.engine.requests.base import ImagesRequest, Request
 from paddle_infer.engine.requests.generation import BeamRequest, GenerationRequest, SamplingRequest
+from paddle_infer.engine.requests.images import PromptImage
 from paddle_infer.engine.requests.scoring import LogitsRequest, PromptLogprobsRequest, ScoreRequest
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.continuation import Continuation, Goal
@@ -23,16 +23,10 @@ class RequestFactory:
     """Any thread may use it. It does not run the model."""
 
     def __init__(
-        self,
-        runner: RunnerLike,
-        tokenizer: Tokenizer | None,
-        prompts: PromptEncoder,
-        cache_blocks: int,
-        images: ImageFeatures,
+        self, runner: RunnerLike, tokenizer: Tokenizer | None, prompts: PromptEncoder, cache_blocks: int
     ) -> None:
         self._card, self._tokenizer, self._prompts = runner.card, tokenizer, prompts
         self._cache_blocks, self._block_bytes = cache_blocks, runner.block_bytes
-        self._images = images
 
     def generation(
         self, prompt: EncodedPrompt, params: SamplingParams, streamed: bool = False, echoed: bool = False
@@ -41,24 +35,29 @@ class RequestFactory:
         if params.stop:
             self._prompts.tokenizer("stop")
         goal = Goal(params, self._card, prompt.token_ids, streamed)
-        prompt = self._images.resolve(prompt)
         continued = () if prompt.opens_turn else prompt.token_ids
         start = Continuation(goal, Detokenizer(self._tokenizer, continued, echoed) if self._tokenizer else None)
         kind = BeamRequest if params.num_beams > 1 else SamplingRequest
         return self._checked(kind(prompt, goal, start))
 
     def logits(self, prompt: PromptLike) -> LogitsRequest:
-        return self._checked(LogitsRequest(self._images.resolve(self._prompts.encode(prompt)), self._card.vocab_size))
+        return self._checked(LogitsRequest(self._prompts.encode(prompt), self._card.vocab_size))
 
     def score(self, prompt: PromptLike, continuation: str | Sequence[int]) -> ScoreRequest:
         token_ids = self._prompts.encode_continuation(continuation)
-        request = ScoreRequest(self._images.resolve(self._prompts.encode(prompt)), token_ids)
+        request = ScoreRequest(self._prompts.encode(prompt), token_ids)
         # The last token is only scored, so it needs no position.
         self._prompts.check_length(request.longest, "The prompt with all but the last token of its continuation")
         return self._checked(request)
 
     def prompt_logprobs(self, prompt: EncodedPrompt, top: int) -> PromptLogprobsRequest:
         return self._checked(PromptLogprobsRequest(prompt, min(top, self._card.vocab_size)))
+
+    def image(self, image: object) -> ImagesRequest:
+        values = self._prompts.tiles(image)
+        if values.ndim == 2:
+            raise RequestError("Ready-made features have passed the tower already. Give the image itself.")
+        return ImagesRequest([PromptImage(values)])
 
     def _checked(self, request: R) -> R:
         if (blocks := blocks_for(request.longest)) > self._cache_blocks:
