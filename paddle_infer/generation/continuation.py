@@ -11,8 +11,6 @@ from paddle_infer.generation.stop_strings import StopSearch
 from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.query import Edits, Logprobs
 
-Goal = ResolvedParams  # Until engine/ has moved.
-
 
 class Progress(NamedTuple):
     """A continuation at one moment, which another thread may read. The lists may grow past `tokens` entries."""

@@ -3,7 +3,6 @@
 import copy
 from array import array
 from collections.abc import Iterable
-from typing import Any
 
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.query import Edits, TokenMask
@@ -46,11 +45,3 @@ class Penalties:
     def edits(self, mask: TokenMask | None = None) -> Edits:
         """The result shares this object's arrays, so it is valid until the next `add`."""
         return Edits(self._scaled_ids, self._params.repetition_penalty, self._biased_ids, self._biases, mask)
-
-
-def edits_of(params: SamplingParams, goal: Any, generated: Iterable[int], barred: object = ()) -> Edits:
-    """Until engine/ calls Continuation.edits."""
-    penalties = Penalties(params, goal.prompt)
-    for token in generated:
-        penalties.add(token)
-    return penalties.edits(goal.stop_mask if barred else None)

@@ -32,11 +32,6 @@ class ResolvedParams:
         self.stop_mask = _stop_mask(self.stop_ids, card.vocab_size) if masked_tokens else None
         # How many of the new tokens, from the first, are picked from edited scores.
         self.edited_tokens = self.token_limit if has_penalties(params) else masked_tokens
-        self.most_tokens = self.token_limit  # Until engine/ has moved.
-
-    @property
-    def prompt_ids(self) -> "ResolvedParams":
-        return self  # Until engine/ has moved.
 
     def _check(self, vocab_size: int, context_length: int) -> None:
         params = self.params

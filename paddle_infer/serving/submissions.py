@@ -21,7 +21,7 @@ class SubmittedPrompt:
         scoring: PromptLogprobsRequest | None = None,
     ) -> None:
         self.token_ids, self.text, self.generation, self.scoring = token_ids, text, generation, scoring
-        self.stop_ids = generation.goal.stop_ids if generation else frozenset()
+        self.stop_ids = generation.resolved.stop_ids if generation else frozenset()
         self.requests: list[Request[Any]] = [request for request in (scoring, generation) if request]
         # Replaced whole, never changed. A client that is slow misses some, and so nothing queues up for it.
         self.progress: list[Progress] = []

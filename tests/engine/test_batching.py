@@ -107,9 +107,9 @@ def test_greedy_tokens_equal_transformers(engine, tiny_reference):
 def test_a_ragged_batch_costs_only_its_tokens(engine, watch, monkeypatch):
     steps, shapes, forward = watch(engine), [], engine._runner._forward
 
-    def measuring(step, cache):
-        shapes.append((step.token_ids.shape, step.wanted_rows.shape))
-        return forward(step, cache)
+    def measuring(inputs):
+        shapes.append((inputs["token_ids"].shape, inputs["wanted_rows"].shape))
+        return forward(inputs)
 
     monkeypatch.setattr(engine._runner, "_forward", measuring)
     engine.generate(random_prompts([300, 10, 1]), SamplingParams(max_new_tokens=1))

@@ -153,9 +153,9 @@ def test_cross_attention_keys_and_values_are_computed_once_and_shared_by_beams(l
     engine, steps = load(), []
     forward = engine._runner._forward
 
-    def recording(step, cache, memory, spans):
-        steps.append((memory.shape, spans.tolist()))
-        return forward(step, cache, memory, spans)
+    def recording(inputs):
+        steps.append((inputs["memory"].shape, inputs["memory_spans"].tolist()))
+        return forward(inputs)
 
     monkeypatch.setattr(engine._runner, "_forward", recording)
     engine.generate(checkpoint.prompts[0], replace(GREEDY, num_beams=4, max_new_tokens=6))

@@ -9,8 +9,9 @@ from paddle_infer.engine.requests.generation import BeamRequest, GenerationReque
 from paddle_infer.engine.requests.images import PromptImage
 from paddle_infer.engine.requests.scoring import LogitsRequest, PromptLogprobsRequest, ScoreRequest
 from paddle_infer.errors import RequestError
-from paddle_infer.generation.continuation import Continuation, Goal
+from paddle_infer.generation.continuation import Continuation
 from paddle_infer.generation.params import SamplingParams
+from paddle_infer.generation.resolved import ResolvedParams
 from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.prompt import EncodedPrompt, PromptEncoder, PromptLike
 from paddle_infer.processing.tokenizer import Tokenizer
@@ -34,11 +35,11 @@ class RequestFactory:
         """`echoed` says that the answer follows the prompt's text, less any character that it leaves unfinished."""
         if params.stop:
             self._prompts.tokenizer("stop")
-        goal = Goal(params, self._card, prompt.token_ids, streamed)
+        resolved = ResolvedParams(params, self._card, prompt.token_ids, streamed)
         continued = () if prompt.opens_turn else prompt.token_ids
-        start = Continuation(goal, Detokenizer(self._tokenizer, continued, echoed) if self._tokenizer else None)
+        start = Continuation(resolved, Detokenizer(self._tokenizer, continued, echoed) if self._tokenizer else None)
         kind = BeamRequest if params.num_beams > 1 else SamplingRequest
-        return self._checked(kind(prompt, goal, start))
+        return self._checked(kind(prompt, resolved, start))
 
     def logits(self, prompt: PromptLike) -> LogitsRequest:
         return self._checked(LogitsRequest(self._prompts.encode(prompt), self._card.vocab_size))

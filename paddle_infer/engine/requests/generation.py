@@ -9,27 +9,27 @@ from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.generation.beam_search import BeamSearch
-from paddle_infer.generation.continuation import Continuation, Goal
+from paddle_infer.generation.continuation import Continuation
 from paddle_infer.generation.logprobs import logprobs_of, non_finite_logits
-from paddle_infer.generation.penalties import edits_of, has_penalties
 from paddle_infer.generation.prompt_lookup import PromptLookup
+from paddle_infer.generation.resolved import ResolvedParams
 from paddle_infer.generation.results import Chunk, Result
 from paddle_infer.processing.prompt import EncodedPrompt
 from paddle_infer.query import MAX_TEMPERATURE, Answers, Draw, Logprobs, Query, Scoring
 
 
 class GenerationRequest(Request[Result]):
-    def __init__(self, prompt: EncodedPrompt, goal: Goal) -> None:
+    def __init__(self, prompt: EncodedPrompt, resolved: ResolvedParams) -> None:
         length = len(prompt.token_ids)
-        super().__init__(prompt, first_wanted=length - 1, longest=length + goal.most_tokens - 1)
-        self.goal = goal
+        super().__init__(prompt, first_wanted=length - 1, longest=length + resolved.token_limit - 1)
+        self.resolved = resolved
         self.continuations: list[Continuation] = []  # The samples as they grow; at the end, those that were chosen.
         self.generated = 0  # The tokens of all samples, or of the beams that were chosen.
 
     def _finish_with(self, continuations: list[Continuation], scheduler: Scheduler) -> None:
         self.continuations = continuations
         results = [continuation.result() for continuation in continuations]
-        self.finish(replace(results[0], candidates=results) if self.goal.params.n > 1 else results[0], scheduler)
+        self.finish(replace(results[0], candidates=results) if self.resolved.params.n > 1 else results[0], scheduler)
 
 
 @dataclass
@@ -42,12 +42,11 @@ class _Sample:
 class SamplingRequest(GenerationRequest):
     """Runs the prompt once, and forks it for each sample."""
 
-    def __init__(self, prompt: EncodedPrompt, goal: Goal, start: Continuation) -> None:
-        super().__init__(prompt, goal)
-        params = goal.params
+    def __init__(self, prompt: EncodedPrompt, resolved: ResolvedParams, start: Continuation) -> None:
+        super().__init__(prompt, resolved)
+        params = resolved.params
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
-        self._penalized = has_penalties(params)
-        self._scoring = Scoring(top=params.top_logprobs) if goal.needs_logprobs else None
+        self._scoring = Scoring(top=params.top_logprobs) if resolved.needs_logprobs else None
         self._samples = [
             _Sample(number, start.fork(), PromptLookup() if params.speculate else None)
             for number in range(params.samples)
@@ -63,21 +62,19 @@ class SamplingRequest(GenerationRequest):
         return self._chunks
 
     def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
-        goal, params, samples = self.goal, self.goal.params, self._samples_of[sequence]
+        resolved, params, samples = self.resolved, self.resolved.params, self._samples_of[sequence]
         generated = samples[0].continuation.token_ids
         for drafted, row in enumerate(rows):
             if self._scoring:
                 query.scorings[row] = self._scoring
-            too_short = len(generated) + drafted < params.min_new_tokens
-            if too_short or self._penalized:
-                barred = goal.stop_ids if too_short else ()
-                query.edits[row] = edits_of(params, goal.prompt_ids, generated + sequence.draft[:drafted], barred)
+            if len(generated) + drafted < resolved.edited_tokens:
+                query.edits[row] = samples[0].continuation.edits(sequence.draft[:drafted])
         if params.temperature == 0:
             query.draws.extend(map(Draw, rows))
             return
         filters = (
             min(params.temperature, MAX_TEMPERATURE),
-            min(params.top_k, goal.vocab_size),
+            min(params.top_k, resolved.vocab_size),
             params.top_p,
             params.min_p,
         )
@@ -105,9 +102,9 @@ class SamplingRequest(GenerationRequest):
             self._emit(self._chunks, first.continuation)
         if not self.sequences:
             continuations = self.continuations[:]
-            if len(continuations) > self.goal.params.n:
+            if len(continuations) > self.resolved.params.n:
                 continuations.sort(key=lambda continuation: -continuation.total_logprob)
-            self._finish_with(continuations[: self.goal.params.n], scheduler)
+            self._finish_with(continuations[: self.resolved.params.n], scheduler)
 
     def _extend(
         self,
@@ -145,9 +142,9 @@ class SamplingRequest(GenerationRequest):
 class BeamRequest(GenerationRequest):
     """Each step forks the beams that go on and drops the old ones, which moves block tables and no cache."""
 
-    def __init__(self, prompt: EncodedPrompt, goal: Goal, start: Continuation) -> None:
-        super().__init__(prompt, goal)
-        self._search = BeamSearch(goal, start)
+    def __init__(self, prompt: EncodedPrompt, resolved: ResolvedParams, start: Continuation) -> None:
+        super().__init__(prompt, resolved)
+        self._search = BeamSearch(resolved, start)
         self._beams = {self.root: self._search.live[0]}
         self._logprobs_of: dict[Sequence, Logprobs] = {}
 
