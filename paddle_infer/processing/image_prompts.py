@@ -36,7 +36,9 @@ class ImageProcessor:
         self.format = PromptFormat(vision.preprocessing)
         self._tokenizer = tokenizer
         settings = _image_settings(files)
-        self._tiler = settings and read_tiler(settings, vision.preprocessing, vision.image_size, max_tiles, exported)
+        self._tiler = (
+            read_tiler(settings, vision.preprocessing, vision.image_size, max_tiles, exported) if settings else None
+        )
         if tokenizer:
             self.format.add_tokens(tokenizer)
             tokenizer.chat_template = find_template({**tokenizer.files, **files}, of_processor=True)

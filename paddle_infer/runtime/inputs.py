@@ -42,5 +42,5 @@ def vision_inputs(card: VisionCard) -> dict[str, Input]:
 
 def forward_step(model: CausalLM, inputs: Mapping[str, Tensor]) -> Tensor:
     """Returns the logits. The model gets None for each input that it does not declare."""
-    step = Step._make(map(inputs.get, Step._fields))
+    step: Step[Tensor] = Step._make(map(inputs.get, Step._fields))
     return model.forward(step, inputs["cache"], inputs.get("memory"), inputs.get("memory_spans"))
