@@ -101,6 +101,8 @@ def test_particular_files(read, name, content, options, expected):
         ("a.csv", b"prompt,n\xb0\na,1\n", {}, ["header", "0xB0", "--input-encoding"]),
         ("a.txt", "你好\n".encode("gbk"), {}, ["No row", "--input-encoding"]),
         ("a.txt", "Hi\n".encode("utf-16")[:-1], {}, ["cut off", "UTF-8"]),
+        ("a.txt", "一a\nb\n".encode("utf-16-le"), {}, ["No row", "byte order", "utf-16-le"]),
+        ("a.txt", "一a\nb\n".encode("utf-16-be"), {}, ["No row", "byte order", "utf-16-be"]),
         ("a.txt", "Hi", {"encoding": "base64"}, ["base64", "not known"]),
         ("a.tsv", 'id\tprompt\n1\t"Go\n2\tb\n3\t5"\n', {}, ["lines 2 to 4", "--input-quoting none"]),
         ("a.tsv", 'id\tprompt\n1\t"Go\n\nbad\n2\t""\n3\t5"\n', {}, ["lines 2 to 6"]),

@@ -34,6 +34,8 @@ def named_like(column: str, names: Iterable[str]) -> list[int]:
 def encoding_error(text: str, place: str) -> str | None:
     if "\0" in text:
         return f"{place} has NUL bytes. Save the file as UTF-8 text, or name its encoding with --input-encoding."
+    if "\u0a00" in text:  # No character has this code. It is a line end with its two bytes swapped.
+        return f"{place} is UTF-16 in the other byte order. Give --input-encoding utf-16-le or utf-16-be."
     if undecoded := _UNDECODED.search(text):
         return (
             f"{place} is not Unicode text: it has the byte 0x{ord(undecoded[0]) & 0xFF:02X}. Save the file as UTF-8, "
