@@ -79,7 +79,7 @@ def test_logits_that_are_not_finite_are_an_error(device, monkeypatch, case):
     logits = np.zeros((1, 211), np.float32)
     logits[0, 100] = np.nan
     monkeypatch.setattr(device._runner, "_forward", lambda *_: paddle.to_tensor(logits))
-    monkeypatch.setattr(device._stepper.scheduler.blocks, "publish", lambda _: None)  # The cache was not written.
+    monkeypatch.setattr(device._core.scheduler.blocks, "publish", lambda _: None)  # The cache was not written.
     with pytest.raises(NumericalError):
         device.generate([PROMPT], params_of(case))
 
