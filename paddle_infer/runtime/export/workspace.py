@@ -3,7 +3,6 @@
 Each holds a lock file. The kernel releases the lock when its owner dies, so an unlocked folder is an abandoned one.
 """
 
-import fcntl
 import logging
 import os
 import shutil
@@ -12,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import lock_descriptor
 
 _PREFIX = ".paddle-infer-tmp-"
 _LOCK, _NEW, _PREVIOUS = "lock", "new", "previous"
@@ -42,11 +43,11 @@ def move_into_place(scratch: Path, name: str) -> None:
 
 def remove_abandoned(parent: Path) -> None:
     for workspace in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # It is locked, gone, or on a file system that has no locks.
+        with suppress(OSError):  # It is gone, or on a file system that has no locks.
             if not workspace.is_symlink() and workspace.stat().st_uid == os.geteuid():
                 with (workspace / _LOCK).open("ab") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    _remove(workspace, lock)
+                    if lock_descriptor(lock.fileno(), blocking=False):
+                        _remove(workspace, lock)
 
 
 def _new_workspace(parent: Path) -> tuple[Path, BinaryIO]:
@@ -58,7 +59,7 @@ def _new_workspace(parent: Path) -> tuple[Path, BinaryIO]:
         except FileNotFoundError:
             continue
         with suppress(OSError):  # Where there are no locks, nothing counts as abandoned.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock_descriptor(lock.fileno())
         if (workspace / _LOCK).exists():
             return workspace, lock
         lock.close()
