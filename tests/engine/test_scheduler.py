@@ -164,8 +164,8 @@ class Scheduling(RuleBasedStateMachine):
         if not hasattr(self, "jobs"):
             return
         old = set(self.jobs)
-        # At worst, each token of each sequence costs a whole recomputation.
-        for _ in range(len(old) * 3 * 11 * (LONGEST // self.step_tokens + 1) + 1):
+        # At worst, each token of each sequence costs a whole recomputation, in turns with three newer jobs.
+        for _ in range(4 * len(old) * 3 * 11 * (LONGEST // self.step_tokens + 1) + 1):
             if not old & set(self.jobs):
                 break
             while len(set(self.jobs) - old) < 3:
