@@ -1,7 +1,9 @@
 """Frozen descriptions of a model. A family turns its config.json into these; nothing else knows families."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
 from typing import Any, Literal, get_args
 
 from paddle_infer.validation import check_choice
@@ -59,30 +61,53 @@ class LinearSpec:
 
 
 @dataclass(frozen=True)
-class TransformerSpec:
-    """A stack of like layers, each an attention branch and a feed-forward branch.
+class LayerSpec:
+    """One layer: an attention branch and a feed-forward branch.
 
     A branch computes `post_norm(x + branch_norm(output(inner(input(norm(x))))))`. A norm or a bias is
     there if the checkpoint's key table gives it weights, so pre-norm, post-norm and sandwiched layers
     need no setting here.
     """
 
-    layers: int
+    intermediate: int
+    activation: Activation
+    gated: bool = False
+    parallel_residual: bool = False  # Both branches read the attention branch's normalised input.
+    rotary: RotarySpec | None = None
+    soft_cap: float = 0.0  # Of attention scores; 0 for none.
+    attention_scale: float | None = None  # By default head_size ** -0.5.
+    window: int = 0  # The sliding window; 0 for none.
+
+    @property
+    def kind(self) -> "LayerSpec":
+        """The settings that an op call takes once for all its layers. Neighbours of one kind share a call."""
+        return replace(self, attention_scale=None, window=0)
+
+
+@dataclass(frozen=True)
+class TransformerSpec:
+    """A stack of layers, and the settings that all of them have in common."""
+
+    layer_specs: tuple[LayerSpec, ...]
     width: int
     heads: int
     kv_heads: int
     head_size: int
-    intermediate: int
-    activation: Activation
-    gated: bool = False
     norm: NormSpec = NormSpec()
-    parallel_residual: bool = False  # Both branches read the attention branch's normalised input.
-    rotary: RotarySpec | None = None
-    soft_cap: float = 0.0  # Of attention scores; 0 for none.
-    attention_scales: tuple[float, ...] | None = None  # For each layer; by default head_size ** -0.5.
-    windows: tuple[int, ...] | None = None  # For each layer, the sliding window or 0.
     first_cache_layer: int = 0  # Several stacks can share one cache.
     keeps_cache: bool = True  # If not, as in a tower, all layers use one layer of the cache in turn.
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_specs)
+
+    @cached_property
+    def kind(self) -> LayerSpec:
+        """The kind of every layer, in a stack that one op call can run."""
+        kind, *others = {layer.kind for layer in self.layer_specs}
+        if others:
+            raise ValueError("The stack has layers of several kinds. Use each stack that its split() gives.")
+        return kind
 
     @property
     def cache_layers(self) -> int:
@@ -92,10 +117,24 @@ class TransformerSpec:
         return self.first_cache_layer + layer % self.cache_layers
 
     def attention_scale(self, layer: int) -> float:
-        return self.attention_scales[layer] if self.attention_scales else float(self.head_size**-0.5)
+        scale = self.layer_specs[layer].attention_scale
+        return float(self.head_size**-0.5) if scale is None else scale
 
-    def window(self, layer: int) -> int:
-        return self.windows[layer] if self.windows else 0
+    def with_layers(self, **changes: Any) -> "TransformerSpec":
+        """Makes the same changes to every layer's spec."""
+        return replace(self, layer_specs=tuple(replace(layer, **changes) for layer in self.layer_specs))
+
+    def cut(self, start: int, stop: int) -> "TransformerSpec":
+        """These layers as a stack of their own, on the same layers of the cache."""
+        return replace(self, layer_specs=self.layer_specs[start:stop], first_cache_layer=self.cache_layer(start))
+
+    def split(self, interval: int = 0) -> list["TransformerSpec"]:
+        """The fewest stacks whose layers are of one kind. With `interval`, one also starts at each multiple of it."""
+        groups = groupby(
+            range(self.layers), lambda index: (self.layer_specs[index].kind, interval and index // interval)
+        )
+        starts = [next(indices) for _, indices in groups]
+        return [self.cut(start, stop) for start, stop in zip(starts, [*starts[1:], self.layers], strict=True)]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from paddle_infer.specs import WHOLE, Shard, TransformerSpec, WeightFormat
 
 
 class FusedMultiTransformer(FusedLayer):
-    """All layers of a stack, over packed tokens and a paged cache."""
+    """A stack whose layers are of one kind, as one op call over packed tokens and a paged cache."""
 
     def __init__(
         self, spec: TransformerSpec, backend: Backend, weight_format: WeightFormat, shard: Shard = WHOLE
@@ -22,24 +22,20 @@ class FusedMultiTransformer(FusedLayer):
         """`self.spec` has only the shard's own heads and its part of the feed-forward's width."""
         super().__init__(backend, weight_format, spec.layers)
         self._whole, self._shard = spec, shard
-        self.spec = replace(
-            spec,
-            heads=spec.heads // shard.size,
-            kv_heads=spec.kv_heads // shard.size,
-            intermediate=len(part_of(shard, spec.intermediate)),
-        )
+        own_heads = replace(spec, heads=spec.heads // shard.size, kv_heads=spec.kv_heads // shard.size)
+        self.spec = own_heads.with_layers(intermediate=len(part_of(shard, spec.kind.intermediate)))
 
     def slots(self) -> dict[str, Slot]:
         spec, shard = self._whole, self._shard
-        width, layers = spec.width, spec.layers
+        width, layers, kind = spec.width, spec.layers, spec.kind
         queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        qkv, expanded = (queries, keys, keys), (spec.intermediate,) * (2 if spec.gated else 1)
-        expansion = matrix_slots("feed_forward.input", (spec.intermediate,), width, layers, spec.gated)
+        qkv, expanded = (queries, keys, keys), (kind.intermediate,) * (2 if kind.gated else 1)
+        expansion = matrix_slots("feed_forward.input", (kind.intermediate,), width, layers, kind.gated)
         slots = {
             **column_slots(matrix_slots("attention.input", qkv, width, layers), shard, qkv, spec.head_size),
             **row_slots(matrix_slots("attention.output", (width,), queries, layers), shard, spec.head_size),
             **column_slots(expansion, shard, expanded),
-            **row_slots(matrix_slots("feed_forward.output", (width,), spec.intermediate, layers), shard),
+            **row_slots(matrix_slots("feed_forward.output", (width,), kind.intermediate, layers), shard),
             **norm_slots("query_norm", spec.head_size, layers),
             **norm_slots("key_norm", spec.head_size, layers),
         }

@@ -43,14 +43,11 @@ class CausalLM(paddle.nn.Layer):
         self.project_in = linear(spec.embedding_width, width, outer_format) if projected else None
         self.project_out = linear(width, spec.embedding_width, outer_format) if projected else None
 
-        # Cross-attention cuts the layers into several stacks, and comes before each.
-        layers = spec.cross_attention_interval or stack.layers
-        stacks = [replace(stack, layers=layers, first_cache_layer=first) for first in range(0, stack.layers, layers)]
-        storage = (backend, weight_format, shard)
-        self.stacks = paddle.nn.LayerList([FusedMultiTransformer(each, *storage) for each in stacks])
-        self.cross = paddle.nn.LayerList(
-            [GatedCrossAttention(stack, *storage) for _ in stacks if spec.cross_attention_interval]
-        )
+        # Each stack is one op call. Cross-attention comes before every so many layers, so a stack starts there too.
+        interval, storage = spec.cross_attention_interval, (backend, weight_format, shard)
+        self.stacks = paddle.nn.LayerList([FusedMultiTransformer(each, *storage) for each in stack.split(interval)])
+        crossed = range(0, stack.layers, interval) if interval else ()
+        self.cross = paddle.nn.LayerList([GatedCrossAttention(stack.cut(n, n + 1), *storage) for n in crossed])
 
     def forward(
         self, step: Step[Tensor], cache: Tensor, memory: Tensor | None = None, spans: Tensor | None = None
@@ -62,20 +59,30 @@ class CausalLM(paddle.nn.Layer):
             hidden = self.project_in(hidden)
         if self.positions is not None:
             hidden = hidden + self.positions.look_up(step.positions)
-        if memory is None:
-            hidden = self.stacks[0](hidden, step, cache)
-        else:
-            # Not `arange`, which would wait for a GPU to learn the count.
-            every_row = step._replace(wanted_rows=paddle.ones_like(step.positions).cumsum(0, "int32") - 1)
-            for index, own_memory in enumerate(paddle.split(self._own_heads(memory), len(self.cross), axis=1)):
-                hidden = self.cross[index](hidden, own_memory, spans)
-                hidden = self.stacks[index](hidden, step if index == len(self.stacks) - 1 else every_row, cache)
+        hidden = self._run_layers(hidden, step, cache, memory, spans)
         if self.project_out is not None:
             hidden = self.project_out(hidden)
         logits = self.head(hidden)
         cap = self.spec.logit_soft_cap
         # Tracing turns a division into this product, so an export would differ from it in the last bit.
         return paddle.tanh(logits * (1 / cap)) * cap if cap else logits
+
+    def _run_layers(
+        self, hidden: Tensor, step: Step[Tensor], cache: Tensor, memory: Tensor | None, spans: Tensor | None
+    ) -> Tensor:
+        count = len(self.stacks)
+        # Only the last stack may drop rows. Not `arange`, which would wait for a GPU to learn the count.
+        every_row = step
+        if count > 1:
+            every_row = step._replace(wanted_rows=paddle.ones_like(step.positions).cumsum(0, "int32") - 1)
+        memories = None if memory is None else paddle.split(self._own_heads(memory), len(self.cross), axis=1)
+        for index, stack in enumerate(self.stacks):
+            if memories is not None:
+                cross, layers_since = divmod(stack.spec.first_cache_layer, self.spec.cross_attention_interval)
+                if layers_since == 0:
+                    hidden = self.cross[cross](hidden, memories[cross], spans)
+            hidden = stack(hidden, step if index == count - 1 else every_row, cache)
+        return hidden
 
     def _own_heads(self, memory: Tensor) -> Tensor:
         """Every rank is given the images' features whole, as the engine keeps them."""

@@ -15,9 +15,10 @@ class GatedCrossAttention(paddle.nn.Layer):
     """A token that sees no image gets nothing from the attention, but still passes the feed-forward."""
 
     def __init__(self, spec: TransformerSpec, backend: Backend, weight_format: WeightFormat, shard: Shard) -> None:
+        """It takes its sizes from `spec`, the layer that follows it."""
         super().__init__()
         heads = CrossAttentionSpec(spec.heads, spec.head_size, spec.norm)
-        expansion = LinearSpec(spec.width, spec.intermediate, spec.activation, spec.gated, spec.norm)
+        expansion = LinearSpec(spec.width, spec.kind.intermediate, spec.kind.activation, spec.kind.gated, spec.norm)
         self.attention = CrossAttention(heads, spec.width, backend, weight_format, shard)
         self.feed_forward = FeedForward(expansion, backend, weight_format, shard)
         self.gates = Constants(backend, {"attention": (spec.width,), "feed_forward": (spec.width,)})

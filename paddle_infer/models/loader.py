@@ -114,7 +114,7 @@ def _read_blueprint(checkpoint: Checkpoint) -> Blueprint:
 def _check_heads(blueprint: Blueprint, ranks: int) -> None:
     stack = blueprint.spec.transformer
     # The KV heads divide the query heads, so they decide for both.
-    sizes = (stack.kv_heads, stack.intermediate, blueprint.spec.vocab_size)
+    sizes = (stack.kv_heads, min(layer.intermediate for layer in stack.layer_specs), blueprint.spec.vocab_size)
     if not can_share(ranks, *sizes):
         fitting = [count for count in range(1, stack.kv_heads + 1) if can_share(count, *sizes)]
         raise RequestError(

@@ -29,7 +29,7 @@ class UnfitWeightsError(CheckpointError):
 def sums_branches_together(spec: TransformerSpec, has_vector: Callable[[str], bool]) -> bool:
     """Whether a layer needs one all-reduce, not two: no norm may come between its branches' outputs and their sum."""
     between = ("attention.branch_norm", "attention.post_norm", "feed_forward.branch_norm")
-    return spec.parallel_residual and not any(has_vector(f"{norm}.weight") for norm in between)
+    return spec.kind.parallel_residual and not any(has_vector(f"{norm}.weight") for norm in between)
 
 
 class Weights(paddle.nn.Layer, ABC):
@@ -77,6 +77,7 @@ class Backend(Protocol):
     ) -> TransformerOp:
         """(hidden, step, cache) -> the step's wanted rows after all layers. Updates the cache in place.
 
+        The layers are all of one kind.
         With `all_reduce`, the spec and the weights are one rank's, and each branch's output is summed over the ranks.
         """
 

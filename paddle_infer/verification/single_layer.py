@@ -47,13 +47,7 @@ def run_layer(
 ) -> list[Array]:
     """Every row's output for each step. The steps share a new cache."""
     spec, backend, place = stack.spec, stack.backend, stack.backend.place
-    alone = replace(
-        spec,
-        layers=1,
-        first_cache_layer=0,
-        attention_scales=(spec.attention_scale(layer),),
-        windows=(spec.window(layer),),
-    )
+    alone = replace(spec.cut(layer, layer + 1), first_cache_layer=0)
     run = backend.transformer(alone, _weights_of(stack, layer))
     cache = KVCache(replace(stack.cache_spec(), layers=1), 1 + max(int(s.block_tables.max()) for s in steps), place)
     outputs = []

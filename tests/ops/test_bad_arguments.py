@@ -13,13 +13,12 @@ from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.native.weights import run_op
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.query import Draw
-from paddle_infer.specs import LinearSpec, RotarySpec, TransformerSpec
+from paddle_infer.specs import LinearSpec
 from tests.ops.test_native_equals_portable import linear_layer
-from tests.support.stacks import random_stack
+from tests.support.stacks import SMALL_STACK, random_stack
 
 BACKEND = select_backend("cpu")
-SPEC = TransformerSpec(2, 20, 4, 2, 6, 30, "relu", rotary=RotarySpec((1.0, 0.1)))
-STACK = random_stack(SPEC, BACKEND, "float32", ["attention.norm.weight"])
+STACK = random_stack(SMALL_STACK, BACKEND, "float32", ["attention.norm.weight"])
 STEP = pack_step([Run([0] * 3, 31, [1, 2], 1), Run([0] * 2, 0, [0], 2)], 1)._asdict()
 
 
@@ -28,8 +27,8 @@ def ints(*values):
 
 
 def run_stack(**changes):
-    cache = np.zeros((SPEC.layers, 3, *STACK.cache_spec().block_shape), np.float32)
-    arrays = {"hidden": np.ones((5, SPEC.width), np.float32), "cache": cache} | STEP | changes
+    cache = np.zeros((SMALL_STACK.layers, 3, *STACK.cache_spec().block_shape), np.float32)
+    arrays = {"hidden": np.ones((5, SMALL_STACK.width), np.float32), "cache": cache} | STEP | changes
     tensors = {name: as_tensor(array) if isinstance(array, np.ndarray) else array for name, array in arrays.items()}
     hidden, cache = tensors.pop("hidden"), tensors.pop("cache")
     return STACK(hidden, Step(**tensors), cache).numpy()
@@ -71,7 +70,7 @@ def test_weights_stored_for_a_gpu_are_refused_on_the_cpu():
 
 
 def test_a_strided_view_is_read_as_its_values():
-    hidden = np.random.default_rng(0).normal(size=(SPEC.width, 5)).astype(np.float32)
+    hidden = np.random.default_rng(0).normal(size=(SMALL_STACK.width, 5)).astype(np.float32)
     np.testing.assert_array_equal(run_stack(hidden=as_tensor(hidden).T), run_stack(hidden=hidden.T.copy()))
 
 
@@ -94,7 +93,7 @@ def is_sound(step, cache_blocks=3):
 
 def test_the_unchanged_step_is_accepted():
     output = run_stack()
-    assert is_sound(STEP) and output.shape == (3, SPEC.width) and np.isfinite(output).all()
+    assert is_sound(STEP) and output.shape == (3, SMALL_STACK.width) and np.isfinite(output).all()
 
 
 @settings(max_examples=300)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.ops.backend import UnfitWeightsError
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.selection import select_backend
-from paddle_infer.specs import WEIGHT_FORMATS, LinearSpec, NormSpec, RotarySpec, TransformerSpec
+from paddle_infer.specs import WEIGHT_FORMATS, LayerSpec, LinearSpec, NormSpec, RotarySpec, TransformerSpec
 from tests.support.oracle import random_prompts, relative_error
 from tests.support.stacks import MATRICES, random_stack, run_in_two_steps
 
@@ -22,23 +24,24 @@ def stacks(draw):
     layers, kv_heads = draw(st.integers(1, 3)), draw(st.integers(1, 3))
     head_size = draw(st.sampled_from([6, 16, 24, 72]))
     frequencies = tuple(0.7**index for index in range(draw(st.integers(0, head_size // 2))))
+    kind = LayerSpec(
+        intermediate=draw(st.integers(9, 100)),
+        activation=draw(ACTIVATIONS),
+        gated=draw(st.booleans()),
+        parallel_residual=draw(st.booleans()),
+        rotary=RotarySpec(frequencies, 1.2) if frequencies else None,
+        soft_cap=draw(st.sampled_from([0, 1.5])),
+    )
+    scales, windows = st.none() | st.floats(0.05, 0.3), st.sampled_from([0, 1, 5, 40])
     spec = TransformerSpec(
-        layers=layers,
+        tuple(replace(kind, attention_scale=draw(scales), window=draw(windows)) for _ in range(layers)),
         width=draw(st.integers(9, 70)),
         heads=kv_heads * draw(st.integers(1, 3)),
         kv_heads=kv_heads,
         head_size=head_size,
-        intermediate=draw(st.integers(9, 100)),
-        activation=draw(ACTIVATIONS),
-        gated=draw(st.booleans()),
         norm=NormSpec(draw(st.sampled_from(["layer", "rms"])), 1e-3),
-        parallel_residual=draw(st.booleans()),
-        rotary=RotarySpec(frequencies, 1.2) if frequencies else None,
-        soft_cap=draw(st.sampled_from([0, 1.5])),
-        attention_scales=draw(st.none() | st.tuples(*[st.floats(0.05, 0.3)] * layers)),
-        windows=draw(st.none() | st.tuples(*[st.sampled_from([0, 1, 5, 40])] * layers)),
     )
-    norms = ["query_norm", "key_norm", "attention.norm"] + ["feed_forward.norm"] * (not spec.parallel_residual)
+    norms = ["query_norm", "key_norm", "attention.norm"] + ["feed_forward.norm"] * (not kind.parallel_residual)
     norms += [f"{branch}.{norm}_norm" for branch in ("attention", "feed_forward") for norm in ("branch", "post")]
     present = [norm for norm in norms if draw(st.booleans())]
     biases = [f"{name}.bias" for name in present + MATRICES if draw(st.booleans())]

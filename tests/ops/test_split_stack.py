@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_infer.ops.native.weights import run_op
-from paddle_infer.specs import Shard, TransformerSpec
+from paddle_infer.specs import Shard
 from tests.ops.test_native_equals_portable import BACKENDS, stacks
 from tests.support.oracle import relative_error
 from tests.support.shards import Ranks
-from tests.support.stacks import random_stack, run_in_two_steps
+from tests.support.stacks import SMALL_STACK, random_stack, run_in_two_steps
 
 NATIVE = BACKENDS[0]
 
@@ -48,8 +48,7 @@ def test_any_stack(stack, size, lengths):
     ],
 )
 def test_bad_options_are_named(monkeypatch, old, new, message):
-    spec = TransformerSpec(2, 20, 4, 2, 6, 30, "relu")
-    stack = random_stack(spec, NATIVE, "float32", ["attention.post_norm.weight"], shard=Shard(0, 2))
+    stack = random_stack(SMALL_STACK, NATIVE, "float32", ["attention.post_norm.weight"], shard=Shard(0, 2))
     monkeypatch.setattr(
         "paddle_infer.ops.native.stack.run_op", lambda *given: run_op(*given[:-1], given[-1].replace(old, new))
     )

@@ -8,10 +8,10 @@ from paddle_infer.checkpoint.tensors import ArrayTensors
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.ops.host import as_tensor
-from paddle_infer.specs import WHOLE, RotarySpec, TransformerSpec
+from paddle_infer.specs import WHOLE, LayerSpec, RotarySpec, TransformerSpec
 
 MATRICES = [f"{branch}.{end}" for branch in ("attention", "feed_forward") for end in ("input", "output")]
-SMALL_STACK = TransformerSpec(2, 20, 4, 2, 6, 30, "relu", rotary=RotarySpec((1.0, 0.1)))
+SMALL_STACK = TransformerSpec((LayerSpec(30, "relu", rotary=RotarySpec((1.0, 0.1))),) * 2, 20, 4, 2, 6)
 
 
 def random_stack(spec, backend, weight_format, vectors, seed=0, shard=WHOLE):

@@ -53,13 +53,14 @@ def gemma2(config: Settings, tensors: Tensors) -> Blueprint:
     def soft_cap(key: str, default: float) -> float:
         return 0.0 if config.is_null(key) else config.number(key, default)
 
-    stack = replace(
-        stack,
+    stack = stack.with_layers(
         activation=config.choice("hidden_activation", "gelu_pytorch_tanh", ACTIVATIONS),
         soft_cap=soft_cap("attn_logit_softcapping", 50),
-        attention_scales=(config.number("query_pre_attn_scalar", 256) ** -0.5,) * stack.layers,
-        windows=tuple(config.size("sliding_window", 4096) * _LAYER_TYPES[kind] for kind in kinds),
+        attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
     )
+    windows = (config.size("sliding_window", 4096) * _LAYER_TYPES[kind] for kind in kinds)
+    layer_specs = tuple(replace(each, window=window) for each, window in zip(stack.layer_specs, windows, strict=True))
+    stack = replace(stack, layer_specs=layer_specs)
     layer = optional_prefix("model.", tensors) + "layers.{}."
     rules = [
         *(rule for rule in first.rules if rule.target != "stack.feed_forward.norm.weight"),

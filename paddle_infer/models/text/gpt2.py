@@ -1,10 +1,12 @@
 """GPT-2."""
 
+from dataclasses import replace
+
 from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_layers
-from paddle_infer.specs import DecoderSpec, NormSpec, TransformerSpec
+from paddle_infer.specs import DecoderSpec, LayerSpec, NormSpec, TransformerSpec
 
 
 def gpt2(config: Settings, tensors: Tensors) -> Blueprint:
@@ -18,17 +20,14 @@ def gpt2(config: Settings, tensors: Tensors) -> Blueprint:
     layers = read_layers(config, config.spelling("num_hidden_layers", "n_layer"), 12, tensors, layer)
     scale = head_size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
-    transformer = TransformerSpec(
-        layers=layers,
-        width=width,
-        heads=heads,
-        kv_heads=heads,
-        head_size=head_size,
+    layer_spec = LayerSpec(
         intermediate=config.size("n_inner") if "n_inner" in config.values else 4 * width,
         activation=config.choice("activation_function", "gelu_new", ACTIVATIONS),
-        norm=NormSpec("layer", config.number("layer_norm_epsilon", 1e-5)),
-        attention_scales=tuple(scale / (layer + 1) if by_depth else scale for layer in range(layers)),
     )
+    scales = (scale / (index + 1) if by_depth else scale for index in range(layers))
+    layer_specs = tuple(replace(layer_spec, attention_scale=each) for each in scales)
+    norm = NormSpec("layer", config.number("layer_norm_epsilon", 1e-5))
+    transformer = TransformerSpec(layer_specs, width, heads, heads, head_size, norm)
     rules = [
         *module("positions.matrix", root + "wpe", bias=False),
         *module("stack.attention.norm", layer + "ln_1"),

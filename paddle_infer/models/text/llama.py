@@ -7,7 +7,7 @@ from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_heads, read_layers
 from paddle_infer.models.rotary import read_rotary
-from paddle_infer.specs import DecoderSpec, NormSpec, TransformerSpec
+from paddle_infer.specs import DecoderSpec, LayerSpec, NormSpec, TransformerSpec
 
 _MISTRAL_DEFAULTS = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 
@@ -19,18 +19,14 @@ def llama(config: Settings, tensors: Tensors) -> Blueprint:
     layers = read_layers(config, "num_hidden_layers", 32, tensors, layer)
     width, heads, kv_heads, head_size = read_heads(config, 4096, tensors)
     rotary, context = read_rotary(config, head_size, config.size("max_position_embeddings", 2048))
-    transformer = TransformerSpec(
-        layers=layers,
-        width=width,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
+    layer_spec = LayerSpec(
         intermediate=config.size("intermediate_size", 11008),
         activation=config.choice("hidden_act", "silu", ACTIVATIONS),
         gated=True,
-        norm=NormSpec("rms", config.number("rms_norm_eps", 1e-6)),
         rotary=rotary,
     )
+    norm = NormSpec("rms", config.number("rms_norm_eps", 1e-6))
+    transformer = TransformerSpec((layer_spec,) * layers, width, heads, kv_heads, head_size, norm)
     attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
     rules = [
         *module("stack.attention.norm", layer + "input_layernorm", bias=False),
@@ -55,6 +51,5 @@ def mistral(config: Settings, tensors: Tensors) -> Blueprint:
     plain = llama(config.with_values(_MISTRAL_DEFAULTS, sliding_window=None), tensors)
     if config.is_null("sliding_window"):
         return plain
-    stack = plain.spec.transformer
-    windowed = replace(stack, windows=(config.size("sliding_window", 4096),) * stack.layers)
+    windowed = plain.spec.transformer.with_layers(window=config.size("sliding_window", 4096))
     return replace(plain, spec=replace(plain.spec, transformer=windowed))

@@ -4,7 +4,7 @@ from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_layers
-from paddle_infer.specs import DecoderSpec, TransformerSpec
+from paddle_infer.specs import DecoderSpec, LayerSpec, TransformerSpec
 
 _POSITION_OFFSET = 2
 
@@ -14,15 +14,13 @@ def opt(config: Settings, tensors: Tensors) -> Blueprint:
     embedding_width = config.size("word_embed_proj_dim", width)
     root = optional_prefix("model.", tensors) + "decoder."
     layer = root + "layers.{}."
-    transformer = TransformerSpec(
-        layers=read_layers(config, "num_hidden_layers", 12, tensors, layer),
-        width=width,
-        heads=heads,
-        kv_heads=heads,
-        head_size=config.quotient("num_attention_heads", width, heads),
+    layers = read_layers(config, "num_hidden_layers", 12, tensors, layer)
+    layer_spec = LayerSpec(
         intermediate=config.size("ffn_dim", 3072),
         activation=config.choice("activation_function", "relu", ACTIVATIONS),
     )
+    head_size = config.quotient("num_attention_heads", width, heads)
+    transformer = TransformerSpec((layer_spec,) * layers, width, heads, heads, head_size)
     bias, pre_norm = config.flag("enable_bias", True), config.flag("do_layer_norm_before", True)
     layer_norm = "norm" if pre_norm else "post_norm"
 

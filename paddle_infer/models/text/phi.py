@@ -7,7 +7,7 @@ from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_heads, read_layers
 from paddle_infer.models.rotary import read_rotary
-from paddle_infer.specs import DecoderSpec, NormSpec, TransformerSpec
+from paddle_infer.specs import DecoderSpec, LayerSpec, NormSpec, TransformerSpec
 
 
 def phi(config: Settings, tensors: Tensors) -> Blueprint:
@@ -60,18 +60,14 @@ def phi_msft(config: Settings, tensors: Tensors) -> Blueprint:
 def _read_spec(config: Settings, tensors: Tensors, layers: int) -> DecoderSpec:
     width, heads, kv_heads, head_size = read_heads(config, 2048, tensors)
     rotary, context = read_rotary(config, head_size, config.size("max_position_embeddings", 2048), fraction=0.5)
-    transformer = TransformerSpec(
-        layers=layers,
-        width=width,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
+    layer_spec = LayerSpec(
         intermediate=config.size("intermediate_size", 8192),
         activation=config.choice("hidden_act", "gelu_new", ACTIVATIONS),
-        norm=NormSpec("layer", config.number("layer_norm_eps", 1e-5)),
         parallel_residual=True,
         rotary=rotary,
     )
+    norm = NormSpec("layer", config.number("layer_norm_eps", 1e-5))
+    transformer = TransformerSpec((layer_spec,) * layers, width, heads, kv_heads, head_size, norm)
     return DecoderSpec(transformer, config.size("vocab_size", 51200), context, width)
 
 

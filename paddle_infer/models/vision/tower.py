@@ -15,7 +15,7 @@ from paddle_infer.layers.sharding import if_shared
 from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.models.family import ACTIVATIONS, read_layers
 from paddle_infer.ops.backend import Backend
-from paddle_infer.specs import LinearSpec, NormSpec, Shard, TransformerSpec, WeightFormat
+from paddle_infer.specs import LayerSpec, LinearSpec, NormSpec, Shard, TransformerSpec, WeightFormat
 
 ROOT = "vision_model."
 SIGLIP_DEFAULTS = {
@@ -58,17 +58,14 @@ def read_tower(config: Settings, tensors: Tensors, class_token: bool = False, no
     if config.size("num_channels", 3) != 3:
         config.refuse("num_channels", "3")
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    transformer = TransformerSpec(
-        layers=read_layers(config, "num_hidden_layers", None, tensors, ROOT + "encoder.layers.{}."),
-        width=width,
-        heads=heads,
-        kv_heads=heads,
-        head_size=config.quotient("num_attention_heads", width, heads),
+    layers = read_layers(config, "num_hidden_layers", None, tensors, ROOT + "encoder.layers.{}.")
+    layer_spec = LayerSpec(
         intermediate=config.size("intermediate_size"),
         activation=config.choice("hidden_act", None, ACTIVATIONS),
-        norm=NormSpec("layer", read_epsilon(config, 1e-6)),
-        keeps_cache=False,
     )
+    head_size = config.quotient("num_attention_heads", width, heads)
+    norm = NormSpec("layer", read_epsilon(config, 1e-6))
+    transformer = TransformerSpec((layer_spec,) * layers, width, heads, heads, head_size, norm, keeps_cache=False)
     spec = TowerSpec(transformer, config.size("image_size", 224), config.size("patch_size"), class_token, norm_first)
     if spec.grid == 0:
         config.refuse("patch_size", "at most image_size")
@@ -110,7 +107,7 @@ class Tower(paddle.nn.Layer):
         self.patches = FusedLinear(LinearSpec(3 * spec.patch_size**2, spec.width), backend, "float32")
         self.constants = Constants(backend, {"positions": (spec.tokens, spec.width), "class_token": (1, spec.width)})
         self.norm = LayerNorm(backend, spec.width, spec.transformer.norm.epsilon)
-        shard = if_shared(shard, spec.transformer.heads, spec.transformer.intermediate)
+        shard = if_shared(shard, spec.transformer.heads, spec.transformer.kind.intermediate)
         self.stack = FusedMultiTransformer(spec.transformer, backend, weight_format, shard)
 
     def forward(self, pixels: Tensor) -> Tensor:

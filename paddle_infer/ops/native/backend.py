@@ -58,11 +58,11 @@ class CpuBackend:
         self, spec: TransformerSpec, weights: Weights, all_reduce: AllReduce | None = None
     ) -> TransformerOp:
         assert isinstance(weights, PackedWeights)
-        layers = range(spec.layers)
-        weights.add_tensor("attention_scales", np.array([spec.attention_scale(n) for n in layers], np.float32))
-        weights.add_tensor("windows", np.array([spec.window(n) for n in layers], np.int32))
-        if spec.rotary:
-            weights.add_tensor("rotary_frequencies", np.array(spec.rotary.frequencies, np.float32))
+        kind, scales = spec.kind, [spec.attention_scale(layer) for layer in range(spec.layers)]
+        weights.add_tensor("attention_scales", np.array(scales, np.float32))
+        weights.add_tensor("windows", np.array([layer.window for layer in spec.layer_specs], np.int32))
+        if kind.rotary:
+            weights.add_tensor("rotary_frequencies", np.array(kind.rotary.frequencies, np.float32))
         bound = bind(
             weights,
             layers=spec.layers,
@@ -70,14 +70,14 @@ class CpuBackend:
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             head_size=spec.head_size,
-            intermediate=spec.intermediate,
-            activation=spec.activation,
-            gated=spec.gated,
+            intermediate=kind.intermediate,
+            activation=kind.activation,
+            gated=kind.gated,
             norm=spec.norm.kind,
             epsilon=spec.norm.epsilon,
-            parallel_residual=spec.parallel_residual,
-            rotary_scale=spec.rotary.scale if spec.rotary else 1,
-            soft_cap=spec.soft_cap,
+            parallel_residual=kind.parallel_residual,
+            rotary_scale=kind.rotary.scale if kind.rotary else 1,
+            soft_cap=kind.soft_cap,
             first_cache_layer=spec.first_cache_layer,
             discards_cache=not spec.keeps_cache,
         )

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -10,6 +11,15 @@ from paddle_infer.batch import Step
 from paddle_infer.ops.backend import TransformerOp, sums_branches_together
 from paddle_infer.ops.native.weights import PackedWeights, as_options, run_op
 from paddle_infer.specs import AllReduce, TransformerSpec
+
+
+class _Part(NamedTuple):
+    """What a rank runs before one all-reduce, and after it."""
+
+    partial_sums: TransformerOp
+    add: Callable[..., Tensor]
+    reads_previous_input: bool  # As the feed-forward of a parallel residual does.
+    drops_rows: bool  # Its sums are only of the step's wanted rows.
 
 
 def stack_op(tensors: list[Tensor], options: str) -> TransformerOp:
@@ -36,24 +46,26 @@ def split_stack_op(
 ) -> TransformerOp:
     """The stack of one rank: a call for each partial sum."""
     together = sums_branches_together(spec, weights.tensors.__contains__)
-    # What to run, and the branch whose norms follow it.
-    parts = {"both": "feed_forward"} if together else {"attention": "attention", "feed_forward": "feed_forward"}
-    layers = [
-        [
-            (stack_op(tensors, f"{options} branches={part} layer={layer}"), _adding_op(spec, weights, branch, layer))
-            for part, branch in parts.items()
-        ]
+    parallel = spec.kind.parallel_residual
+    # The op's `branches` option, and the branch whose norms follow it.
+    branches = {"both": "feed_forward"} if together else {"attention": "attention", "feed_forward": "feed_forward"}
+    parts = [
+        _Part(
+            stack_op(tensors, f"{options} branches={name} layer={layer}"),
+            _adding_op(spec, weights, branch, layer),
+            reads_previous_input=parallel and name == "feed_forward",
+            drops_rows=layer == spec.layers - 1 and name != "feed_forward",
+        )
         for layer in range(spec.layers)
+        for name, branch in branches.items()
     ]
 
     def run(hidden: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
-        for (attend, add_attention), *others in layers:
-            sums = all_reduce(attend(hidden, step, cache))
-            before = paddle.gather(hidden, step.wanted_rows) if attend is layers[-1][0][0] else hidden
-            hidden = add_attention(before, sums)
-            for feed_forward, add in others:
-                sums = all_reduce(feed_forward(before if spec.parallel_residual else hidden, step, cache))
-                hidden = add(hidden, sums)
+        previous = hidden
+        for partial_sums, add, reads_previous_input, drops_rows in parts:
+            sums = all_reduce(partial_sums(previous if reads_previous_input else hidden, step, cache))
+            previous = paddle.gather(hidden, step.wanted_rows) if drops_rows else hidden
+            hidden = add(previous, sums)
         return hidden
 
     return run

@@ -8,7 +8,7 @@ from paddle_infer.ops import paddle_internals
 from paddle_infer.specs import TransformerSpec
 
 # Scores are held for this many queries at a time, so memory grows linearly with length.
-_QUERY_TILE = 128
+_QUERY_CHUNK = 128
 
 
 def rotate(heads: Tensor, cosines: Tensor, sines: Tensor, size: int) -> Tensor:
@@ -42,14 +42,14 @@ class PagedAttention:
         places = self._places(layer, self._sequences, self._indices)
         self._cache = paddle_internals.index_put_in_place(self._cache, places, entries)
 
-        def attend_to_next_tile(start: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
-            end = paddle.minimum(start + _QUERY_TILE, paddle.gather(self._row_ends, start))
+        def attend_to_next_chunk(start: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
+            end = paddle.minimum(start + _QUERY_CHUNK, paddle.gather(self._row_ends, start))
             rows = paddle.arange(start, end, dtype="int64")
             return end, paddle.scatter(outputs, rows, self._attend(layer, paddle.gather(queries, rows), rows))
 
         loop_values = [paddle.zeros([], "int64"), paddle.zeros_like(queries)]
         return paddle.static.nn.while_loop(
-            lambda start, _: start < self._token_count, attend_to_next_tile, loop_values
+            lambda start, _: start < self._token_count, attend_to_next_chunk, loop_values
         )[1]
 
     def _places(self, layer: int, sequences: Tensor, indices: Tensor) -> list[Tensor]:
@@ -58,7 +58,7 @@ class PagedAttention:
 
     def _attend(self, layer: int, queries: Tensor, rows: Tensor) -> Tensor:
         """Attention for some rows of one sequence."""
-        spec = self._spec
+        spec, layer_spec = self._spec, self._spec.layer_specs[layer]
         key_ends = paddle.gather(self._key_ends, rows).unsqueeze(1)
         key_indices = paddle.arange(key_ends.max(), dtype="int64")
         sequences = paddle.zeros_like(key_indices) + paddle.gather(self._sequences, rows).max()
@@ -69,14 +69,14 @@ class PagedAttention:
 
         grouped = queries.reshape([-1, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size])
         scores = paddle.matmul(grouped.transpose([1, 2, 0, 3]), keys, transpose_y=True) * spec.attention_scale(layer)
-        if spec.soft_cap:
-            scores = paddle.tanh(scores * (1 / spec.soft_cap)) * spec.soft_cap
+        if layer_spec.soft_cap:
+            scores = paddle.tanh(scores * (1 / layer_spec.soft_cap)) * layer_spec.soft_cap
         visible = key_indices < key_ends
-        if spec.window(layer):
+        if layer_spec.window:
             indices = paddle.gather(self._indices, rows).unsqueeze(1)
             in_prefix = indices < paddle.gather(self._prefix_lengths, rows).unsqueeze(1)
             visible = paddle.logical_and(
-                visible, paddle.logical_or(in_prefix, key_indices > indices - spec.window(layer))
+                visible, paddle.logical_or(in_prefix, key_indices > indices - layer_spec.window)
             )
         # Not Paddle's softmax, which gives masked keys a weight of exp(-64) rather than 0.
         scores = scores + paddle.log(visible.astype("float32"))

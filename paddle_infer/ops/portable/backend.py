@@ -16,7 +16,7 @@ from paddle_infer.ops.paddle_internals import Place
 from paddle_infer.ops.portable.cross_attention import cross_attend
 from paddle_infer.ops.portable.dense import activate, normalize, project
 from paddle_infer.ops.portable.sampling import draw_token, draw_tokens
-from paddle_infer.ops.portable.transformer import run_transformer
+from paddle_infer.ops.portable.transformer import StackPass
 from paddle_infer.ops.portable.weights import PlainWeights
 from paddle_infer.query import Draw
 from paddle_infer.specs import AllReduce, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
@@ -67,9 +67,9 @@ class PortableBackend:
         self, spec: TransformerSpec, weights: Weights, all_reduce: AllReduce | None = None
     ) -> TransformerOp:
         assert isinstance(weights, PlainWeights)
-        if spec.rotary:
-            weights.store_vector("rotary_frequencies", 0, np.array(spec.rotary.frequencies, np.float32))
-        return functools.partial(run_transformer, spec, weights, all_reduce)
+        if rotary := spec.kind.rotary:
+            weights.store_vector("rotary_frequencies", 0, np.array(rotary.frequencies, np.float32))
+        return lambda hidden, step, cache: StackPass(spec, weights, all_reduce, step, cache).run(hidden)
 
     def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:
         assert isinstance(weights, PlainWeights)

@@ -11,52 +11,59 @@ from paddle_infer.ops.portable.weights import PlainWeights
 from paddle_infer.specs import AllReduce, TransformerSpec
 
 
-def run_transformer(
-    spec: TransformerSpec,
-    weights: PlainWeights,
-    all_reduce: AllReduce | None,
-    hidden: Tensor,
-    step: Step[Tensor],
-    cache: Tensor,
-) -> Tensor:
-    attention = PagedAttention(spec, step, cache)
-    if spec.rotary:
-        angles = step.positions.astype("float32").reshape([-1, 1, 1]) * weights.vector("rotary_frequencies")
-        scale, size = spec.rotary.scale, 2 * len(spec.rotary.frequencies)
-        rotation = (paddle.cos(angles) * scale, paddle.sin(angles) * scale, size)
+class StackPass:
+    """One step's way through the stack or, with `all_reduce`, through one rank's part of every layer."""
 
-    def norm(x: Tensor, name: str, layer: int) -> Tensor:
-        return normalize(x, spec.norm, weights, name, layer)
+    def __init__(
+        self,
+        spec: TransformerSpec,
+        weights: PlainWeights,
+        all_reduce: AllReduce | None,
+        step: Step[Tensor],
+        cache: Tensor,
+    ) -> None:
+        self._spec, self._kind, self._weights, self._all_reduce = spec, spec.kind, weights, all_reduce
+        self._wanted_rows = step.wanted_rows
+        self._attention = PagedAttention(spec, step, cache)
+        self._sums_together = all_reduce and sums_branches_together(spec, lambda name: weights.vector(name) is not None)
+        if rotary := self._kind.rotary:
+            angles = step.positions.astype("float32").reshape([-1, 1, 1]) * weights.vector("rotary_frequencies")
+            size = 2 * len(rotary.frequencies)
+            self._rotation = (paddle.cos(angles) * rotary.scale, paddle.sin(angles) * rotary.scale, size)
 
-    def attend(x: Tensor, layer: int) -> Tensor:
-        qkv = project(x, weights, "attention.input", layer)
+    def run(self, hidden: Tensor) -> Tensor:
+        for layer in range(self._spec.layers):
+            for branch in ("attention", "feed_forward"):
+                hidden = self._run_branch(hidden, branch, layer)
+        return hidden
+
+    def _run_branch(self, hidden: Tensor, branch: str, layer: int) -> Tensor:
+        attends = branch == "attention"
+        if attends or not self._kind.parallel_residual:
+            self._normed = self._norm(hidden, f"{branch}.norm", layer)
+        expanded = project(self._normed, self._weights, f"{branch}.input", layer)
+        inner = (
+            self._attend(expanded, layer) if attends else activate(expanded, self._kind.activation, self._kind.gated)
+        )
+        if attends and layer == self._spec.layers - 1:
+            hidden, self._normed, inner = (paddle.gather(x, self._wanted_rows) for x in (hidden, self._normed, inner))
+        output = project(inner, self._weights, f"{branch}.output", layer)
+        if self._sums_together:
+            if attends:
+                self._attention_output = output  # It waits for the feed-forward's all-reduce.
+                return hidden
+            output = self._attention_output + output
+        result = self._norm(self._all_reduce(output) if self._all_reduce else output, f"{branch}.branch_norm", layer)
+        return self._norm(hidden + result, f"{branch}.post_norm", layer)
+
+    def _attend(self, qkv: Tensor, layer: int) -> Tensor:
+        spec = self._spec
         heads = qkv.reshape([-1, spec.heads + 2 * spec.kv_heads, spec.head_size])
         queries, keys, values = paddle.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], axis=1)
-        queries, keys = norm(queries, "query_norm", layer), norm(keys, "key_norm", layer)
-        if spec.rotary:
-            queries, keys = rotate(queries, *rotation), rotate(keys, *rotation)
-        return attention(layer, queries, keys, values).reshape([-1, spec.heads * spec.head_size])
+        queries, keys = self._norm(queries, "query_norm", layer), self._norm(keys, "key_norm", layer)
+        if self._kind.rotary:
+            queries, keys = rotate(queries, *self._rotation), rotate(keys, *self._rotation)
+        return self._attention(layer, queries, keys, values).reshape([-1, spec.heads * spec.head_size])
 
-    def add_branch(x: Tensor, output: Tensor, branch: str, layer: int) -> Tensor:
-        result = norm(all_reduce(output) if all_reduce else output, f"{branch}.branch_norm", layer)
-        return norm(x + result, f"{branch}.post_norm", layer)
-
-    def feed_forward(x: Tensor, layer: int) -> Tensor:
-        expanded = activate(project(x, weights, "feed_forward.input", layer), spec.activation, spec.gated)
-        return project(expanded, weights, "feed_forward.output", layer)
-
-    together = all_reduce and sums_branches_together(spec, lambda name: weights.vector(name) is not None)
-    for layer in range(spec.layers):
-        normed = norm(hidden, "attention.norm", layer)
-        attended = attend(normed, layer)
-        if layer == spec.layers - 1:
-            hidden, normed, attended = (paddle.gather(x, step.wanted_rows) for x in (hidden, normed, attended))
-        output = project(attended, weights, "attention.output", layer)
-        if together:
-            hidden = add_branch(hidden, output + feed_forward(normed, layer), "feed_forward", layer)
-            continue
-        hidden = add_branch(hidden, output, "attention", layer)
-        if not spec.parallel_residual:
-            normed = norm(hidden, "feed_forward.norm", layer)
-        hidden = add_branch(hidden, feed_forward(normed, layer), "feed_forward", layer)
-    return hidden
+    def _norm(self, rows: Tensor, name: str, layer: int) -> Tensor:
+        return normalize(rows, self._spec.norm, self._weights, name, layer)

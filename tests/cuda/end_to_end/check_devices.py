@@ -15,7 +15,7 @@ from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import UnfitWeightsError
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.selection import select_backend
-from paddle_infer.specs import LinearSpec, TransformerSpec
+from paddle_infer.specs import LayerSpec, LinearSpec, TransformerSpec
 from tests.cuda.emulated_gpu import FREE_BYTES
 from tests.support.command import run_command
 from tests.support.stacks import as_step, random_stack
@@ -146,7 +146,8 @@ def test_a_plain_matrix_is_checked(weights, message):
     ],
 )
 def test_a_steps_shapes_are_checked_on_the_host(gpu_place, field, values, message):
-    stack = random_stack(TransformerSpec(1, 8, 2, 1, 4, 8, "relu"), select_backend("cuda"), "float32", [])
+    spec = TransformerSpec((LayerSpec(8, "relu"),), 8, 2, 1, 4)
+    stack = random_stack(spec, select_backend("cuda"), "float32", [])
     step = as_step([Run([0, 0], 0, [0], 1)])._replace(**{field: as_tensor(np.array(values, np.int32))})
     with pytest.raises(OSError, match=message):
         stack(as_tensor(np.ones((2, 8), np.float32)), step, KVCache(stack.cache_spec(), 1, gpu_place).tensor)
