@@ -62,12 +62,10 @@ def gemma2(tmp_path, monkeypatch):
 def test_loaded_and_exported(gemma2, tmp_path, backend):
     folder, reference = gemma2
     loaded = Engine.from_pretrained(folder, "float32", backend, threads=1)
-    engines = [loaded]
-    if backend != "portable":  # Tracing the portable ops takes seconds.
-        loaded.export(tmp_path / "export")
-        engines.append(Engine.from_pretrained(tmp_path / "export", threads=1))
-        assert (tmp_path / "export" / "model.json").read_text().count("paddle_infer_transformer") == 3
-    for engine in engines:
+    loaded.export(tmp_path / "export")
+    op_calls = (tmp_path / "export" / "model.json").read_text().count("paddle_infer_transformer")
+    assert op_calls == (0 if backend == "portable" else 3)
+    for engine in (loaded, Engine.from_pretrained(tmp_path / "export", threads=1)):
         assert relative_error(engine.logits([PROMPT])[0], reference_logits(reference, PROMPT)) < TOLERANCE
         [result] = engine.generate([PROMPT], SamplingParams(max_new_tokens=3, ignore_eos=True))
         assert result.token_ids == reference_greedy(reference, PROMPT, 3)

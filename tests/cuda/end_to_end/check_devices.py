@@ -9,7 +9,7 @@ import pytest
 from paddle_infer import BackendError, Engine, ExportError, FusedCausalLM, RequestError
 from paddle_infer.batch import Run
 from paddle_infer.card import CacheSpec
-from paddle_infer.cli.options import EngineFlags
+from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import UnfitWeightsError
@@ -66,7 +66,7 @@ def test_the_size_of_a_step_suits_the_backend(tiny_folder, tiny_reference, backe
 
 
 def test_the_command_and_the_layer_take_the_backends_step_size(tiny_folder):
-    engines = EngineFlags(model=str(tiny_folder)).load(), FusedCausalLM.from_pretrained(tiny_folder).engine()
+    engines = EngineFactory(str(tiny_folder)).load(), FusedCausalLM.from_pretrained(tiny_folder).engine()
     assert [engine._stepper.scheduler._step_tokens for engine in engines] == [4096, 4096]
 
 
