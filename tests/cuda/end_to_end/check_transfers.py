@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from paddle_infer import Engine, Prompt, SamplingParams
-from paddle_infer.ops import gpu, host, transfers
+from paddle_infer.ops import gpu, paddle_internals, transfers
 from tests.support.oracle import TINY_LLAMA, random_prompts
 from tests.support.vision import build, random_image
 
@@ -47,7 +47,7 @@ def watch(monkeypatch):
     """Records each of an engine's steps, and the sizes of its copies in words."""
 
     def watch(engine):
-        steps, run, initialize, copy = [], engine._stepper.step, host._initialize, paddle.Tensor.copy_
+        steps, run, initialize, copy = [], engine._stepper.step, paddle_internals._initialize, paddle.Tensor.copy_
 
         def uploading(tensor, array, *others):
             if sys.getprofile():
@@ -70,7 +70,7 @@ def watch(monkeypatch):
             finally:
                 sys.setprofile(None)
 
-        monkeypatch.setattr(host, "_initialize", uploading)
+        monkeypatch.setattr(paddle_internals, "_initialize", uploading)
         monkeypatch.setattr(paddle.Tensor, "copy_", copying)
         monkeypatch.setattr(gpu, "wait_for_stream", waiting)
         monkeypatch.setattr(engine._stepper, "step", recording)
