@@ -1,7 +1,7 @@
 """The tokens that a model is checked and measured on."""
 
-import codecs
 import io
+import json
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -58,8 +58,7 @@ def read_text(path: Path | None, most_tokens: int) -> Text:
         return Text("the built-in prose", built_in_prose())
     try:
         with path.open("rb") as file:
-            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            reader = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig")
+            reader = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
             text = Text(str(path), reader.read(most_tokens * _CHARACTERS_PER_TOKEN), is_whole=not reader.read(1))
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}. Check the --text path.") from None
