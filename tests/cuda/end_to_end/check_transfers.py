@@ -47,7 +47,7 @@ def watch(monkeypatch):
     """Records each of an engine's steps, and the sizes of its copies in words."""
 
     def watch(engine):
-        steps, run, initialize, copy = [], engine._stepper.step, paddle_internals._initialize, paddle.Tensor.copy_
+        steps, run, initialize, copy = [], engine._core.stepper.step, paddle_internals._initialize, paddle.Tensor.copy_
 
         def uploading(tensor, array, *others):
             if sys.getprofile():
@@ -69,11 +69,13 @@ def watch(monkeypatch):
                 run()
             finally:
                 sys.setprofile(None)
+            if not steps[-1].uploads and not steps[-1].calls:
+                steps.pop()  # Nothing was scheduled, as while a request's image is being encoded.
 
         monkeypatch.setattr(paddle_internals, "_initialize", uploading)
         monkeypatch.setattr(paddle.Tensor, "copy_", copying)
         monkeypatch.setattr(gpu, "wait_for_stream", waiting)
-        monkeypatch.setattr(engine._stepper, "step", recording)
+        monkeypatch.setattr(engine._core.stepper, "step", recording)
         return steps
 
     return watch
