@@ -12,8 +12,8 @@ _PATIENCE_SECONDS = 0.3
 
 
 @contextmanager
-def progress_bar(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with each amount of work done. With no total, the bar shows at once."""
+def progress_bar(description: str, total: float | None, at_once: bool = False) -> Iterator[Callable[[float], None]]:
+    """Yields a function to call with each amount of work done. With no total, the bar always shows at once."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda amount: None
         return
@@ -36,7 +36,7 @@ def progress_bar(description: str, total: float | None) -> Iterator[Callable[[fl
             bar.start()
 
     try:
-        if total is None:
+        if at_once or total is None:
             bar.start()
         yield advance
     finally:

@@ -52,7 +52,7 @@ class Job:
             outcomes = self.workers.outcomes(self.task, self.factory, rows)
         else:
             outcomes = _local_outcomes(self.task, self.factory.load(), rows)
-        with closing(outcomes), progress_bar(self.task.activity, worklist.remaining_count()) as advance:
+        with closing(outcomes), progress_bar(self.task.activity, worklist.remaining_count(), at_once=True) as advance:
             for row, outcome in outcomes:
                 record = self.task.record(row, outcome)
                 worklist.add(row, record)
