@@ -30,8 +30,13 @@ def load_reserved(factory: EngineFactory, engines: int) -> "Engine":
     """Runs in a worker or a replica. Options that were left to their defaults follow what Ray gave it."""
     reservation, machine = granted(engines)
     options = factory.options
-    return factory.with_options(
+    engine = factory.with_options(
         device="cpu" if options.device == "auto" and not reservation.gpus else options.device,
         cache_bytes=options.cache_bytes or reservation.cache_bytes(machine),
         threads=options.threads or reservation.threads(machine),
     ).load()
+    if options.cache_bytes is None:  # A share of the machine is only a limit. A replica's server lifts this again.
+        from paddle_infer.engine.engine import core_of
+
+        core_of(engine).keep_all_prefixes(False)
+    return engine
