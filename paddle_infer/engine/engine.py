@@ -57,7 +57,6 @@ class Engine:
         self._side_files = {
             name: content for part in (tokenizer, image_processor) if part for name, content in part.files.items()
         }
-        self._stepper = self._core.stepper
 
     @classmethod
     @takes_options
