@@ -20,9 +20,7 @@ from paddle_infer.processing.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
-IMAGE = "<image>"
-
-_RUN_SCRIPT = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
+_RUN_SCRIPT = "import sys; sys.path[:] = sys.argv[2:]; import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"
 _MARSHAL_VERSION = 2  # Later ones write a repeated string once, so the size would not be the conversation's.
 
 
@@ -96,7 +94,7 @@ def _take_worker() -> "subprocess.Popen[bytes]":
         while (worker := _idle_workers.pop()).poll() is not None:
             _end(worker)
         return worker
-    command = [sys.executable, "-I", "-c", _RUN_SCRIPT, template_worker.__file__, *filter(None, sys.path)]
+    command = [sys.executable, "-c", _RUN_SCRIPT, template_worker.__file__, *filter(None, sys.path)]
     # In a session of its own, which Ctrl-C in a terminal does not reach.
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from paddle_infer.errors import PaddleInferError
-from paddle_infer.processing.chat import IMAGE, Message, TemplateLimitError, render_chat, template_strings
+from paddle_infer.preprocessing import IMAGE
+from paddle_infer.processing.chat import Message, TemplateLimitError, render_chat, template_strings
 from paddle_infer.processing.quoting import MARK, only_within, quote, quote_edges, unquote
 from paddle_infer.processing.tokenizer import Tokenizer
 

@@ -61,6 +61,20 @@ def preparation_held(is_held):
             released.set()
 
 
+def test_a_short_request_shares_the_steps_of_a_wide_one(server, engine):
+    wide_body = {"prompt": [[5, 6 + n] for n in range(64)], "n": 16, "max_tokens": 8, "ignore_eos": True, "seed": 1}
+    with Brake(engine) as brake:
+        wide = server.start(COMPLETIONS, wide_body)
+        brake.allow(1)
+        brake.wait_for_step(2)
+        short = server.start(COMPLETIONS, SHORT)
+        server.wait_for_submissions(2)
+        brake.allow(1 + SHORT["max_tokens"])  # The step that had begun, and one for each token.
+        assert json.loads(reply_on(short)[1])["usage"]["completion_tokens"] == 4
+        server.wait_for_submissions(1)
+    assert json.loads(reply_on(wide)[1])["usage"]["completion_tokens"] == 64 * 16 * 8
+
+
 def test_the_prefix_cache_keeps_the_prompts_of_users_who_take_turns(long_context):
     with LocalServer(long_context) as server:
         computed = []

@@ -2,14 +2,16 @@
 
 import json
 import socket
+import threading
 from functools import partial
+from unittest import mock
 
 import pytest
 from PIL import Image
 from scipy.special import log_softmax
 
 from paddle_infer import Engine
-from tests.support.server import CHAT, MODEL, LocalServer, assert_error, data_url, user
+from tests.support.server import CHAT, MODEL, PATIENCE, LocalServer, assert_error, data_url, user, wait_for
 from tests.support.vision import build, random_image, reference_image_logits, reference_inputs
 
 
@@ -81,6 +83,27 @@ def test_low_detail_is_a_smaller_image(vision):
         ask = partial(client.chat.completions.create, model=MODEL, max_tokens=2, seed=1, logprobs=True)
         low, scaled = (ask(messages=user([part])).choices for part in parts)
     assert low == scaled
+
+
+def test_a_client_that_leaves_stops_the_encoding_of_its_images(vision):
+    engine, left, tiles = vision[0].engine, threading.Event(), []
+    encode_tile = engine._runner.encode_tile
+
+    def held(tile):
+        tiles.append(tile)
+        assert left.wait(PATIENCE)
+        return encode_tile(tile)
+
+    parts = [image_part(data_url(random_image(seed))) for seed in range(10, 17)]
+    with LocalServer(engine) as server, mock.patch.object(engine._runner, "encode_tile", held):
+        leaving = server.start(CHAT, {"messages": user(parts), "max_tokens": 1})
+        wait_for(lambda: tiles)
+        leaving.close()
+        wait_for(lambda: server.service.thread._departures)
+        left.set()
+        server.wait_until_idle()
+        assert len(tiles) == 1
+        assert server.ask(CHAT, {"messages": user(parts[:1]), "max_tokens": 1})[0] == 200
 
 
 def test_no_url_is_fetched_and_no_file_opened(vision, tmp_path):
