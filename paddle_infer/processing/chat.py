@@ -42,7 +42,7 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], add_generatio
         documents=None,
     )
     source = template if isinstance(template, str) else tuple(template)
-    request = marshal.dumps((source, variables), _MARSHAL_VERSION)  # type: ignore[arg-type]
+    request = marshal.dumps((source, variables), _MARSHAL_VERSION)
     outcome, text = _ask_worker(request, Limits.for_conversation(len(messages), len(request)))
     if outcome == "refused":
         raise RequestError(f"The model's chat template refuses these messages: {text}")

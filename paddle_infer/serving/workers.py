@@ -9,16 +9,16 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_THREADS_PER_TEXT_LANE = 2
-_SMALLEST_LANE_BITS = 13
+_THREADS_PER_LANE = 2  # So that one slow request holds up nobody.
+_SMALLEST_LANE_BITS = 13  # All bodies under 8 KiB share a lane.
 
 
 class Workers:
     """Work waits only for other work in its lane, and a lane has few threads, which bounds the memory that it takes."""
 
     def __init__(self) -> None:
-        self.images = asyncio.Semaphore(1)  # So that one image is in memory at its full size.
-        self.answers = asyncio.Semaphore(1)
+        self.images = asyncio.Semaphore(_THREADS_PER_LANE)  # A body's size says little about its pixels.
+        self.answers = asyncio.Semaphore(_THREADS_PER_LANE)
         self._text_lanes: dict[int, asyncio.Semaphore] = {}
         self._busy = 0
         self._change = threading.Condition()
@@ -26,7 +26,7 @@ class Workers:
     def text(self, body_bytes: int) -> asyncio.Semaphore:
         """The lane of the bodies that are within a factor of two of this size, so that none waits for a far larger."""
         bits = max(body_bytes.bit_length(), _SMALLEST_LANE_BITS)
-        return self._text_lanes.setdefault(bits, asyncio.Semaphore(_THREADS_PER_TEXT_LANE))
+        return self._text_lanes.setdefault(bits, asyncio.Semaphore(_THREADS_PER_LANE))
 
     async def run(self, lane: asyncio.Semaphore | None, work: Callable[[], T]) -> T:
         """With no lane, here and now. Work that is cancelled while it waits for its lane is dropped at once."""
