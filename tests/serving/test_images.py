@@ -85,8 +85,9 @@ def test_low_detail_is_a_smaller_image(vision):
     assert low == scaled
 
 
-def test_a_client_that_leaves_stops_the_encoding_of_its_images(vision):
-    engine, left, tiles = vision[0].engine, threading.Event(), []
+def test_a_client_that_leaves_stops_the_encoding_of_its_images(tmp_path):
+    build("idefics3", tmp_path)
+    engine, left, tiles = Engine.from_pretrained(tmp_path, "float32", max_tiles=1), threading.Event(), []
     encode_tile = engine._runner.encode_tile
 
     def held(tile):
