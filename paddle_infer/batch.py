@@ -84,7 +84,7 @@ class Run(NamedTuple):
     token_ids: Sequence[int]
     past_length: int
     blocks: Sequence[int]
-    wanted: int  # Logits are wanted for this many of the last tokens.
+    logit_rows: int  # Logits are computed for this many of the last tokens.
     inputs: ModelInputs = ONLY_TOKENS
 
 
@@ -105,7 +105,7 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
                 token_ids.append(token if token >= 0 else -len(embeds))
         positions += range(run.past_length, run.past_length + len(run.token_ids))
         offsets.append(len(token_ids))
-        wanted_rows += range(len(token_ids) - run.wanted, len(token_ids))
+        wanted_rows += range(len(token_ids) - run.logit_rows, len(token_ids))
         table[: len(run.blocks)] = run.blocks
     # Not every stock op takes an empty tensor, so `embeds` and `wanted_rows` always have a row.
     return Step(

@@ -96,7 +96,7 @@ class BlockManager:
         sequence.computed = sequence.published = 0
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        usable = sequence.next_wanted // BLOCK_TOKENS if self._prefix_caching else 0
+        usable = sequence.next_logit_position // BLOCK_TOKENS if self._prefix_caching else 0
         found = []
         for key in _block_keys(sequence, usable)[:usable]:
             if key not in self._block_of:

@@ -91,7 +91,7 @@ class Scheduler:
         """Records that the step has run."""
         for sequence, tokens, logit_rows in step:
             sequence.computed += tokens
-            sequence.next_wanted += logit_rows
+            sequence.next_logit_position += logit_rows
             self.blocks.publish(sequence)
 
     def _shared_step(self, whole: Budget) -> list[Scheduled]:
@@ -118,7 +118,7 @@ class Scheduler:
             if sequence.has_work:
                 computed = sequence.computed if sequence.blocks else self.blocks.cached_tokens(sequence)
                 tokens += len(sequence.tokens) - computed
-                rows += len(sequence.tokens) - sequence.next_wanted
+                rows += len(sequence.tokens) - sequence.next_logit_position
                 decoding += bool(sequence.blocks) and len(sequence.tokens) - computed == 1
         return Demand(tokens, rows, decoding)
 
@@ -132,7 +132,7 @@ class Scheduler:
             index += 1
             if sequence.has_work and self._make_room(sequence):
                 start = sequence.computed
-                first_row = max(start, sequence.next_wanted)
+                first_row = max(start, sequence.next_logit_position)
                 # A bidirectional prefix is never split, even if it overruns the step.
                 end = max(min(len(sequence.tokens), start + tokens, first_row + rows), sequence.inputs.prefix_length)
                 step.append(Scheduled(sequence, end - start, max(0, end - first_row)))

@@ -16,7 +16,7 @@ class Sequence:
     """Prefill, decoding, chunking, prefix reuse and pre-emption differ only in `computed`."""
 
     tokens: list[int]
-    next_wanted: int  # The first token whose logits are still to be delivered; all later ones follow.
+    next_logit_position: int  # The first token whose logits are still to be delivered; all later ones follow.
     inputs: ModelInputs = ONLY_TOKENS
     owner: "Request[Any] | None" = None  # None once the request has dropped it.
     group: "Group | None" = None  # None until it is given to the scheduler.
@@ -29,7 +29,7 @@ class Sequence:
 
     @property
     def has_work(self) -> bool:
-        return self.next_wanted < len(self.tokens)
+        return self.next_logit_position < len(self.tokens)
 
     def fork(self) -> "Sequence":
         return replace(self, tokens=self.tokens[:], draft=[], blocks=self.blocks[:], block_keys=self.block_keys[:])
@@ -37,8 +37,8 @@ class Sequence:
     def extend(self, accepted_draft: Iterable[int], token: int) -> None:
         """Appends the drafted tokens that the last step computed and confirmed, and the token that follows."""
         self.tokens += accepted_draft
-        if len(self.tokens) > self.next_wanted:
-            self.computed = self.next_wanted = len(self.tokens)
+        if len(self.tokens) > self.next_logit_position:
+            self.computed = self.next_logit_position = len(self.tokens)
         self.tokens.append(token)
 
 

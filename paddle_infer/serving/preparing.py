@@ -20,7 +20,9 @@ def prepare(fields: Fields, core: EngineCore, settings: ServerSettings) -> Submi
         assert isinstance(fields, CompletionFields)
         prompts = _completion_prompts(fields, core, settings)
     if fields.top_count is not None:
-        tokens = sum(request.longest - request.root.next_wanted for prompt in prompts for request in prompt.requests)
+        tokens = sum(
+            request.longest - request.root.next_logit_position for prompt in prompts for request in prompt.requests
+        )
         if tokens * max(fields.best_of or fields.n, fields.num_beams) * (fields.top_count + 1) > _MOST_LOGPROBS:
             raise ApiError(
                 f"The answer could hold over {_MOST_LOGPROBS:,} log-probabilities. Ask for fewer tokens or choices.",

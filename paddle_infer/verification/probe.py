@@ -68,8 +68,8 @@ class Probe:
             for run in self._sequences:
                 end = len(run.token_ids) - left
                 start = 0 if left == self._decode_steps else end - 1
-                runs.append(run._replace(token_ids=run.token_ids[start:end], past_length=start, wanted=end - start))
-            parts = np.split(runner.run(runs, cache).copy(), np.cumsum([run.wanted for run in runs[:-1]]))
+                runs.append(run._replace(token_ids=run.token_ids[start:end], past_length=start, logit_rows=end - start))
+            parts = np.split(runner.run(runs, cache).copy(), np.cumsum([run.logit_rows for run in runs[:-1]]))
             for own, part in zip(rows, parts, strict=True):
                 own.append(part)
         return Observation(np.concatenate([part for own in rows for part in own]), cache.tensor.numpy(), features)

@@ -52,7 +52,7 @@ def test_scores_match_transformers_a_step_at_a_time(load, watch, tiny_reference)
         np.testing.assert_allclose(
             scores, chosen(reference_logprobs(tiny_reference, prompt, tokens), tokens), atol=1e-4
         )
-    rows = [sum(run.wanted for run in runs) for runs in steps]
+    rows = [sum(run.logit_rows for run in runs) for runs in steps]
     assert (sum(rows), max(rows)) == (124, 16)
 
 

@@ -70,8 +70,8 @@ class Scheduling(RuleBasedStateMachine):
         if embedding:
             tokens[size // 2], embeds = -1, np.array([[embedding]], np.float32)
         job = Job(size + new, 3 if kind == "beams" else 0, kind == "drafts")
-        first_wanted = max(0, size - 7) if kind == "scores" and not prefix else size - 1
-        job.sequences.append(Sequence(tokens, first_wanted, ModelInputs(embeds, min(prefix, size)), owner=job))
+        first_logit_position = max(0, size - 7) if kind == "scores" and not prefix else size - 1
+        job.sequences.append(Sequence(tokens, first_logit_position, ModelInputs(embeds, min(prefix, size)), owner=job))
         self.jobs.append(job)
         self.scheduler.add(job.sequences[0], Group() if group is None else self.wide_groups[group])
 
@@ -101,7 +101,7 @@ class Scheduling(RuleBasedStateMachine):
             self.cache[target] = self.cache[source][:]
         self.books_balance()
         runs = [scheduled.run() for scheduled in step]
-        assert sum(run.wanted for run in runs) <= self.step_rows
+        assert sum(run.logit_rows for run in runs) <= self.step_rows
         if all(run.past_length >= run.inputs.prefix_length for run in runs):
             assert sum(len(run.token_ids) for run in runs) <= self.step_tokens
         holders = Counter(block for sequence in self.sequences for block in sequence.blocks)

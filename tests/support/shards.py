@@ -82,7 +82,7 @@ def probe(model, place):
         seen = {"memory": (features,), "image_starts": (1,)} if card.vision.cross_attention else {"embeds": features}
         mixed = mixed._replace(inputs=dataclasses.replace(mixed.inputs, **seen))
     prefill = [Run(PROMPT, 0, [2, 0], len(PROMPT)), mixed]
-    decode = [mixed._replace(token_ids=[7], past_length=4, wanted=1), Run([9], len(PROMPT), [2, 0], 1)]
+    decode = [mixed._replace(token_ids=[7], past_length=4, logit_rows=1), Run([9], len(PROMPT), [2, 0], 1)]
     cache, logits = KVCache(card.cache, 3, place), []
     for runs in (prefill, decode):
         step, memory = Step(*(as_tensor(each, place) for each in pack_step(runs, card.embedding_width))), []

@@ -43,9 +43,9 @@ class ImagesRequest(BaseRequest[tuple[PromptImage, ...]]):
 class Request(BaseRequest[T]):
     """Owns some sequences, and reads an outcome from their logits."""
 
-    def __init__(self, prompt: EncodedPrompt, first_wanted: int, longest: int) -> None:
+    def __init__(self, prompt: EncodedPrompt, first_logit_position: int, longest: int) -> None:
         super().__init__(map(PromptImage, prompt.images))
-        self.root = Sequence(prompt.token_ids[:], first_wanted, prompt.inputs, owner=self)
+        self.root = Sequence(prompt.token_ids[:], first_logit_position, prompt.inputs, owner=self)
         self.longest = longest  # The most tokens that one of its sequences can have in the cache.
         self.sequences = {self.root}
 

@@ -15,7 +15,7 @@ from paddle_infer.query import Answers, Logprobs, Query, Scoring
 
 class LogitsRequest(Request[Array]):
     def __init__(self, prompt: EncodedPrompt, vocab_size: int) -> None:
-        super().__init__(prompt, first_wanted=0, longest=len(prompt.token_ids))
+        super().__init__(prompt, first_logit_position=0, longest=len(prompt.token_ids))
         self._logits = np.empty((len(prompt.token_ids), vocab_size), np.float32)
 
     def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
@@ -24,9 +24,9 @@ class LogitsRequest(Request[Array]):
     def advance(
         self, sequence: Sequence, rows: range, drawn: list[int], answers: Answers, scheduler: Scheduler
     ) -> None:
-        for position, row in enumerate(rows, sequence.next_wanted - len(rows)):
+        for position, row in enumerate(rows, sequence.next_logit_position - len(rows)):
             self._logits[position] = answers.whole_rows[row]
-        check_finite(self._logits[sequence.next_wanted - len(rows) : sequence.next_wanted])
+        check_finite(self._logits[sequence.next_logit_position - len(rows) : sequence.next_logit_position])
         if not sequence.has_work:
             self.finish(self._logits, scheduler)
 
@@ -36,7 +36,7 @@ class ScoreRequest(Request[list[float]]):
 
     def __init__(self, prompt: EncodedPrompt, continuation: list[int]) -> None:
         fed = replace(prompt, token_ids=prompt.token_ids + continuation[:-1])
-        super().__init__(fed, first_wanted=len(prompt.token_ids) - 1, longest=len(fed.token_ids))
+        super().__init__(fed, first_logit_position=len(prompt.token_ids) - 1, longest=len(fed.token_ids))
         self._continuation = continuation
         self._logprobs: list[float] = []
 
@@ -58,7 +58,7 @@ class PromptLogprobsRequest(Request[list[Logprobs]]):
 
     def __init__(self, prompt: EncodedPrompt, top: int) -> None:
         fed = replace(prompt, token_ids=prompt.token_ids[:-1])
-        super().__init__(fed, first_wanted=0, longest=len(fed.token_ids))
+        super().__init__(fed, first_logit_position=0, longest=len(fed.token_ids))
         self._following, self._top = prompt.token_ids[1:], top
         self._found: list[Logprobs] = []
 
