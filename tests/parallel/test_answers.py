@@ -206,7 +206,9 @@ def test_ctrl_c_leaves_the_engine_usable(one, two, tmp_path, break_ranks):
 def test_format_2(export):
     """Folders that users hold depend on all of this. tests/runtime/test_format.py pins the rest."""
     content = json.loads((export / "paddle_infer.json").read_text())
-    assert " ".join(content) == "format_version tensor_parallel written_by block_tokens model files checksums"
+    released = {"format_version", "tensor_parallel", "written_by", "block_tokens", "model", "files"}
+    assert content.keys() == released | {"requires", "programs", "checksums", "section_checksums"}
+    assert "tensor_parallel" in content["requires"]
     assert (content["format_version"], content["tensor_parallel"]) == (2, 2)
     assert list(content["files"]) == [f"model-rank{rank}.{kind}" for rank in (0, 1) for kind in ("json", "pdiparams")]
     assert content["model"]["cache"]["block_shape"][0] == 1  # One rank's, of the model's two KV heads.

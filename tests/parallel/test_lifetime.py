@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from paddle_infer import BackendError, Engine, RankError, RequestError
-from paddle_infer.ops import gpu
+from paddle_infer.ops import gpu, paddle_internals
 from paddle_infer.runtime.parallel import commands, group, launch, runner
 from paddle_infer.runtime.parallel.process import Rank
 from tests.support import rank_faults
@@ -61,10 +61,10 @@ def test_only_gpu_ranks_register_the_communicator_that_programs_look_up(monkeypa
     paddle.ones.return_value.item.return_value = 3
     ranks.call.side_effect = lambda function, *arguments, collective: function(Rank(2, 3), *arguments)
     monkeypatch.setattr(commands, "paddle", paddle)
+    monkeypatch.setattr(paddle_internals, "core", core := mock.Mock())
     monkeypatch.setattr(runner, "RankGroup", lambda *_: ranks)
     with mock.patch.dict(os.environ):
         runner.start_group(3, first_gpu)
-    core = paddle.base.core
     registered = [call.args[:4] for call in core.CommContextManager.create_nccl_comm_context.call_args_list]
     assert registered == ([] if first_gpu is None else [(core.create_or_get_global_tcp_store(), "0", 2, 3)])
 
