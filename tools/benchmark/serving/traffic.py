@@ -101,11 +101,12 @@ def _chat(content: object) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": content}]}
 
 
-def _expected(result: Result, params: SamplingParams) -> Answer:
+def _expected(result: Result, params: SamplingParams, path: str) -> Answer:
     candidates, choices = result.candidates or [result], []
     for each in candidates:
-        ends_with_eos = each.finish_reason == "stop" and not params.ignore_eos  # It counts, but has no score.
-        choices.append(Choice(each.text, each.finish_reason, (each.logprobs or [])[: -1 if ends_with_eos else None]))
+        # In a chat, a final EOS counts but has no score.
+        unscored = path == CHAT and each.finish_reason == "stop" and not params.ignore_eos
+        choices.append(Choice(each.text, each.finish_reason, (each.logprobs or [])[: -1 if unscored else None]))
     return Answer(choices, result.prompt_tokens, sum(len(each.token_ids) for each in candidates))
 
 
@@ -126,7 +127,7 @@ def draw_good(rng: random.Random, count: int, engine: Engine) -> list[Good]:
             fields |= {"prompt": prompts[-1]} | ({"logprobs": 2} if scored else {})
         params.append(SamplingParams(max_new_tokens=new_tokens, logprobs=scored, **sampler))
         drafts.append((form + (", streamed" if streamed else ""), CHAT if form == "chat" else COMPLETIONS, fields))
-    answers = map(_expected, engine.generate(prompts, params), params)
+    answers = map(_expected, engine.generate(prompts, params), params, (path for _, path, _ in drafts))
     return [Good(*draft, answer) for draft, answer in zip(drafts, answers, strict=True)]
 
 
