@@ -9,7 +9,10 @@
 //   int8               [8 input quads][32 outputs][4] as value + 128; the panel ends with 32 float32 scales
 //   int4               [4][32 outputs][4] as value + 8, quads 0-3 in the low nibbles and 4-7 in the high
 //                      ones, then 32 float16 scales
+//   grouped int8       as int8, but each tile ends with 32 float16 scales, and the panel with none
+//   uint4, uint8       as int4 and grouped int8, then 32 float16 offsets
 //
+// A weight is scale * value + offset. The offset is that of the middle level, so it is small and float16 holds it well.
 // A gated matrix alternates a panel of the gate with the matching panel of the values.
 //
 // Functions in this header are static: the linker must not merge copies built for different instruction sets.
@@ -20,7 +23,7 @@
 
 namespace paddle_infer {
 
-enum class Format { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+enum class Format { kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kUInt4, kGroupedInt8, kUInt8 };
 
 constexpr int kPanel = 32;        // Outputs in a tile.
 constexpr int kGroup = 32;        // Inputs in a tile. Quantised activations share one scale for as many.
@@ -41,15 +44,21 @@ static constexpr T Max(T a, T b) {
 static constexpr int CeilDiv(int value, int step) { return (value + step - 1) / step; }
 static constexpr int RoundUp(int value, int step) { return CeilDiv(value, step) * step; }
 
-static constexpr bool IsQuantized(Format format) { return format == Format::kInt8 || format == Format::kInt4; }
+static constexpr bool IsQuantized(Format format) { return format >= Format::kInt8; }
+static constexpr bool HasGroupScales(Format format) { return format > Format::kInt8; }
+static constexpr bool HasOffsets(Format format) { return format == Format::kUInt4 || format == Format::kUInt8; }
 
 static constexpr int ValueBits(Format format) {
-  if (IsQuantized(format)) return format == Format::kInt8 ? 8 : 4;
+  if (IsQuantized(format)) return format == Format::kInt4 || format == Format::kUInt4 ? 4 : 8;
   return format == Format::kFloat32 ? 32 : 16;
 }
 
+// Where a tile's scales start, and its offsets.
+static constexpr int TileScalesAt(Format format) { return kPanel * kGroup * ValueBits(format) / 8; }
+static constexpr int TileOffsetsAt(Format format) { return TileScalesAt(format) + kTileScaleBytes; }
+
 static constexpr int TileBytes(Format format) {
-  return kPanel * kGroup * ValueBits(format) / 8 + (format == Format::kInt4 ? kTileScaleBytes : 0);
+  return TileScalesAt(format) + (HasGroupScales(format) + HasOffsets(format)) * kTileScaleBytes;
 }
 
 struct Matrix {
