@@ -28,6 +28,7 @@ from paddle_infer.models.vision.idefics import idefics
 from paddle_infer.models.vision.paligemma import paligemma
 from paddle_infer.models.vision.smolvlm import smolvlm
 from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.products import auto_format
 from paddle_infer.specs import WHOLE, Shard, WeightFormat
 
 FAMILIES: dict[str, Family] = {
@@ -64,12 +65,12 @@ def check_divides(checkpoint: Checkpoint, ranks: int) -> None:
 def load_model(
     checkpoint: Checkpoint, backend: Backend, weight_format: WeightFormat | None, shard: Shard = WHOLE
 ) -> LoadedModel:
-    """With no format given, the weights stay as they are stored. The card's cache and bytes are the shard's own."""
+    """With no format given, `auto_format` chooses one. The card's cache and bytes are the shard's own."""
     checkpoint = in_transformers_spelling(checkpoint)
     config, tensors = checkpoint.config, checkpoint.tensors
     blueprint = _read_blueprint(checkpoint)
     _check_heads(blueprint, shard.size)
-    weight_format = weight_format or tensors.stored_format()
+    weight_format = weight_format or auto_format(tensors.stored_format(), backend)
 
     embedding_keys, head_keys = _vocabulary_keys(blueprint, tensors)
     model = CausalLM(blueprint.spec, backend, weight_format, embedding_keys == head_keys, shard)

@@ -1,0 +1,21 @@
+"""The type in which a backend multiplies each weight format, and so the format that `weights="auto"` takes."""
+
+from paddle_infer.ops.backend import Backend
+from paddle_infer.quantization import QUANTIZED_FORMATS
+from paddle_infer.specs import WeightFormat
+
+
+def product_type(weight_format: str, backend: Backend) -> str:
+    """The type of both factors in the products with the layers' matrices."""
+    if backend.name == "portable":
+        return "float32"
+    if weight_format in QUANTIZED_FORMATS:
+        return "bfloat16" if backend.name == "cuda" else "int8"
+    if backend.name == "cuda" or (weight_format, backend.instruction_set) == ("bfloat16", "avx512bf16"):
+        return weight_format
+    return "float32"
+
+
+def auto_format(stored: WeightFormat, backend: Backend) -> WeightFormat:
+    """The stored format, unless bfloat16 takes the same memory and multiplies twice as fast."""
+    return "bfloat16" if stored == "float16" and backend.instruction_set == "avx512bf16" else stored
