@@ -41,3 +41,5 @@ class ModelCard:
     weight_bytes: int
     streamed_bytes: int
     vision: VisionCard | None = None
+    other_formats: tuple[str, ...] = ()  # Those that some matrices have in place of what `weights` would give them.
+    calibration: str | None = None  # "auto", or "text" and its checksum.

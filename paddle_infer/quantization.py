@@ -1,5 +1,149 @@
-"""What the quantised weight formats have in common."""
+"""The quantised formats, and a matrix that is in one already."""
 
-from paddle_infer.specs import WeightFormat
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-QUANTIZED_FORMATS: tuple[WeightFormat, ...] = ("int8", "int4")
+import numpy as np
+
+from paddle_infer.batch import Array
+from paddle_infer.specs import WEIGHT_FORMATS, WeightFormat
+
+# A matrix may also have a format that only quantised files bring.
+MatrixFormat = WeightFormat | Literal["grouped_int8", "uint8"]
+
+GROUP = 32  # The inputs that share a scale, and an offset.
+
+
+class Coding(NamedTuple):
+    """A weight is `scale * level + offset`. Levels are signed in every format, so the offset is the middle level's."""
+
+    bits: int
+    grouped: bool = True  # If not, each output has one float32 scale.
+    has_offsets: bool = False
+
+
+# Narrowest first.
+CODINGS: dict[MatrixFormat, Coding] = {
+    "int4": Coding(4),
+    "uint4": Coding(4, has_offsets=True),
+    "int8": Coding(8, grouped=False),
+    "grouped_int8": Coding(8),
+    "uint8": Coding(8, has_offsets=True),
+}
+QUANTIZED_FORMATS: tuple[WeightFormat, ...] = tuple(name for name in WEIGHT_FORMATS if name in CODINGS)
+
+
+def group_count(inputs: int) -> int:
+    return -(-inputs // GROUP)
+
+
+def in_groups(matrix: Array) -> Array:
+    """[outputs, inputs] as [outputs, groups, 32], padded with zeros."""
+    if padding := -matrix.shape[1] % GROUP:
+        matrix = np.pad(matrix, ((0, 0), (0, padding)))
+    return matrix.reshape(len(matrix), -1, GROUP)
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedMatrix:
+    """Levels with their scales, which a backend stores as they are.
+
+    `levels` is int8 [outputs, inputs], from -8 to 7 if `bits` is 4. `scales` and `offsets` are float16
+    [outputs, groups], and the last group may be short. For the format int8, `scales` is float32 [outputs].
+    """
+
+    levels: Array
+    scales: Array
+    offsets: Array | None = None
+    bits: int = 4
+
+    def __post_init__(self) -> None:
+        if self.levels.dtype != np.int8 or self.levels.ndim != 2 or not self.levels.size:
+            raise ValueError(f"levels must be int8 [outputs, inputs], not {self.levels.dtype} {self.levels.shape}.")
+        if self.coding not in CODINGS.values():
+            raise ValueError(f"There is no format with {self.coding}.")
+        outputs, inputs = self.shape
+        dtype, shape = ("float16", (outputs, group_count(inputs))) if self.coding.grouped else ("float32", (outputs,))
+        for name, values in (("scales", self.scales), ("offsets", self.offsets)):
+            if values is not None and (values.dtype != dtype or values.shape != shape):
+                raise ValueError(f"{name} must be {dtype} {shape}, not {values.dtype} {values.shape}.")
+        if self.bits == 4 and not -8 <= self.levels.min() <= self.levels.max() <= 7:
+            raise ValueError("Levels of 4 bits must be from -8 to 7.")
+
+    @property
+    def coding(self) -> Coding:
+        return Coding(self.bits, self.scales.ndim == 2, self.offsets is not None)
+
+    @property
+    def format(self) -> MatrixFormat:
+        return next(name for name, coding in CODINGS.items() if coding == self.coding)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.levels.shape[0], self.levels.shape[1]
+
+    @property
+    def size(self) -> int:
+        return self.levels.size
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(values).all() for values in (self.scales, self.offsets) if values is not None)
+
+    def dequantize(self) -> Array:
+        """float32 [outputs, inputs]."""
+        outputs, inputs = self.shape
+        weights = in_groups(self.levels) * self.scales.astype(np.float32).reshape(outputs, -1, 1)
+        if self.offsets is not None:
+            weights += self.offsets.astype(np.float32)[..., None]
+        return weights.reshape(outputs, -1)[:, :inputs]
+
+    def take_rows(self, rows: slice | range | Array) -> "QuantizedMatrix":
+        """Cuts or permutes the outputs."""
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return replace(self, levels=self.levels[rows], scales=self.scales[rows], offsets=offsets)
+
+    def take_inputs(self, inputs: range) -> "QuantizedMatrix":
+        """A run of the inputs. It starts where a group does, or else stays within one."""
+        start, stop = inputs.start, inputs.stop
+        levels = self.levels[:, start:stop]
+        if not self.coding.grouped:
+            return replace(self, levels=levels)
+        groups = slice(start // GROUP, group_count(stop))
+        if start % GROUP and groups.stop - groups.start > 1:
+            raise ValueError(f"A quantised matrix can be cut only between groups of {GROUP} inputs, not at {start}.")
+        offsets = None if self.offsets is None else self.offsets[:, groups]
+        return replace(self, levels=levels, scales=self.scales[:, groups], offsets=offsets)
+
+    def widen(self, matrix_format: MatrixFormat) -> "QuantizedMatrix":
+        """The same weights in another format. Raises ValueError if that cannot hold them exactly."""
+        if not self._fits(matrix_format):
+            raise ValueError(f"The format {matrix_format} cannot hold this {self.format} matrix exactly.")
+        coding, scales, offsets = CODINGS[matrix_format], self.scales, self.offsets
+        if coding.grouped and not self.coding.grouped:
+            scales = np.repeat(scales.astype(np.float16)[:, None], group_count(self.shape[1]), 1)
+        if coding.has_offsets and offsets is None:
+            offsets = np.zeros_like(scales)
+        return QuantizedMatrix(self.levels, scales, offsets, coding.bits)
+
+    def _fits(self, matrix_format: MatrixFormat) -> bool:
+        own, wider = self.coding, CODINGS.get(matrix_format)
+        if wider is None or any(needed > offered for needed, offered in zip(own, wider, strict=True)):
+            return False
+        with np.errstate(over="ignore"):
+            return own.grouped == wider.grouped or np.array_equal(self.scales.astype(np.float16), self.scales)
+
+    @staticmethod
+    def join(parts: Sequence["QuantizedMatrix"]) -> "QuantizedMatrix":
+        """The parts' rows end to end, in the narrowest format that holds them all exactly."""
+        common = next((name for name in CODINGS if all(part._fits(name) for part in parts)), None)
+        if common is None:
+            raise ValueError(f"No format holds all of {', '.join(part.format for part in parts)} exactly.")
+        wide = [part.widen(common) for part in parts]
+        offsets = [part.offsets for part in wide if part.offsets is not None]
+        return QuantizedMatrix(
+            np.concatenate([part.levels for part in wide]),
+            np.concatenate([part.scales for part in wide]),
+            np.concatenate(offsets) if offsets else None,
+            CODINGS[common].bits,
+        )

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from paddle_infer.validation import check_choice
 
-WeightFormat = Literal["float32", "float16", "bfloat16", "int8", "int4"]
+WeightFormat = Literal["float32", "float16", "bfloat16", "int8", "int4", "uint4"]
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
 # Takes a float32 tensor that is never empty, which it may overwrite, and returns its sum over the ranks.
 AllReduce = Callable[[Any], Any]

@@ -24,6 +24,9 @@
 namespace paddle_infer {
 
 enum class Format { kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kUInt4, kGroupedInt8, kUInt8 };
+// As the ops' options spell them.
+constexpr const char* kFormatNames[] = {"float32", "float16", "bfloat16",     "int8",
+                                        "int4",    "uint4",   "grouped_int8", "uint8"};
 
 constexpr int kPanel = 32;        // Outputs in a tile.
 constexpr int kGroup = 32;        // Inputs in a tile. Quantised activations share one scale for as many.

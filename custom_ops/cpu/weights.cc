@@ -19,9 +19,10 @@ void UnpackGroup(const uint8_t* tile, Format format, int column, float row_scale
     for (int k = 0; k < count; ++k) output[k] = weight(k);
   };
   const auto byte = [&](int k) { return tile[(k / 4 * kPanel + column) * 4 + k % 4]; };
-  const float scale = format == Format::kInt4
-                          ? HalfToFloat(ElementOf<uint16_t>(tile + TileBytes(format) - kTileScaleBytes, column))
-                          : row_scale;
+  const auto nibble = [&](int k) { return byte(k % 16) >> (k / 16 * 4) & 15; };
+  const auto half_at = [&](int start) { return HalfToFloat(ElementOf<uint16_t>(tile + start, column)); };
+  const float scale = HasGroupScales(format) ? half_at(TileScalesAt(format)) : row_scale;
+  const float offset = HasOffsets(format) ? half_at(TileOffsetsAt(format)) : 0;
   switch (format) {
     case Format::kFloat32:
       return fill([&](int k) { return ElementOf<float>(tile, k * kPanel + column); });
@@ -31,9 +32,14 @@ void UnpackGroup(const uint8_t* tile, Format format, int column, float row_scale
       return fill(
           [&](int k) { return BFloat16ToFloat(ElementOf<uint16_t>(tile, (k / 2 * kPanel + column) * 2 + k % 2)); });
     case Format::kInt8:
+    case Format::kGroupedInt8:
       return fill([&](int k) { return scale * (byte(k) - 128); });
     case Format::kInt4:
-      return fill([&](int k) { return scale * ((byte(k % 16) >> (k / 16 * 4) & 15) - 8); });
+      return fill([&](int k) { return scale * (nibble(k) - 8); });
+    case Format::kUInt4:
+      return fill([&](int k) { return scale * (nibble(k) - 8) + offset; });
+    case Format::kUInt8:
+      return fill([&](int k) { return scale * (byte(k) - 128) + offset; });
   }
 }
 

@@ -35,6 +35,8 @@ Tensors Pack(const Tensor& source, const paddle::optional<Tensor>& input_scales,
                            options.Size("inputs"),
                            options.Flag("gated")};
     options.RequireAllRead();
+    Require(!HasGroupScales(matrix.format) || ValueBits(matrix.format) == 4,
+            "8 bits with a scale for each group are only for matrices that come quantised");
     const void* values =
         CheckedData(source, "source", source.dtype(), {matrix.outputs * PanelsPerStrip(matrix), matrix.inputs});
     uint8_t* tiles = const_cast<uint8_t*>(PackedTiles(packed, "packed", matrix, 1));
@@ -52,7 +54,7 @@ Tensors Embed(const Tensor& ids, const paddle::optional<Tensor>& overrides, cons
   return Guarded("paddle_infer_embed", [&] {
     const std::optional<Device> device = DeviceOf({&ids, overrides.get_ptr()}, tensors);
     Options options(text, tensors, device);
-    const Matrix table = options.StackedMatrix("matrix", 1, options.Size("outputs"), options.Size("inputs"));
+    const Matrix table = options.StackedMatrices("matrix", 1, options.Size("outputs"), options.Size("inputs"))[0];
     const Tensor* row_factors = options.OptionalTensor("row_factors");
     const float* factors = row_factors ? Floats(*row_factors, "row_factors", {1, table.inputs}) : nullptr;
     options.RequireAllRead();
@@ -96,7 +98,7 @@ Tensors Linear(const Tensor& input, const Tensors& tensors, const std::string& t
     const std::optional<Device> device = DeviceOf({&input}, tensors);
     Options options(text, tensors, device);
     const Matrix matrix =
-        options.StackedMatrix("matrix", 1, options.Size("outputs"), options.Size("inputs"), options.Flag("gated"));
+        options.StackedMatrices("matrix", 1, options.Size("outputs"), options.Size("inputs"), options.Flag("gated"))[0];
     const Norm norm = options.StackedNorm("norm", 1, matrix.inputs);
     const Activation activation = options.ActivationFunction();
     options.RequireAllRead();

@@ -1,5 +1,6 @@
 #include "ops/options.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 
@@ -8,6 +9,12 @@
 
 namespace paddle_infer {
 namespace {
+
+Format ParseFormat(std::string_view key, std::string_view value) {
+  const auto found = std::find(std::begin(kFormatNames), std::end(kFormatNames), value);
+  Require(found != std::end(kFormatNames), "option ", key, " cannot be '", value, "'");
+  return static_cast<Format>(found - std::begin(kFormatNames));
+}
 
 // Removes the text up to the next separator, and returns it.
 std::string_view TakeWord(std::string_view& text, char separator) {
@@ -25,7 +32,6 @@ int ParseSize(std::string_view key, std::string_view value) {
 }
 
 const uint8_t* PlainBytes(const Tensor& tensor, const std::string& name, const Matrix& matrix, int64_t count) {
-  Require(!IsQuantized(matrix.format), "the option plain is only for float formats");
   const Shape shape = {count, cuda::PlainRowCount(matrix), static_cast<int64_t>(cuda::PlainRowBytes(matrix))};
   return static_cast<const uint8_t*>(CheckedData(tensor, name, DataType::UINT8, shape));
 }
@@ -53,6 +59,8 @@ Options::Options(const std::string& text, const std::vector<Tensor>& tensors, co
   stored_plain_ = Flag("plain");
   Require(device_ || !stored_plain_,
           "the weights are stored for a GPU, but are on the CPU; enable the GPU, or export with the backend 'cpu'");
+  Require(!stored_plain_ || !IsQuantized(WeightFormat()) || text.find(".format=") != std::string::npos,
+          "the option plain is only for float formats");
 }
 
 const Options::Entry* Options::Find(std::string_view key, bool tensor) {
@@ -104,7 +112,8 @@ float Options::Number(std::string_view key, float fallback) {
 }
 
 Format Options::WeightFormat() {
-  return static_cast<Format>(Choice("format", {"float32", "float16", "bfloat16", "int8", "int4"}));
+  const Entry* entry = Find("format", false);
+  return entry ? ParseFormat(entry->key, entry->value) : Format::kFloat32;
 }
 
 Activation Options::ActivationFunction() {
@@ -131,27 +140,51 @@ Norm Options::StackedNorm(const std::string& name, int64_t count, int width) {
   return norm;
 }
 
-Matrix Options::StackedMatrix(const std::string& name, int64_t count, int outputs, int inputs, bool gated) {
-  Matrix matrix = {nullptr, nullptr, WeightFormat(), outputs, inputs, gated};
-  const std::string weight = name + ".weight";
-  const Tensor& stored = RequiredTensor(weight);
-  matrix.tiles = (stored_plain_ ? PlainBytes : PackedTiles)(stored, weight, matrix, count);
-  if (device_) {
-    RequireAligned(matrix.tiles, weight, stored_plain_ ? ValueBits(matrix.format) / 8 : kDeviceAlignment);
-    if (!stored_plain_ && !IsQuantized(matrix.format)) matrix.tiles = UnpackedOnce(*device_, stored, matrix, count);
-  } else {
-    PreferHugePages(matrix.tiles, count * MatrixBytes(matrix));
+const uint8_t* Options::StackedTiles(const std::string& name, const Matrix& matrix, int count) {
+  const Tensor& stored = RequiredTensor(name);
+  const bool is_float = !IsQuantized(matrix.format);
+  const bool plain = stored_plain_ && is_float;
+  const uint8_t* tiles = (plain ? PlainBytes : PackedTiles)(stored, name, matrix, count);
+  if (!device_) {
+    PreferHugePages(tiles, count * MatrixBytes(matrix));
+    return tiles;
   }
-  if (const Tensor* bias = OptionalTensor(name + ".bias")) {
-    matrix.bias = Floats(*bias, name + ".bias", {count, outputs * PanelsPerStrip(matrix)});
-  }
-  return matrix;
+  RequireAligned(tiles, name, plain ? ValueBits(matrix.format) / 8 : kDeviceAlignment);
+  return is_float && !plain ? UnpackedOnce(*device_, stored, matrix, count) : tiles;
 }
 
-Matrix Options::AtLayer(Matrix first, size_t layer) const {
-  first.tiles += layer * (device_ ? cuda::DeviceBytes(first) : MatrixBytes(first));
-  if (first.bias) first.bias += layer * first.outputs * PanelsPerStrip(first);
-  return first;
+std::vector<Matrix> Options::StackedMatrices(const std::string& name, int count, int outputs, int inputs, bool gated) {
+  const std::string weight = name + ".weight";
+  std::vector<Format> formats = {WeightFormat()};
+  if (const Entry* entry = Find(weight + ".format", false)) {
+    formats.clear();
+    for (std::string_view rest = entry->value; !rest.empty();) {
+      formats.push_back(ParseFormat(entry->key, TakeWord(rest, ',')));
+    }
+    Require(formats.size() == 1 || formats.size() == static_cast<size_t>(count), "option ", entry->key,
+            " must give one format, or one for each of ", count, " layers");
+  }
+  const bool listed = formats.size() > 1;
+  const Tensor* biases = OptionalTensor(name + ".bias");
+  const int rows = gated ? 2 * outputs : outputs;
+  const float* bias = biases ? Floats(*biases, name + ".bias", {count, rows}) : nullptr;
+
+  std::vector<Matrix> matrices;
+  const uint8_t* next_tiles[std::size(kFormatNames)] = {};
+  for (int layer = 0; layer < count; ++layer) {
+    Matrix matrix = {nullptr, bias, formats[listed ? layer : 0], outputs, inputs, gated};
+    const int index = static_cast<int>(matrix.format);
+    if (!next_tiles[index]) {
+      next_tiles[index] = listed ? StackedTiles(weight + "." + kFormatNames[index], matrix,
+                                                std::count(formats.begin(), formats.end(), matrix.format))
+                                 : StackedTiles(weight, matrix, count);
+    }
+    matrix.tiles = next_tiles[index];
+    matrices.push_back(matrix);
+    next_tiles[index] += device_ ? cuda::DeviceBytes(matrix) : MatrixBytes(matrix);
+    if (bias) bias += rows;
+  }
+  return matrices;
 }
 
 void Options::RequireAllRead() const {

@@ -32,10 +32,10 @@ class Options {
 
   // The first of `count` stacked norms, from NAME.weight and NAME.bias; no norm if there is no weight.
   Norm StackedNorm(const std::string& name, int64_t count, int width);
-  // The first of `count` stacked matrices, from NAME.weight and NAME.bias. On a device, float ones come out plain.
-  Matrix StackedMatrix(const std::string& name, int64_t count, int outputs, int inputs, bool gated = false);
-  // Another matrix of the same stack.
-  Matrix AtLayer(Matrix first, size_t layer) const;
+  // `count` stacked matrices, from NAME.weight and NAME.bias. On a device, float ones come out plain.
+  // They have the op's `format`, unless the option NAME.weight.format gives another, or a list with one for each
+  // matrix. With a list, the tensor NAME.weight.FORMAT holds the matrices of each format, in order.
+  std::vector<Matrix> StackedMatrices(const std::string& name, int count, int outputs, int inputs, bool gated = false);
 
   void RequireAllRead() const;
 
@@ -48,6 +48,8 @@ class Options {
   };
 
   const Entry* Find(std::string_view key, bool tensor);
+  // The bytes of `count` matrices like this one.
+  const uint8_t* StackedTiles(const std::string& name, const Matrix& matrix, int count);
 
   std::vector<Entry> entries_;
   const Device* device_ = nullptr;

@@ -12,18 +12,20 @@ using Shapes = std::vector<Shape>;
 
 constexpr const char* kOpName = "paddle_infer_transformer";
 
-Branch BranchAt(const Options& options, const Branch& first, size_t layer, int width) {
-  return {AtLayer(first.norm, layer, width), options.AtLayer(first.input, layer), options.AtLayer(first.output, layer),
-          AtLayer(first.branch_norm, layer, width), AtLayer(first.post_norm, layer, width)};
-}
-
-Branch ReadBranch(Options& options, const std::string& name, int layers, int width, int input_outputs,
-                  int output_inputs, bool gated) {
-  return {options.StackedNorm(name + ".norm", layers, width),
-          options.StackedMatrix(name + ".input", layers, input_outputs, width, gated),
-          options.StackedMatrix(name + ".output", layers, width, output_inputs),
-          options.StackedNorm(name + ".branch_norm", layers, width),
-          options.StackedNorm(name + ".post_norm", layers, width)};
+// The branch of each layer.
+std::vector<Branch> ReadBranches(Options& options, const std::string& name, int layers, int width, int input_outputs,
+                                 int output_inputs, bool gated) {
+  const Norm norm = options.StackedNorm(name + ".norm", layers, width);
+  const std::vector<Matrix> inputs = options.StackedMatrices(name + ".input", layers, input_outputs, width, gated);
+  const std::vector<Matrix> outputs = options.StackedMatrices(name + ".output", layers, width, output_inputs);
+  const Norm branch_norm = options.StackedNorm(name + ".branch_norm", layers, width);
+  const Norm post_norm = options.StackedNorm(name + ".post_norm", layers, width);
+  std::vector<Branch> branches(layers);
+  for (int layer = 0; layer < layers; ++layer) {
+    branches[layer] = {AtLayer(norm, layer, width), inputs[layer], outputs[layer], AtLayer(branch_norm, layer, width),
+                       AtLayer(post_norm, layer, width)};
+  }
+  return branches;
 }
 
 void ReadAttention(Options& options, Transformer& transformer) {
@@ -53,12 +55,13 @@ cuda::Stack ReadStack(Options& options, Tensor& cache) {
   const AttentionShape& shape = transformer.attention;
 
   const int intermediate = options.Size("intermediate");
-  const Branch attention =
-      ReadBranch(options, "attention", layers, width, (shape.heads + 2 * shape.kv_heads) * shape.head_size,
-                 shape.heads * shape.head_size, false);
-  const Branch feed_forward =
-      ReadBranch(options, "feed_forward", layers, width, intermediate, intermediate, options.Flag("gated"));
-  Require(!transformer.parallel_residual || !feed_forward.norm.weight, "a parallel residual has no feed_forward.norm");
+  const std::vector<Branch> attention =
+      ReadBranches(options, "attention", layers, width, (shape.heads + 2 * shape.kv_heads) * shape.head_size,
+                   shape.heads * shape.head_size, false);
+  const std::vector<Branch> feed_forward =
+      ReadBranches(options, "feed_forward", layers, width, intermediate, intermediate, options.Flag("gated"));
+  Require(!transformer.parallel_residual || !feed_forward[0].norm.weight,
+          "a parallel residual has no feed_forward.norm");
   const Norm query_norm = options.StackedNorm("query_norm", layers, shape.head_size);
   const Norm key_norm = options.StackedNorm("key_norm", layers, shape.head_size);
   stack.attention_scales = Floats(options.RequiredTensor("attention_scales"), "attention_scales", {layers});
@@ -67,7 +70,7 @@ cuda::Stack ReadStack(Options& options, Tensor& cache) {
   const bool half_cache = cache.dtype() == DataType::FLOAT16;
   if (half_cache) {
     // Weights coarser than float16 lose nothing more to a bfloat16 cache.
-    const bool fine = attention.input.format == Format::kFloat32 || attention.input.format == Format::kFloat16;
+    const bool fine = options.WeightFormat() == Format::kFloat32 || options.WeightFormat() == Format::kFloat16;
     transformer.cache_format = fine ? CacheFormat::kFloat16 : CacheFormat::kEither16;
   }
   const void* blocks =
@@ -83,8 +86,8 @@ cuda::Stack ReadStack(Options& options, Tensor& cache) {
   transformer.layers.reserve(layers);
   for (int layer = 0; layer < layers; ++layer) {
     transformer.layers.push_back(
-        {BranchAt(options, attention, layer, width), BranchAt(options, feed_forward, layer, width),
-         AtLayer(query_norm, layer, shape.head_size), AtLayer(key_norm, layer, shape.head_size), 1, 0,
+        {attention[layer], feed_forward[layer], AtLayer(query_norm, layer, shape.head_size),
+         AtLayer(key_norm, layer, shape.head_size), 1, 0,
          static_cast<uint8_t*>(const_cast<void*>(blocks)) + (first_cache_layer + layer * cache_stride) * layer_bytes});
   }
   return stack;

@@ -12,6 +12,7 @@ from paddle_infer.checkpoint.remap import Slot
 from paddle_infer.layers.fused import FusedLayer
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.host import as_tensor
+from paddle_infer.quantization import QuantizedMatrix
 
 
 class Constants(FusedLayer):
@@ -24,7 +25,7 @@ class Constants(FusedLayer):
     def slots(self) -> dict[str, Slot]:
         return {name: Slot((math.prod(shape),)) for name, shape in self._shapes.items()}
 
-    def store(self, name: str, layer: int, values: Array, slot: Slot) -> None:
+    def store(self, name: str, layer: int, values: Array | QuantizedMatrix, slot: Slot) -> None:
         shaped = np.array(values, np.float32).reshape(self._shapes[name])
         self.register_buffer(name, as_tensor(shaped, self.backend.place))
 

@@ -8,6 +8,7 @@ import paddle
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.remap import Slot
 from paddle_infer.ops.backend import Backend
+from paddle_infer.quantization import QuantizedMatrix
 from paddle_infer.specs import WeightFormat
 
 
@@ -23,9 +24,10 @@ class FusedLayer(paddle.nn.Layer, ABC):
     def slots(self) -> dict[str, Slot]:
         """Every tensor that the layer can have. Norms and biases that stay empty are left out of it."""
 
-    def store(self, name: str, layer: int, values: Array, slot: Slot) -> None:
+    def store(self, name: str, layer: int, values: Array | QuantizedMatrix, slot: Slot) -> None:
         """Fills one layer of a slot. A layer's vectors must be stored before its matrices."""
         if slot.inputs is None:
+            assert not isinstance(values, QuantizedMatrix)
             self.weights.store_vector(name, layer, values.astype(np.float32))
         else:
             self.weights.store_matrix(name, layer, values, slot.gated)

@@ -7,7 +7,7 @@ from paddle_infer.batch import Array
 from paddle_infer.checkpoint.remap import Slot
 from paddle_infer.layers.fused import FusedLayer, matrix_slots, norm_slots
 from paddle_infer.ops.backend import Backend
-from paddle_infer.quantization import QUANTIZED_FORMATS
+from paddle_infer.quantization import QUANTIZED_FORMATS, QuantizedMatrix
 from paddle_infer.specs import LinearSpec, WeightFormat
 
 
@@ -25,22 +25,22 @@ class FusedLinear(FusedLayer):
         spec = self.spec
         return matrix_slots("matrix", (spec.outputs,), spec.inputs, gated=spec.gated) | norm_slots("norm", spec.inputs)
 
-    def store(self, name: str, layer: int, values: Array, slot: Slot) -> None:
+    def store(self, name: str, layer: int, values: Array | QuantizedMatrix, slot: Slot) -> None:
         if name.startswith("norm."):
-            self._norm[name] = values.astype(np.float32)
+            self._norm[name] = np.array(values, np.float32)
         elif name == "matrix.weight":
             self._store_matrix_and_norm(values)
         else:
             super().store(name, layer, values, slot)
 
-    def _store_matrix_and_norm(self, matrix: Array) -> None:
+    def _store_matrix_and_norm(self, matrix: Array | QuantizedMatrix) -> None:
         """Quantising moves the square root of the norm's gain into the matrix, which leaves the product as it is.
 
         A few huge gains would otherwise take up the range of their inputs' int8 group. For GPT-2's head this
         divides the KL from float32 by 17.
         """
         shift = None
-        if self._norm and self.weights.weight_format in QUANTIZED_FORMATS:
+        if self._norm and self.weights.weight_format in QUANTIZED_FORMATS and not isinstance(matrix, QuantizedMatrix):
             gain = np.abs(self._norm["norm.weight"])
             shift = np.sqrt(np.clip(gain / max(np.median(gain), np.float32(1e-6)), 1 / 64, 64))
         if shift is not None or self._row_scale != 1:

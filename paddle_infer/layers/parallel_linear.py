@@ -10,7 +10,7 @@ from paddle_infer.layers.fused import matrix_slots, norm_slots
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.layers.sharding import column_slots, part_of, row_slots
 from paddle_infer.ops.backend import Backend
-from paddle_infer.ops.portable.quantization import GROUP
+from paddle_infer.quantization import GROUP
 from paddle_infer.specs import LinearSpec, Shard, WeightFormat
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from paddle_infer.checkpoint.remap import Share, Slot
-from paddle_infer.ops.portable.quantization import GROUP
+from paddle_infer.quantization import GROUP
 from paddle_infer.specs import WHOLE, Shard
 
 

@@ -13,12 +13,14 @@ from paddle_infer.layers.parallel_linear import GatheredLinear
 from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.models.gated_cross_attention import GatedCrossAttention
 from paddle_infer.ops.backend import Backend
+from paddle_infer.quantization import CODINGS
 from paddle_infer.specs import WHOLE, DecoderSpec, LinearSpec, Shard, WeightFormat
 
 
 def at_least_8_bits(weight_format: WeightFormat) -> WeightFormat:
     """For the matrices where four bits would cost the most quality, or buy no speed."""
-    return "int8" if weight_format == "int4" else weight_format
+    coding = CODINGS.get(weight_format)
+    return "int8" if coding and coding.bits < 8 else weight_format
 
 
 class CausalLM(paddle.nn.Layer):

@@ -13,6 +13,7 @@ from paddle_infer.card import CacheSpec
 from paddle_infer.errors import CheckpointError
 from paddle_infer.ops import gpu
 from paddle_infer.ops.paddle_internals import Place
+from paddle_infer.quantization import MatrixFormat, QuantizedMatrix
 from paddle_infer.query import Draw
 from paddle_infer.specs import AllReduce, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 
@@ -39,12 +40,39 @@ class Weights(paddle.nn.Layer, ABC):
         super().__init__()
         self.weight_format = weight_format
         self.layers = layers
+        self.formats: dict[str, dict[int, MatrixFormat]] = {}  # Of each stored matrix, by name and layer.
+
+    def store_matrix(
+        self,
+        name: str,
+        layer: int,
+        values: Array | QuantizedMatrix,
+        gated: bool = False,
+        input_scales: Array | None = None,
+        *,
+        weight_format: WeightFormat | None = None,
+    ) -> None:
+        """Stores a matrix [outputs, inputs]. Raises UnfitWeightsError if a value is not finite or does not fit.
+
+        Floats are multiplied by the scales, and rounded to `weight_format`, by default that of the whole.
+        A quantised matrix keeps its own format and levels.
+        """
+        if not isinstance(values, QuantizedMatrix):
+            self._store_floats(name, layer, values, gated, input_scales, weight_format or self.weight_format)
+            return
+        if input_scales is not None or weight_format is not None:
+            raise ValueError("A quantised matrix is stored as it is, so it takes no input_scales or weight_format.")
+        if not values.is_finite():
+            raise UnfitWeightsError
+        self._store_levels(name, layer, values, gated)
 
     @abstractmethod
-    def store_matrix(
-        self, name: str, layer: int, values: Array, gated: bool = False, input_scales: Array | None = None
-    ) -> None:
-        """Stores [outputs, inputs] floats, times the scales. Raises UnfitWeightsError if one does not fit."""
+    def _store_floats(
+        self, name: str, layer: int, values: Array, gated: bool, input_scales: Array | None, weight_format: WeightFormat
+    ) -> None: ...
+
+    @abstractmethod
+    def _store_levels(self, name: str, layer: int, matrix: QuantizedMatrix, gated: bool) -> None: ...
 
     @abstractmethod
     def store_vector(self, name: str, layer: int, values: Array) -> None:

@@ -14,7 +14,7 @@ SAME_ARITHMETIC = 1e-4
 
 # The backends hold the same weight values. But the native ops round each product's inputs, or the cache, by up to this
 # share of a value (for int8: of the largest in its group), and the portable ops do not.
-_ROUNDING = {"float32": 0.0, "float16": 2**-11, "bfloat16": 2**-8, "int8": 2**-8, "int4": 2**-8}
+_ROUNDING = {"float32": 0.0, "float16": 2**-11, "bfloat16": 2**-8, "int8": 2**-8, "int4": 2**-8, "uint4": 2**-8}
 # An int8 error is relative to the largest of 32 values, which is commonly this many times their root mean square.
 _GROUP_PEAK = 2
 # A layer rounds six things, and the softmax and the activation magnify the errors of those before them.

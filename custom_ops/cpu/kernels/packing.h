@@ -35,8 +35,8 @@ INLINE Floats RoundToHalf(Floats values) {
 
 INLINE Floats Inverse(Floats scale) { return Abs(scale) > 1e-30f ? 1.0f / scale : Floats{}; }
 
-INLINE Floats Level(Floats value, Floats inverse, float lowest, float highest) {
-  return Round(Smaller(Larger(value * inverse, Splat(lowest)), Splat(highest)));
+INLINE Floats Nearest(Floats level, float lowest, float highest) {
+  return Round(Smaller(Larger(level, Splat(lowest)), Splat(highest)));
 }
 
 // The value of largest magnitude, with its sign.
@@ -56,7 +56,7 @@ inline Floats Int4Scale(const Columns& columns) {
     Floats products = {};
     Floats squares = {};
     for (const Floats& value : columns) {
-      const Floats rounded = Level(value, inverse_extreme * level, -8, 7);
+      const Floats rounded = Nearest(value * (inverse_extreme * level), -8, 7);
       products += rounded * value;
       squares += rounded * rounded;
     }
@@ -67,19 +67,64 @@ inline Floats Int4Scale(const Columns& columns) {
   return best_scale;
 }
 
-inline void PackIntegers(const Columns& columns, Floats scale, Format format, int column, uint8_t* tile) {
-  const bool nibbles = format == Format::kInt4;
-  const Floats inverse = Inverse(scale);
+// weight = scale * level + offset
+struct Line {
+  Floats scale;
+  Floats offset;
+};
+
+// Lays the group's range over the levels in several ways, some of which clip its ends. Fits a line to each rounding
+// by least squares, and then to the rounding that the best line gives.
+inline Line UInt4Line(const Columns& columns) {
+  Floats lowest = columns[0];
+  Floats highest = columns[0];
+  for (const Floats& value : columns) lowest = Smaller(lowest, value), highest = Larger(highest, value);
+  const Floats middle = (lowest + highest) * 0.5f;
+  Columns centred;
+  Floats mean = {};
+  for (int k = 0; k < kGroup; ++k) mean += centred[k] = columns[k] - middle;
+  mean *= 1.0f / kGroup;
+
+  Line best = {};
+  Floats best_fit = {};
+  const auto consider = [&](Floats inverse_scale, Floats middle_level) {
+    Floats total = {};
+    Floats products = {};
+    Floats squares = {};
+    for (const Floats& value : centred) {
+      const Floats rounded = Nearest(value * inverse_scale + middle_level, -8, 7);
+      total += rounded;
+      products += rounded * value;
+      squares += rounded * rounded;
+    }
+    const Floats covariance = products - total * mean;
+    const Floats scale = covariance * Inverse(squares - total * total * (1.0f / kGroup));
+    const Ints better = scale * covariance > best_fit;
+    best = {better ? scale : best.scale, better ? mean - scale * total * (1.0f / kGroup) : best.offset};
+    best_fit = better ? scale * covariance : best_fit;
+  };
+  const Floats inverse_range = Inverse(highest - lowest);
+  for (float span = 14.5f; span <= 15.5f; span += 0.5f) {
+    for (float level = -0.75f; level <= -0.25f; level += 0.25f) consider(inverse_range * span, Splat(level));
+  }
+  consider(Inverse(best.scale), -best.offset * Inverse(best.scale));
+  return {best.scale, best.offset + middle};
+}
+
+inline void PackIntegers(const Columns& columns, const Line& line, Format format, int column, uint8_t* tile) {
+  const bool nibbles = ValueBits(format) == 4;
+  const Floats inverse = Inverse(line.scale);
   Bits words[kGroup / 4] = {};
   for (int k = 0; k < kGroup; ++k) {
-    const Floats stored =
-        nibbles ? Level(columns[k], inverse, -8, 7) + 8.0f : Level(columns[k], inverse, -127, 127) + 128.0f;
+    const Floats level = (columns[k] - line.offset) * inverse;
+    const Floats stored = nibbles ? Nearest(level, -8, 7) + 8.0f : Nearest(level, -127, 127) + 128.0f;
     words[k / 4] |= (Bits)RoundToInts(stored) << (k % 4 * 8);
   }
   for (int quad = 0; quad < (nibbles ? 4 : 8); ++quad) {
     Store(tile + (quad * kPanel + column) * 4, nibbles ? words[quad] | words[quad + 4] << 4 : words[quad]);
   }
-  if (nibbles) Store(tile + TileBytes(format) - kTileScaleBytes + column * 2, ToHalves(scale));
+  if (HasGroupScales(format)) Store(tile + TileScalesAt(format) + column * 2, ToHalves(line.scale));
+  if (HasOffsets(format)) Store(tile + TileOffsetsAt(format) + column * 2, ToHalves(line.offset));
 }
 
 inline void PackFloats(const Columns& columns, Format format, int column, uint8_t* tile) {
@@ -96,7 +141,7 @@ inline void PackFloats(const Columns& columns, Format format, int column, uint8_
 
 inline bool PackPanel(const float* rows, int groups, Format format, uint8_t* panel) {
   const size_t width = groups * kGroup;
-  const float limit = format == Format::kFloat16 || format == Format::kInt4 ? 65504.0f : 3.38e38f;
+  const float limit = format == Format::kFloat16 || HasGroupScales(format) ? 65504.0f : 3.38e38f;
   float row_scales[kPanel];
   for (int row = 0; row < kPanel; ++row) {
     Ints magnitudes = {};
@@ -115,9 +160,12 @@ inline bool PackPanel(const float* rows, int groups, Format format, uint8_t* pan
       }
       Columns columns;
       std::memcpy(columns, transposed, sizeof columns);
-      if (IsQuantized(format)) {
+      if (format == Format::kUInt4) {
+        const Line line = UInt4Line(columns);
+        PackIntegers(columns, {RoundToHalf(line.scale), RoundToHalf(line.offset)}, format, column, panel);
+      } else if (IsQuantized(format)) {
         const Floats scale = format == Format::kInt4 ? RoundToHalf(Int4Scale(columns)) : Load(row_scales + column);
-        PackIntegers(columns, scale, format, column, panel);
+        PackIntegers(columns, {scale, Floats{}}, format, column, panel);
       } else {
         PackFloats(columns, format, column, panel);
       }

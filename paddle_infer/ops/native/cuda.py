@@ -1,15 +1,19 @@
 """The op set on the CUDA kernels. They are the native ops, given tensors on a GPU. This has not run on one."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
+from paddle import Tensor
 
 from paddle_infer.batch import Array
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.gpu import Place, device_zeros, on_device, part_of
-from paddle_infer.ops.host import as_array, as_tensor, float_type
+from paddle_infer.ops.host import as_array, as_tensor, float_type, lazy_zeros
 from paddle_infer.ops.library import require_cuda_ops
 from paddle_infer.ops.native.backend import CpuBackend
 from paddle_infer.ops.native.weights import PackedWeights
-from paddle_infer.quantization import QUANTIZED_FORMATS
+from paddle_infer.quantization import CODINGS
 from paddle_infer.specs import WeightFormat
 
 
@@ -22,27 +26,35 @@ class DeviceWeights(PackedWeights):
     def __init__(self, weight_format: WeightFormat, layers: int, place: Place) -> None:
         super().__init__(weight_format, layers)
         self._place = place
-        self._is_plain = weight_format not in QUANTIZED_FORMATS
-        if self._is_plain:
-            self.storage_options["plain"] = True
 
-    def store_matrix(
-        self, name: str, layer: int, values: Array, gated: bool = False, input_scales: Array | None = None
+    def _store_floats(
+        self, name: str, layer: int, values: Array, gated: bool, input_scales: Array | None, weight_format: WeightFormat
     ) -> None:
-        if self._is_plain:
-            scaled = values if input_scales is None else values * input_scales
-            self.store_vector(name, layer, _rounded(scaled, self.weight_format).view(np.uint8))
-        else:
-            on_host = PackedWeights(self.weight_format, 1)
-            on_host.store_matrix(name, 0, values, gated, input_scales)
-            self.store_vector(name, layer, as_array(on_host.tensors[name])[0])
+        if weight_format in CODINGS:
+            super()._store_floats(name, layer, values, gated, input_scales, weight_format)
+            return
+        plain = _rounded(values if input_scales is None else values * input_scales, weight_format).view(np.uint8)
+        self._write(self._stack(name, weight_format, plain.shape), layer, plain)
+        self.storage_options["plain"] = True
+        self._note_stored(name, layer, weight_format)
 
-    def store_vector(self, name: str, layer: int, values: Array) -> None:
-        if name not in self.tensors:
-            shape, remedy = (self.layers, *values.shape), "Load int8 or int4 weights, or use the device 'cpu'"
-            self.hold(name, device_zeros(shape, values.dtype.name, self._place, "the weights", remedy))
+    def _zeros(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        remedy = "Load int8 or int4 weights, or use the device 'cpu'"
+        return device_zeros(shape, dtype, self._place, "the weights", remedy)
+
+    def _write(self, stack: Tensor, layer: int, values: Array) -> None:
         with on_device(self._place):
-            part_of(self.tensors[name], layer).copy_(as_tensor(np.ascontiguousarray(values[None])), True)
+            part_of(stack, layer).copy_(as_tensor(np.ascontiguousarray(values[None])), True)
+
+    @contextlib.contextmanager
+    def _writing(self, stack: Tensor, layer: int) -> Iterator[Array]:
+        on_host = lazy_zeros(tuple(stack.shape[1:]), np.uint8)
+        yield on_host
+        self._write(stack, layer, on_host)
+
+    def _read(self, stack: Tensor, layer: int) -> Array:
+        with on_device(self._place):
+            return np.asarray(as_array(part_of(stack, layer))[0])
 
     def add_tensor(self, name: str, values: Array) -> None:
         self.hold(name, as_tensor(np.ascontiguousarray(values), self._place))

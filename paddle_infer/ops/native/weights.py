@@ -1,18 +1,18 @@
 """Packed weights, and the arguments that they become in a call of a native op."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 from paddle import Tensor
 
 from paddle_infer.batch import Array
 from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
-from paddle_infer.ops.host import as_tensor, lazy_zeros
+from paddle_infer.ops.host import as_array, as_tensor, lazy_zeros
+from paddle_infer.ops.native.tiles import lay_out, packed_shape
+from paddle_infer.quantization import MatrixFormat, QuantizedMatrix
 from paddle_infer.specs import WeightFormat
-
-# These mirror custom_ops/core/layout.h; the ops refuse any other shape.
-_TILE = 32
-_TILE_BYTES = {"float32": 4096, "float16": 2048, "bfloat16": 2048, "int8": 1024, "int4": 576}
-_INT8_SCALE_BYTES = 128
 
 run_op = paddle_internals.run_custom_op
 
@@ -22,38 +22,68 @@ def as_options(**values: object) -> str:
 
 
 class PackedWeights(Weights):
-    """One tensor for each name, stacked over the layers: an op call costs time for each tensor passed."""
+    """One tensor for each name, stacked over the layers: an op call costs time for each tensor passed.
+
+    A matrix whose layers differ in format has a tensor NAME.FORMAT for each, with only the layers of that format.
+    """
 
     def __init__(self, weight_format: WeightFormat, layers: int) -> None:
         super().__init__(weight_format, layers)
-        self._arrays: dict[str, Array] = {}
         self.tensors: dict[str, Tensor] = {}
         self.storage_options: dict[str, object] = {"format": weight_format}
+        self._stacks: dict[tuple[str, MatrixFormat], Tensor] = {}  # Each has room for every layer.
 
-    def store_matrix(
-        self, name: str, layer: int, values: Array, gated: bool = False, input_scales: Array | None = None
+    def _store_floats(
+        self, name: str, layer: int, values: Array, gated: bool, input_scales: Array | None, weight_format: WeightFormat
     ) -> None:
-        halves = 2 if gated else 1
-        outputs, inputs = values.shape[0] // halves, values.shape[1]
-        scale_bytes = _INT8_SCALE_BYTES if self.weight_format == "int8" else 0
-        shape = (halves * -(-outputs // _TILE), -(-inputs // _TILE) * _TILE_BYTES[self.weight_format] + scale_bytes)
-        packed = as_tensor(self._stacked(name, shape, np.dtype(np.uint8))[layer : layer + 1])
+        rows, inputs = values.shape
         values = np.ascontiguousarray(values)
         # Paddle reads uint16 as bfloat16.
         source = as_tensor(values.view(np.uint16) if values.dtype.name == "bfloat16" else values)
-        options = as_options(format=self.weight_format, outputs=outputs, inputs=inputs, gated=gated)
+        options = as_options(format=weight_format, outputs=rows // 2 if gated else rows, inputs=inputs, gated=gated)
         scales = None if input_scales is None else as_tensor(input_scales)
-        if not run_op("paddle_infer_pack", source, scales, packed, options)[0].item():
-            raise UnfitWeightsError
+        with self._filling(name, layer, weight_format, packed_shape(weight_format, rows, inputs, gated)) as panels:
+            if not run_op("paddle_infer_pack", source, scales, as_tensor(panels[None]), options)[0].item():
+                raise UnfitWeightsError
+
+    def _store_levels(self, name: str, layer: int, matrix: QuantizedMatrix, gated: bool) -> None:
+        with self._filling(name, layer, matrix.format, packed_shape(matrix.format, *matrix.shape, gated)) as panels:
+            lay_out(matrix, gated, panels)
+
+    @contextlib.contextmanager
+    def _filling(self, name: str, layer: int, matrix_format: MatrixFormat, shape: tuple[int, ...]) -> Iterator[Array]:
+        """Host memory for the bytes of one matrix."""
+        with self._writing(self._stack(name, matrix_format, shape), layer) as memory:
+            yield memory
+        self._note_stored(name, layer, matrix_format)
+
+    def _stack(self, name: str, matrix_format: MatrixFormat, shape: tuple[int, ...]) -> Tensor:
+        if len(self.formats.get(name, {})) == self.layers and (name, matrix_format) not in self._stacks:
+            raise ValueError(f"Every layer of {name} is stored already.")
+        if (name, matrix_format) not in self._stacks:
+            self._stacks[name, matrix_format] = self._zeros((self.layers, *shape), "uint8")
+        return self._stacks[name, matrix_format]
+
+    def _note_stored(self, name: str, layer: int, matrix_format: MatrixFormat) -> None:
+        """Once all layers are there, the matrix gets its tensors, and an option if it is not in the usual format."""
+        self.formats.setdefault(name, {})[layer] = matrix_format
+        if len(self.formats[name]) < self.layers:
+            return
+        formats = [self.formats[name][index] for index in range(self.layers)]
+        if len(set(formats)) == 1:
+            formats = formats[:1]
+            self.hold(name, self._stacks[name, matrix_format])
+        else:
+            for each in dict.fromkeys(formats):
+                own = [index for index in range(self.layers) if formats[index] == each]
+                self.hold(f"{name}.{each}", self._gathered(self._stacks.pop((name, each)), own))
+        if formats != [self.weight_format]:
+            self.storage_options[f"{name}.format"] = ",".join(formats)
 
     def store_vector(self, name: str, layer: int, values: Array) -> None:
-        self._stacked(name, values.shape, values.dtype)[layer] = values
-
-    def _stacked(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-        if name not in self._arrays:
-            self._arrays[name] = lazy_zeros((self.layers, *shape), dtype)
-            self.add_tensor(name, self._arrays[name])
-        return self._arrays[name]
+        if name not in self.tensors:
+            self.hold(name, self._zeros((self.layers, *values.shape), values.dtype.name))
+        self._write(self.tensors[name], layer, values)
 
     def add_tensor(self, name: str, values: Array) -> None:
         self.hold(name, as_tensor(values))
@@ -61,6 +91,25 @@ class PackedWeights(Weights):
     def hold(self, name: str, tensor: Tensor) -> None:
         self.tensors[name] = tensor
         self.register_buffer(name.replace(".", "_"), tensor)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return as_tensor(lazy_zeros(shape, dtype))
+
+    def _write(self, stack: Tensor, layer: int, values: Array) -> None:
+        as_array(stack)[layer] = values
+
+    @contextlib.contextmanager
+    def _writing(self, stack: Tensor, layer: int) -> Iterator[Array]:
+        yield as_array(stack)[layer]
+
+    def _gathered(self, stack: Tensor, layers: list[int]) -> Tensor:
+        gathered = self._zeros((len(layers), *stack.shape[1:]), "uint8")
+        for index, layer in enumerate(layers):
+            self._write(gathered, index, self._read(stack, layer))
+        return gathered
+
+    def _read(self, stack: Tensor, layer: int) -> Array:
+        return np.asarray(as_array(stack)[layer])
 
 
 def bind(weights: Weights, prefixes: tuple[str, ...] = ("",), **options: object) -> tuple[list[Tensor], str]:

@@ -31,7 +31,7 @@ def normalize(x: Tensor, spec: NormSpec, weights: PlainWeights, name: str, layer
 
 
 def project(x: Tensor, weights: PlainWeights, name: str, layer: int = 0) -> Tensor:
-    product = paddle.matmul(x, weights.matrix(f"{name}.weight", layer), transpose_y=True)
+    product = weights.product(x, f"{name}.weight", layer)
     bias = weights.vector(f"{name}.bias", layer)
     return product if bias is None else product + bias
 
