@@ -1,6 +1,7 @@
 """What the fused layers have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 import numpy as np
 import paddle
@@ -55,3 +56,18 @@ def fused_layers(model: paddle.nn.Layer) -> dict[str, FusedLayer]:
 
 def size_in_bytes(model: paddle.nn.Layer) -> int:
     return sum(int(tensor.size) * tensor.element_size() for tensor in model.buffers())
+
+
+def other_formats(layers: Iterable[FusedLayer]) -> tuple[str, ...]:
+    """The formats that some matrices have in place of their layer's. An export needs them on its card."""
+    return tuple(
+        sorted(
+            {
+                matrix_format
+                for layer in layers
+                for by_layer in layer.weights.formats.values()
+                for matrix_format in by_layer.values()
+                if matrix_format != layer.weights.weight_format
+            }
+        )
+    )

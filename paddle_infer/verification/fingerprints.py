@@ -12,6 +12,7 @@ from paddle import Tensor
 from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.ops.gpu import on_device
 from paddle_infer.ops.host import CPU, as_array
+from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.ops.portable.weights import PlainWeights
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export.manifest import PROGRAM_STEM, VISION_STEM
@@ -33,8 +34,10 @@ def _digests(tensor: Tensor, pieces: int) -> tuple[bytes, ...]:
 def model_fingerprints(runner: DynamicRunner) -> list[Fingerprint]:
     fingerprints = []
     for path, part in model_parts(runner).items():
+        held = part.weights.held_layers if isinstance(part.weights, PackedWeights) else {}
+        some_layers = {f"weights.{name.replace('.', '_')}": layers for name, layers in held.items()}
         for name, tensor in part.named_buffers():
-            layers = [0]
+            layers = some_layers.get(name, [0])
             if isinstance(part.weights, PlainWeights) and isinstance(part, FusedMultiTransformer):
                 layers = [int(name.rpartition("_")[2])]
             elif isinstance(part, FusedMultiTransformer) and tensor.shape[0] == part.spec.layers:

@@ -10,7 +10,6 @@ from paddle_infer.batch import Array, Step
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.ops.backend import Weights, computing_on
-from paddle_infer.ops.gpu import part_of
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.ops.portable.weights import PlainWeights
@@ -36,9 +35,7 @@ def _weights_of(stack: FusedMultiTransformer, layer: int) -> Weights:
         return _PlainLayer(stack, whole, layer)
     own = stack.backend.new_weights(whole.weight_format)
     assert isinstance(whole, PackedWeights) and isinstance(own, PackedWeights)
-    for name, tensor in whole.tensors.items():
-        if name not in _FROM_THE_SPEC:
-            own.hold(name, part_of(tensor, layer))
+    own.share_layer(whole, layer, [name for name in whole.tensors if name not in _FROM_THE_SPEC])
     return own
 
 

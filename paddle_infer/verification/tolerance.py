@@ -7,14 +7,15 @@ import numpy as np
 from paddle_infer.batch import Array
 from paddle_infer.card import ModelCard
 from paddle_infer.ops.backend import Backend
-from paddle_infer.quantization import QUANTIZED_FORMATS
+from paddle_infer.quantization import CODINGS
 
 # Both sides run the same kernels, or differ only in the order of their float32 sums.
 SAME_ARITHMETIC = 1e-4
 
 # The backends hold the same weight values. But the native ops round each product's inputs, or the cache, by up to this
 # share of a value (for int8: of the largest in its group), and the portable ops do not.
-_ROUNDING = {"float32": 0.0, "float16": 2**-11, "bfloat16": 2**-8, "int8": 2**-8, "int4": 2**-8, "uint4": 2**-8}
+# Every quantised format takes the same int8 inputs, and an offset only multiplies their sum.
+_ROUNDING = {"float32": 0.0, "float16": 2**-11, "bfloat16": 2**-8, **{str(name): 2**-8 for name in CODINGS}}
 # An int8 error is relative to the largest of 32 values, which is commonly this many times their root mean square.
 _GROUP_PEAK = 2
 # A layer rounds six things, and the softmax and the activation magnify the errors of those before them.
@@ -27,7 +28,7 @@ def layer_limit(weight_format: str, native: Backend) -> float:
     """For one layer that is given the same input on both backends."""
     if weight_format == "bfloat16" and native.name == "cpu" and native.instruction_set != "avx512bf16":
         weight_format = "float16"  # Only the cache is rounded there, and to this.
-    peak = _GROUP_PEAK if weight_format in QUANTIZED_FORMATS else 1
+    peak = _GROUP_PEAK if weight_format in CODINGS else 1
     return max(SAME_ARITHMETIC, _ROUNDINGS_PER_LAYER * peak * _ROUNDING[weight_format])
 
 

@@ -133,8 +133,8 @@ def assert_does_not_load(folder, *words):
 
 
 def test_a_newer_format_is_neither_read_nor_replaced(engine, exported):
-    edit_json(exported / "paddle_infer.json", format_version=3, model=ABSENT)
-    assert_does_not_load(exported, "version 3", "version 2", "Upgrade")
+    edit_json(exported / "paddle_infer.json", format_version=4, model=ABSENT)
+    assert_does_not_load(exported, "version 4", "version 3", "Upgrade")
     with pytest.raises(ExportError, match="left alone"):
         engine.export(exported)
 

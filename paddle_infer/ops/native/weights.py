@@ -1,7 +1,7 @@
 """Packed weights, and the arguments that they become in a call of a native op."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from paddle import Tensor
@@ -9,6 +9,7 @@ from paddle import Tensor
 from paddle_infer.batch import Array
 from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
+from paddle_infer.ops.gpu import part_of
 from paddle_infer.ops.host import as_array, as_tensor, lazy_zeros
 from paddle_infer.ops.native.tiles import lay_out, packed_shape
 from paddle_infer.quantization import MatrixFormat, QuantizedMatrix
@@ -32,6 +33,7 @@ class PackedWeights(Weights):
         self.tensors: dict[str, Tensor] = {}
         self.storage_options: dict[str, object] = {"format": weight_format}
         self._stacks: dict[tuple[str, MatrixFormat], Tensor] = {}  # Each has room for every layer.
+        self.held_layers: dict[str, list[int]] = {}  # Of the tensors that have only some layers.
 
     def _store_floats(
         self, name: str, layer: int, values: Array, gated: bool, input_scales: Array | None, weight_format: WeightFormat
@@ -76,6 +78,7 @@ class PackedWeights(Weights):
         else:
             for each in dict.fromkeys(formats):
                 own = [index for index in range(self.layers) if formats[index] == each]
+                self.held_layers[f"{name}.{each}"] = own
                 self.hold(f"{name}.{each}", self._gathered(self._stacks.pop((name, each)), own))
         if formats != [self.weight_format]:
             self.storage_options[f"{name}.format"] = ",".join(formats)
@@ -84,6 +87,22 @@ class PackedWeights(Weights):
         if name not in self.tensors:
             self.hold(name, self._zeros((self.layers, *values.shape), values.dtype.name))
         self._write(self.tensors[name], layer, values)
+
+    def share_layer(self, whole: "PackedWeights", layer: int, names: Iterable[str]) -> None:
+        """Takes one layer of these tensors of `whole` as its own only layer, with no copy."""
+        if "plain" in whole.storage_options:
+            self.storage_options["plain"] = True
+        for name in names:
+            held = whole.held_layers.get(name, range(whole.layers))
+            if layer not in held:
+                continue
+            part = part_of(whole.tensors[name], held.index(layer))
+            matrix = name.rpartition(".")[0] if name in whole.held_layers else name
+            if matrix in whole.formats:
+                self._stacks[matrix, whole.formats[matrix][layer]] = part
+                self._note_stored(matrix, 0, whole.formats[matrix][layer])
+            else:
+                self.hold(name, part)
 
     def add_tensor(self, name: str, values: Array) -> None:
         self.hold(name, as_tensor(values))

@@ -18,6 +18,7 @@ from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError, RequestError, some_of
 from paddle_infer.files import read_json
 from paddle_infer.preprocessing import Preprocessing
+from paddle_infer.quantization import CODINGS
 from paddle_infer.runtime.export.loop.inputs import loop_inputs
 from paddle_infer.runtime.export.records import UnknownKeyError, from_json, to_json
 from paddle_infer.runtime.export.upgrade import upgrade
@@ -31,6 +32,9 @@ LOOP_STEM = "loop"
 FORMAT_VERSION = 1
 # Only for exports with several ranks: releases that know nothing of ranks must refuse those, and can read the others.
 RANKS_FORMAT_VERSION = 2
+# Only for exports that require more than the releases which ignore `requires` can do, so that those refuse them.
+REQUIRES_FORMAT_VERSION = 3
+_FEATURES_OF_VERSION_2 = {"native_ops", "tensor_parallel", "images", "cross_attention"}
 _PROGRAM_FILE = re.compile(rf"({PROGRAM_STEM}|{VISION_STEM}|{LOOP_STEM})(-rank(?P<rank>\d+))?\.(json|pdiparams)")
 _WINDOW_BYTES = 64 << 20
 # What an export may require of its reader, and whether one of this card and these ranks does.
@@ -39,9 +43,11 @@ _FEATURES: dict[str, Callable[[ModelCard, int], bool]] = {
     "tensor_parallel": lambda _, ranks: ranks > 1,
     "images": lambda card, _: card.vision is not None,
     "cross_attention": lambda card, _: card.vision is not None and card.vision.cross_attention,
+    "uint4": lambda card, _: card.weights == "uint4",
+    "matrix_formats": lambda card, _: bool(card.other_formats),
 }
 # They lie beside `model`, with checksums of their own, because the first release refuses any new key inside it.
-_SECTIONS = ("requires", "programs", "preprocessing")
+_SECTIONS = ("requires", "programs", "preprocessing", "calibration")
 _NEWER = "Upgrade paddle-infer, or export the model again with this release."
 
 
@@ -103,21 +109,29 @@ def write_manifest(folder: Path, card: ModelCard, ranks: int = 1) -> None:
     """Lists every file that is in the folder by now."""
     files = sorted(folder.iterdir())
     model = {name: value for name, value in asdict(card).items() if value is not None}
+    model.pop("calibration", None)
+    if not card.other_formats:
+        del model["other_formats"]
     programs = {PROGRAM_STEM: step_inputs(card)}
     if card.vision:
         del model["vision"]["preprocessing"]
         programs[VISION_STEM] = vision_inputs(card.vision)
     if folder / f"{LOOP_STEM}.json" in files:
         programs[LOOP_STEM] = loop_inputs(card)
+    required = [name for name, is_needed in _FEATURES.items() if is_needed(card, ranks)]
+    version = FORMAT_VERSION if ranks == 1 else RANKS_FORMAT_VERSION
+    if not _FEATURES_OF_VERSION_2.issuperset(required):
+        version = REQUIRES_FORMAT_VERSION
     content = {
-        "format_version": FORMAT_VERSION if ranks == 1 else RANKS_FORMAT_VERSION,
-        **({} if ranks == 1 else {"tensor_parallel": ranks}),
+        "format_version": version,
+        **({} if version == FORMAT_VERSION else {"tensor_parallel": ranks}),
         "written_by": {"paddle-infer": __version__, "paddle": paddle.__version__},
-        "requires": [name for name, is_needed in _FEATURES.items() if is_needed(card, ranks)],
+        "requires": required,
         "block_tokens": BLOCK_TOKENS,
         "model": model,
         "programs": {stem: to_json(Program(tuple(inputs))) for stem, inputs in programs.items()},
         **({"preprocessing": to_json(card.vision.preprocessing)} if card.vision else {}),
+        **({"calibration": card.calibration} if card.calibration else {}),
         "files": {file.name: file.stat().st_size for file in files},
         "checksums": {file.name: file_checksum(file) for file in files} | {MANIFEST_FILE: _section_checksum(model)},
     }
@@ -148,10 +162,10 @@ def _check_not_newer(folder: Path, content: dict[str, Any]) -> None:
     if unknown := [name for name in required if name not in _FEATURES]:
         raise CheckpointError(f"{folder} requires {some_of(unknown)}, which this release lacks. {_NEWER}")
     version = content.get("format_version")
-    if type(version) is int and version > RANKS_FORMAT_VERSION:
+    if type(version) is int and version > REQUIRES_FORMAT_VERSION:
         raise CheckpointError(
-            f"{folder} is an export of format version {version}, newer than the version {RANKS_FORMAT_VERSION} that "
-            f"this release reads. {_NEWER}"
+            f"{folder} is an export of format version {version}, newer than the version {REQUIRES_FORMAT_VERSION} "
+            f"that this release reads. {_NEWER}"
         )
 
 
@@ -169,6 +183,8 @@ def _parse(content: dict[str, Any]) -> Manifest:
     if content["block_tokens"] != BLOCK_TOKENS:
         raise ValueError(f"block_tokens is {content['block_tokens']!r}")
     card = from_json(ModelCard, content["model"], "model")
+    if "calibration" in content:
+        card = replace(card, calibration=from_json(str, content["calibration"], "calibration"))
     if card.vision:
         preprocessing = from_json(Preprocessing, content["preprocessing"], "preprocessing")
         card = replace(card, vision=replace(card.vision, preprocessing=preprocessing))
@@ -190,6 +206,8 @@ def _check_card(card: ModelCard) -> None:
     is_backend = card.backend in BACKENDS and card.backend != "auto"
     if not is_backend or card.weights not in WEIGHT_FORMATS or cache.dtype not in ("float32", "float16"):
         raise ValueError("the backend or a number format is not known")
+    if not {*card.other_formats} <= {*WEIGHT_FORMATS, *CODINGS}:
+        raise ValueError(f"other_formats is {card.other_formats!r}")
     marker = card.vision.image_token_id if card.vision else None
     if marker is not None and abs(marker) >= 2**31:
         raise ValueError(f"image_token_id is {marker!r}")

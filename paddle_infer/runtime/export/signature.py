@@ -1,5 +1,6 @@
 """Compares a manifest with the programs that it describes, by reading their JSON."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ class _Program:
         ops = content["program"]["regions"][0]["blocks"][0]["ops"]
         self.ops: list[_Op] = [op for op in ops if op["#"] != "p"]
         self.weights: dict[int, list[int]] = {op["O"]["%"]: _shape(op["O"]) for op in ops if op["#"] == "p"}
-        self.weight_types = {op["O"]["TT"]["D"][0]["#"] for op in ops if op["#"] == "p"}
+        self.weight_types = Counter(op["O"]["TT"]["D"][0]["#"] for op in ops if op["#"] == "p")
         self.inputs = {_attribute(op, "name"): op for op in self.ops if op["#"] == "1.data"}
         self.outputs = [_shape(op["O"][0]) for op in self.ops if op["#"] == "1.fetch"]
 
@@ -84,14 +85,22 @@ def _compare_storage(card: ModelCard, program: _Program) -> Iterator[_Comparison
     stacks = [_options(op) for op in program.ops if "paddle_infer_transformer" in op["#"]]
     if not stacks:
         yield "backend", card.backend, "portable"
-        types = program.weight_types
-        stored = "int4" if "0.t_ui8" in types else "int8" if "0.t_i8" in types else "float32"
-        if stored in QUANTIZED_FORMATS or card.weights in QUANTIZED_FORMATS:  # 16-bit weights are stored as float32.
+        stored = _portable_format(program.weight_types)
+        # 16-bit weights are stored as float32, and the types of mixed weights do not tell which format is the usual.
+        if (stored in QUANTIZED_FORMATS or card.weights in QUANTIZED_FORMATS) and not card.other_formats:
             yield "weights", card.weights, stored
         return
     yield "weights", card.weights, stacks[0]["format"]
-    if not (card.backend == "cuda" and card.weights in QUANTIZED_FORMATS):  # These are packed as for the CPU.
+    # Quantised matrices are packed as for the CPU.
+    if not (card.backend == "cuda" and (card.weights in QUANTIZED_FORMATS or card.other_formats)):
         yield "backend", card.backend, "cuda" if "plain" in stacks[0] else "cpu"
+
+
+def _portable_format(types: Counter[str]) -> str:
+    """A matrix of 4 bits is a tensor of bytes, with one of float16 for its scales and perhaps one for its offsets."""
+    if types["0.t_ui8"]:
+        return "uint4" if types["0.t_f16"] > types["0.t_ui8"] else "int4"
+    return "int8" if types["0.t_i8"] else "float32"
 
 
 def _learned_positions(program: _Program) -> Iterator[int]:

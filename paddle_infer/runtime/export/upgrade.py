@@ -21,9 +21,9 @@ _PREPROCESSING = {
 
 
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:
-    """Returns a manifest of version 1 or 2 with every key that is read today. Raises ValueError if it cannot."""
+    """Returns a manifest of version 1 to 3 with every key that is read today. Raises ValueError if it cannot."""
     version, model = content.get("format_version"), content["model"]
-    if version not in (1, 2):
+    if version not in (1, 2, 3):
         raise ValueError(f"format_version is {version!r}")
     if version == 2 and content["tensor_parallel"] == 1:
         raise ValueError("tensor_parallel is 1")
