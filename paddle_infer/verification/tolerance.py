@@ -24,8 +24,12 @@ _ROUNDINGS_PER_LAYER = 16
 _WORST_ROW = 4
 
 
-def layer_limit(weight_format: str, native: Backend) -> float:
-    """For one layer that is given the same input on both backends."""
+def layer_limit(card: ModelCard, native: Backend) -> float:
+    """For one layer that is given the same input on both backends. Its coarsest format decides."""
+    return max(_format_limit(each, native) for each in (card.weights, *card.other_formats))
+
+
+def _format_limit(weight_format: str, native: Backend) -> float:
     if weight_format == "bfloat16" and native.name == "cpu" and native.instruction_set != "avx512bf16":
         weight_format = "float16"  # Only the cache is rounded there, and to this.
     peak = _GROUP_PEAK if weight_format in CODINGS else 1
@@ -41,7 +45,7 @@ def batching_limit(card: ModelCard, backend: Backend) -> float:
     """On a GPU, a step's size chooses the kernels, and each rounds to 16 bits at points of its own."""
     if backend.name != "cuda":
         return SAME_ARITHMETIC
-    return model_limit(layer_limit(card.weights, backend), card.cache.layers)
+    return model_limit(layer_limit(card, backend), card.cache.layers)
 
 
 def difference(actual: Array, expected: Array, given: Array | None = None) -> float:

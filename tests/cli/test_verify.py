@@ -105,12 +105,12 @@ def test_a_healthy_model_passes_with_one_model_in_memory(folder, monkeypatch):
     assert outcome.code == 0 and outcome.out.endswith("No check failed.\n"), outcome
     assert section(outcome, "tensors").startswith("ok 30 stored: 30 used, 0 skipped")
     assert section(outcome, "backends").startswith("ok cpu and portable") and section(outcome, "export")[:2] == "ok"
-    assert "int8" in section(outcome, "quality") and "int4" in section(outcome, "quality")
+    assert {"int8", "int4", "uint4"} <= set(section(outcome, "quality").split())
     assert "Loading" in outcome.err and "Loading" not in outcome.out
-    assert most == [0] * 6
+    assert most == [0] * 7
 
 
-@pytest.mark.parametrize("weights", ["float16", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("weights", ["float16", "bfloat16", "int8", "int4", "uint4"])
 def test_healthy_backends_agree_in_every_format(folder, weights):
     outcome = verify(folder, "--weights", weights, only="backends")
     assert outcome.code == 0 and section(outcome, "backends").startswith("ok"), outcome

@@ -95,14 +95,14 @@ def aligned(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("weights", ["bfloat16", "int4"])
+@pytest.mark.parametrize("weights", ["bfloat16", "int4", "uint4"])
 def test_aligned_shards_hold_the_whole_models_weight_values(aligned, weights):
     """The portable backend computes in float32, so any other rounding of a weight would show."""
     shards, whole = (ranks(size, "portable").logits(aligned, weights) for size in (3, 1))
     assert relative_error(shards, whole) < TOLERANCE
 
 
-@pytest.mark.parametrize("weights", ["float16", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("weights", ["float16", "bfloat16", "int8", "int4", "uint4"])
 def test_shards_lose_no_more_to_a_format_than_the_whole_model(aligned, weights):
     exact = ranks(1).logits(aligned)
     shards, whole = (np.linalg.norm(ranks(size).logits(aligned, weights) - exact) for size in (3, 1))

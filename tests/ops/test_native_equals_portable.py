@@ -83,7 +83,7 @@ def test_both_backends_hold_the_same_weights(weight_format, shape, stored, magni
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
-@pytest.mark.parametrize(("weight_format", "noise"), [("int8", 0.01), ("int4", 0.085)])
+@pytest.mark.parametrize(("weight_format", "noise"), [("int8", 0.01), ("int4", 0.085), ("uint4", 0.072)])
 def test_quantization_noise_is_what_the_bits_allow(backend, weight_format, noise):
     matrix = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32)
     held = linear_layer(backend, weight_format, matrix).look_up(as_tensor(np.arange(64, dtype=np.int32))).numpy()
@@ -92,7 +92,18 @@ def test_quantization_noise_is_what_the_bits_allow(backend, weight_format, noise
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 @pytest.mark.parametrize(
-    ("weight_format", "value"), [("float16", 1e5), ("int4", -1e9), ("int8", np.inf), ("float32", np.nan)]
+    "group",
+    [np.full(32, 0.75), 100 + np.arange(32) % 16 / 4, np.resize([65504, -65504], 32), np.resize([65504, 65472], 32)],
+    ids=["constant", "far from zero", "widest", "highest"],
+)
+def test_uint4_follows_a_groups_own_range(backend, group):
+    held = linear_layer(backend, "uint4", group[None].astype(np.float32)).look_up(as_tensor(np.zeros(1, np.int32)))
+    np.testing.assert_allclose(held.numpy()[0], group, rtol=1e-3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
+@pytest.mark.parametrize(
+    ("weight_format", "value"), [("float16", 1e5), ("int4", -1e9), ("uint4", 7e4), ("uint4", np.nan), ("int8", np.inf), ("float32", np.nan)]
 )
 def test_weights_that_do_not_fit_are_refused(backend, weight_format, value):
     with pytest.raises(UnfitWeightsError):
@@ -123,7 +134,7 @@ def test_a_whole_model(tiny_folder):
 
 @pytest.mark.parametrize(
     ("weight_format", "input_format"),
-    [("float16", "float16"), ("bfloat16", "bfloat16"), ("int8", "int8"), ("int4", "int8")],
+    [("float16", "float16"), ("bfloat16", "bfloat16"), ("int8", "int8"), ("int4", "int8"), ("uint4", "int8")],
 )
 def test_a_whole_model_with_fewer_bits(tiny_folder, weight_format, input_format):
     """The native ops round a product's inputs too, which should cost about what rounding its weights does."""

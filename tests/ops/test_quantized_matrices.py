@@ -5,14 +5,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paddle_infer.batch import Run, pack_step
+from paddle_infer.layers.fused import size_in_bytes
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.ops.backend import UnfitWeightsError
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.portable.quantization import quantize
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.quantization import CODINGS, QUANTIZED_FORMATS, QuantizedMatrix
-from paddle_infer.specs import LinearSpec
-from tests.support.levels import random_levels, weights_of
+from paddle_infer.specs import WEIGHT_FORMATS, LayerSpec, LinearSpec, TransformerSpec
+from paddle_infer.verification.single_layer import run_layer
+from tests.support.levels import mixed_stack, random_levels, weights_of
+from tests.support.oracle import relative_error
+from tests.support.stacks import run_in_two_steps
 
 BACKENDS = [select_backend("cpu"), select_backend("portable")]
 each_backend = pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
@@ -120,3 +125,53 @@ def test_numpy_lays_levels_out_as_the_op_does(weight_format, shape, gated):
         weights.store_matrix("matrix", 0, matrix, gated)
         packed.append(weights.tensors["matrix"].numpy())
     np.testing.assert_array_equal(*packed)
+
+
+def three_layers(gated=True, parallel_residual=False):
+    return TransformerSpec((LayerSpec(70, "silu", gated, parallel_residual),) * 3, 40, 4, 2, 12)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from([*CODINGS, *WEIGHT_FORMATS]), min_size=12, max_size=12), st.booleans(), st.booleans())
+def test_every_matrix_of_a_stack_may_have_its_own_format(formats, gated, parallel_residual):
+    spec = three_layers(gated, parallel_residual)
+    expected = run_in_two_steps(mixed_stack(spec, BACKENDS[0], formats, as_float32=True), [37, 1], [0, 0])
+    native, portable = (run_in_two_steps(mixed_stack(spec, backend, formats), [37, 1], [0, 0]) for backend in BACKENDS)
+    assert relative_error(portable, expected) < 1e-4
+    assert relative_error(native, expected) < 3e-2  # It rounds each product's inputs to 8 bits.
+
+
+MIXED = "uint4 int4 uint8 int8  uint8 int4 uint8 float16  uint4 int4 uint8 grouped_int8".split()
+
+
+def test_a_mixed_stack_holds_each_matrix_once():
+    spec, cpu = three_layers(), BACKENDS[0]
+    layers = [mixed_stack(spec.cut(0, 1), cpu, MIXED[first : first + 4]) for first in (0, 4, 8)]
+    assert size_in_bytes(mixed_stack(spec, cpu, MIXED)) == sum(map(size_in_bytes, layers))
+
+
+@pytest.mark.parametrize("layer", range(3))
+def test_one_layer_of_a_mixed_stack_runs_alone(layer):
+    hidden = np.random.default_rng(0).normal(size=(5, 40)).astype(np.float32)
+    stacks = [mixed_stack(three_layers(), BACKENDS[0], MIXED, as_float32) for as_float32 in (False, True)]
+    mixed, exact = (run_layer(stack, layer, [hidden], [pack_step([Run([0] * 5, 0, [0], 5)], 1)])[0] for stack in stacks)
+    assert relative_error(mixed, exact) < 3e-2
+
+
+@pytest.mark.parametrize(
+    ("formats", "message"),
+    [
+        ("uint4,uint8", "one for each of 3 layers"),
+        ("", "one for each of 3 layers"),
+        ("uint4,int5,uint4", "cannot be 'int5'"),
+        ("uint4,uint8,uint8", "attention.input.weight.uint4 must have shape"),
+        ("uint4,int8,uint4", "attention.input.weight.int8 is missing"),
+        ("uint4", "attention.input.weight is missing"),
+    ],
+)
+def test_formats_that_disagree_with_the_tensors_are_refused(formats, message):
+    stack = mixed_stack(three_layers(), BACKENDS[0], MIXED)
+    stack.weights.storage_options["attention.input.weight.format"] = formats
+    stack.bind()
+    with pytest.raises(OSError, match=message):
+        run_in_two_steps(stack, [1], [0])

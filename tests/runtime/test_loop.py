@@ -23,7 +23,7 @@ from tests.support.command import ROOT, assert_refused, run_command, run_python
 from tests.support.oracle import random_prompts, reference_greedy, reference_logits
 from tests.support.vision import build, mixed_prompts, reference_inputs
 
-TEXT = [("opt", "float32", "cpu"), ("phi", "float32", "portable"), ("phi", "int4", "cpu")]
+TEXT = [("opt", "float32", "cpu"), ("phi", "float32", "portable"), ("phi", "int4", "cpu"), ("opt", "uint4", "cpu")]
 INTEGERS = ("max_new_tokens", "min_new_tokens", "top_k")
 FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 UNIFORMS = np.random.default_rng(0).random(96, np.float32)
