@@ -38,7 +38,7 @@ class EngineOptions:
     """Checks its values without importing Paddle. See docs/python.md."""
 
     weights: str = _option(
-        "auto", "auto (as stored), float32, float16, bfloat16, int8 or int4.", scope="model", positional=True
+        "auto", "auto (as stored), float32, float16, bfloat16, int8, int4 or uint4.", scope="model", positional=True
     )
     backend: str = _option(
         "auto",

@@ -103,7 +103,8 @@ def test_uint4_follows_a_groups_own_range(backend, group):
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 @pytest.mark.parametrize(
-    ("weight_format", "value"), [("float16", 1e5), ("int4", -1e9), ("uint4", 7e4), ("uint4", np.nan), ("int8", np.inf), ("float32", np.nan)]
+    ("weight_format", "value"),
+    [("float16", 1e5), ("int4", -1e9), ("uint4", 7e4), ("uint4", np.nan), ("int8", np.inf), ("float32", np.nan)],
 )
 def test_weights_that_do_not_fit_are_refused(backend, weight_format, value):
     with pytest.raises(UnfitWeightsError):

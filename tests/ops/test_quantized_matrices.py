@@ -141,7 +141,20 @@ def test_every_matrix_of_a_stack_may_have_its_own_format(formats, gated, paralle
     assert relative_error(native, expected) < 3e-2  # It rounds each product's inputs to 8 bits.
 
 
-MIXED = "uint4 int4 uint8 int8  uint8 int4 uint8 float16  uint4 int4 uint8 grouped_int8".split()
+MIXED = [
+    "uint4",
+    "int4",
+    "uint8",
+    "int8",
+    "uint8",
+    "int4",
+    "uint8",
+    "float16",
+    "uint4",
+    "int4",
+    "uint8",
+    "grouped_int8",
+]
 
 
 def test_a_mixed_stack_holds_each_matrix_once():
