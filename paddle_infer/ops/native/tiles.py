@@ -28,7 +28,7 @@ def lay_out(matrix: QuantizedMatrix, gated: bool, panels: Array) -> None:
         rows = slice(half * outputs + strip * _PANEL, half * outputs + min(outputs, (strip + 1) * _PANEL))
         # Flipping the top bit of a level adds half of its range.
         stored = in_groups(_padded(matrix.levels[rows])).view(np.uint8) ^ (1 << matrix.bits - 1)
-        quads = stored.view(np.uint32)
+        quads: Array = stored.view(np.uint32)
         if matrix.bits == 4:
             quads &= 0x0F0F0F0F
             quads = quads[..., :4] | quads[..., 4:] << 4
