@@ -30,14 +30,16 @@ FLAGS = (
 )
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
-_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512vnni")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq")
+_VNNI = (*_AVX512, "-mavx512vnni", "-DISA_HAS_BYTE_DOT")
 
 # For each machine: the instruction set's name, its vector layer and its flags.
 _INSTRUCTION_SETS = {
     "x86_64": (
         ("avx2", "avx2", _AVX2),
-        ("avx512", "avx512", _AVX512),
-        ("avx512bf16", "avx512", (*_AVX512, "-mavx512bf16", "-DISA_HAS_BFLOAT16_DOT")),
+        ("avx512bw", "avx512", _AVX512),
+        ("avx512", "avx512", _VNNI),
+        ("avx512bf16", "avx512", (*_VNNI, "-mavx512bf16", "-DISA_HAS_BFLOAT16_DOT")),
     ),
     "aarch64": (("neon", "neon", ("-march=armv8.2-a+dotprod",)),),
 }

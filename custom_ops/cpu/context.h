@@ -13,6 +13,7 @@ namespace paddle_infer {
 struct Workspace {
   Buffer thread_scratch;
   Buffer staged_input;
+  Buffer staged_shared;
   Buffer staged_intermediate;
   Buffer hidden;
   Buffer qkv;

@@ -18,6 +18,9 @@ extern const Kernels kKernels;
 namespace avx2 {
 extern const Kernels kKernels;
 }
+namespace avx512bw {
+extern const Kernels kKernels;
+}
 namespace avx512 {
 extern const Kernels kKernels;
 }
@@ -36,14 +39,16 @@ std::vector<const Kernels*> SupportedKernels() {
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA also has F16C.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (has_avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512dq");
+  if (has_avx512 && __builtin_cpu_supports("avx512vnni")) {
     supported.push_back(&avx512::kKernels);
     if (__builtin_cpu_supports("avx512bf16")) {
       // It rounds activations, so it leads only where it was measured to be faster.
       supported.insert(__builtin_cpu_is("amd") ? supported.begin() : supported.end(), &avx512bf16::kKernels);
     }
   }
+  if (has_avx512) supported.push_back(&avx512bw::kKernels);
   if (has_avx2) supported.push_back(&avx2::kKernels);
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back(&neon::kKernels);

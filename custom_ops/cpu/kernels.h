@@ -28,7 +28,7 @@ struct Product {
   Activation activation = Activation::kNone;  // Of the gate, if the matrix is gated.
   float* output = nullptr;                    // [rows, outputs]. If null, the result goes to `next`.
   bool accumulate = false;                    // Add to `output`: the residual connection.
-  Staged next;                                // In the same format as `input`.
+  Staged next;                                // Quantised if `input` is, and only then.
 };
 
 // One layer's attention. The cache is [block][kv head][keys, values][32 * padded head size], with the keys

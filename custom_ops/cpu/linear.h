@@ -13,6 +13,11 @@ Staged ReserveStaged(const Context& context, Buffer& buffer, const Matrix& matri
 Staged Stage(Context& context, const float* input, int rows, const Norm& norm, const Matrix& matrix,
              Buffer* buffer = nullptr);
 
+// Whether inputs that were staged for one format serve the other too.
+inline bool StagesAlike(Format a, Format b) {
+  return IsQuantized(a) && IsQuantized(b) ? ValueBits(a) == ValueBits(b) : a == b;
+}
+
 void Multiply(Context& context, const Product& product);
 
 }  // namespace paddle_infer

@@ -49,7 +49,14 @@ class Pass {
 
   void StageInput(int layer, BranchKind kind) {
     const Branch& branch = NormingBranch(transformer_, layer, kind);
-    normed_ = Stage(context_, hidden_, rows_, branch.norm, branch.input);
+    const Matrix& matrix = transformer_.layers[layer].branch(kind).input;
+    normed_ = Stage(context_, hidden_, rows_, branch.norm, matrix);
+    if (!shares_input_) return;
+    // The attention branch changes the residual stream, so the feed-forward's input is staged now too.
+    const Matrix& other = transformer_.layers[layer].feed_forward.input;
+    shared_ = StagesAlike(matrix.format, other.format)
+                  ? normed_
+                  : Stage(context_, hidden_, rows_, branch.norm, other, &workspace_.staged_shared);
   }
 
   // The attended values, staged for the output product.
@@ -82,8 +89,15 @@ class Pass {
 
   // The feed-forward's first product, staged for its second.
   Staged Expand(const Branch& branch) {
+    const Staged& input = shares_input_ ? shared_ : normed_;
+    if (IsQuantized(branch.input.format) != IsQuantized(branch.output.format)) {
+      // Their row tiles differ, so the first product cannot stage for the second.
+      float* values = Reserve(workspace_.qkv, branch.input.outputs);
+      Multiply(context_, {input, branch.input, transformer_.activation, values, false, {}});
+      return Stage(context_, values, rows_, {}, branch.output, &workspace_.staged_intermediate);
+    }
     const Staged inner = ReserveStaged(context_, workspace_.staged_intermediate, branch.output, rows_);
-    Multiply(context_, {normed_, branch.input, transformer_.activation, nullptr, false, inner});
+    Multiply(context_, {input, branch.input, transformer_.activation, nullptr, false, inner});
     return inner;
   }
 
@@ -123,6 +137,7 @@ class Pass {
   float* const own_hidden_;
   const float* hidden_;  // The residual stream. A part adds nothing to it, so it reads the caller's rows.
   Staged normed_;
+  Staged shared_;                      // The same rows, for the feed-forward of a parallel residual.
   std::optional<AttentionPlan> plan_;  // The first attention branch makes it and the rotations, for all layers.
   float* rotations_ = nullptr;
 };

@@ -36,7 +36,8 @@ std::string Name(const std::string& check, const Matrix& matrix, int rows) {
 std::vector<double> AsStaged(const Context& context, const float* row, const Matrix& matrix) {
   std::vector<double> staged(row, row + matrix.inputs);
   const bool bfloat16 = matrix.format == Format::kBFloat16 && !std::strcmp(context.kernels.name, "avx512bf16");
-  const bool bounds_pairs = matrix.format == Format::kInt8 && !std::strcmp(context.kernels.name, "avx2");
+  const std::string name = context.kernels.name;
+  const bool short_sums = ValueBits(matrix.format) == 8 && (name == "avx2" || name == "avx512bw");
   for (int i = 0; i < matrix.inputs; ++i) {
     int exponent;
     const double fraction = std::frexp(row[i], &exponent);
@@ -44,9 +45,16 @@ std::vector<double> AsStaged(const Context& context, const float* row, const Mat
     if (!IsQuantized(matrix.format)) continue;
     float largest = 0;
     const int first = i - i % kGroup;
-    for (int k = first; k < Min(first + kGroup, matrix.inputs); ++k) {
-      largest = std::fmax(largest, std::fabs(row[k]));
-      if (bounds_pairs && k % 2) largest = std::fmax(largest, std::fabs(row[k - 1] + row[k]));
+    const auto at = [&](int k) { return k < matrix.inputs ? row[k] : 0.0f; };
+    // Of the four inputs that the same byte of a span's quads multiplies.
+    const auto byte_sum = [&](int k) {
+      return (std::fabs(at(k)) + std::fabs(at(k + 4))) + (std::fabs(at(k + 8)) + std::fabs(at(k + 12)));
+    };
+    for (int k = first; k < first + kGroup; ++k) {
+      largest = std::fmax(largest, std::fabs(at(k)));
+      if (!short_sums || k % 2) continue;
+      largest = std::fmax(largest, std::fabs(at(k) + at(k + 1)));
+      if (k % 16 < 4) largest = std::fmax(largest, (byte_sum(k) + byte_sum(k + 1)) * (127.0f / 251));
     }
     staged[i] = largest > 0 ? std::nearbyint(row[i] * (127 / largest)) * (largest / 127.0) : 0;
   }

@@ -36,6 +36,7 @@ def program_for(machine):
 def emulated_avx512_program(name):
     program = BUILD / f"kernel-checks-emulated-{name}"
     flags = (f"-DISA={name}", '-DISA_HEADER="cpu/simd/avx512.h"', f"-I{HERE / 'emulated'}", "-Wno-psabi", *QUICK)
+    flags += ("-DISA_HAS_BYTE_DOT",) if name != "avx512bw" else ()
     flags += ("-DISA_HAS_BFLOAT16_DOT",) if name == "avx512bf16" else ()
     planning = [unit for unit in kernel_units("") if not unit.flags and unit.source.name != "dispatch.cc"]
     kernels = [Unit(SOURCES / "cpu/kernels/table.cc", flags), Unit(HERE / "emulated/dispatch.cc", flags)]
@@ -50,7 +51,7 @@ def assert_checks_hold(command, expected, setting=""):
     assert result.stdout.startswith(f"{expected} held ")
 
 
-@pytest.mark.parametrize("name", ["generic", "avx2", "avx512", "avx512bf16", "neon"])
+@pytest.mark.parametrize("name", ["generic", "avx2", "avx512bw", "avx512", "avx512bf16", "neon"])
 def test_kernels_match_slow_ones(name):
     supported = load_library().paddle_infer_supported_instruction_sets().decode().split()
     if name == "generic" or (name in supported and not ALWAYS_EMULATE):

@@ -114,6 +114,12 @@ inline void Multiply(const Product& product, Range rows, Range strips) {
       return MultiplyAs<Format::kInt8>(product, rows, strips);
     case Format::kInt4:
       return MultiplyAs<Format::kInt4>(product, rows, strips);
+    case Format::kUInt4:
+      return MultiplyAs<Format::kUInt4>(product, rows, strips);
+    case Format::kGroupedInt8:
+      return MultiplyAs<Format::kGroupedInt8>(product, rows, strips);
+    case Format::kUInt8:
+      return MultiplyAs<Format::kUInt8>(product, rows, strips);
   }
 }
 

@@ -12,10 +12,16 @@ constexpr bool kStagesBFloat16 = true;
 constexpr bool kStagesBFloat16 = false;
 #endif
 
+constexpr bool kShortSums = kDotStyle == DotStyle::kShortSums;
+
+// A span is the inputs of a group whose products are added up before the sums are widened.
+constexpr int SpansInGroup(int weight_bits) { return kShortSums && weight_bits == 8 ? 2 : 1; }
+
 struct IntegerRecord {
   int8_t values[kGroup];
   float scale;
-  int32_t correction;  // Takes the weights' offset back out of the integer sum.
+  float sum;                             // Of the scaled values. The weights' float offset multiplies it.
+  int32_t corrections[SpansInGroup(8)];  // Each span's sums start here, which takes the levels' bias back out.
 };
 
 constexpr StagingShape StagingShapeOf(Format format) {
@@ -26,41 +32,68 @@ constexpr StagingShape StagingShapeOf(Format format) {
 constexpr int kMostGroupsAtOnce = 16;
 static_assert(kIntegerTileRows <= kMostGroupsAtOnce);
 
-// Each step is taken for all groups before the next, so that their long reductions overlap.
-INLINE void QuantizeGroups(const float* values, int count, bool int4, uint8_t* records, size_t stride) {
-  const bool bounds_pairs = !int4 && kInt8Style == Int8Style::kBoundedPairs;
-  const int offset = int4 ? 8 : kInt8Style == Int8Style::kSigned ? 0 : 128;
-  float scales[kMostGroupsAtOnce];
-  float inverses[kMostGroupsAtOnce];
-  for (int group = 0; group < count; ++group) {
-    Ints magnitudes = {};
-    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-      const Floats some = Load(values + group * kGroup + i);
-      magnitudes = Larger(magnitudes, MagnitudeBits(some));
-      // A sum of at most 127 is at most 128 once both are rounded.
-      if (bounds_pairs) magnitudes = Larger(magnitudes, MagnitudeBits(PairSums(some)));
-    }
-    const float largest = BitCast<float>(MaxLane(magnitudes));
-    scales[group] = largest * (1.0f / 127);
-    inverses[group] = largest > 1e-30f ? 127 / largest : 0;
+// The value that may become 127 if no short sum of a span of 8-bit weights is to overflow. Its 8 inputs may add up
+// to 255 in magnitude, of which rounding can take 4.
+INLINE float ShortSumBound(const float* span) {
+  typedef float Quad __attribute__((vector_size(16)));
+  typedef int32_t QuadBits __attribute__((vector_size(16)));
+  const auto magnitudes = [&](int quad) { return (Quad)(Load<QuadBits>(span + 4 * quad) & 0x7fffffff); };
+  const Quad sums = (magnitudes(0) + magnitudes(1)) + (magnitudes(2) + magnitudes(3));
+  return Max(sums[0] + sums[1], sums[2] + sums[3]) * (127.0f / 251);
+}
+
+// The magnitude that becomes 127. For short sums it makes the steps a third coarser in a group of like values, but
+// changes nothing in a group with an outlier, where most of the error is.
+template <int kWeightBits>
+INLINE float FullScale(const float* values) {
+  constexpr bool kBounded = SpansInGroup(kWeightBits) > 1;
+  Ints magnitudes = {};
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+    const Floats some = Load(values + i);
+    magnitudes = Larger(magnitudes, MagnitudeBits(some));
+    // A pair saturates past 255 * 128, and a sum of at most 127 is at most 128 once both are rounded.
+    if (kBounded) magnitudes = Larger(magnitudes, MagnitudeBits(PairSums(some)));
   }
+  const float largest = BitCast<float>(MaxLane(magnitudes));  // NaN, if any value is.
+  return kBounded ? Max(largest, Max(ShortSumBound(values), ShortSumBound(values + kGroup / 2))) : largest;
+}
+
+// Each step is taken for all groups before the next, so that their long reductions overlap.
+template <int kWeightBits>
+INLINE void QuantizeGroups(const float* values, int count, uint8_t* records, size_t stride) {
+  constexpr int kSpan = kGroup / SpansInGroup(kWeightBits);
+  constexpr int kBias = kWeightBits == 4 ? 8 : kDotStyle == DotStyle::kSigned ? 0 : 128;
+  float largest[kMostGroupsAtOnce];
+  for (int group = 0; group < count; ++group) largest[group] = FullScale<kWeightBits>(values + group * kGroup);
   for (int group = 0; group < count; ++group) {
     IntegerRecord* record = reinterpret_cast<IntegerRecord*>(records + group * stride);
-    Ints sum = {};
-    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-      const Ints rounded = RoundToInts(Load(values + group * kGroup + i) * inverses[group]);
-      StoreBytes(record->values + i, rounded);
-      sum += rounded;
+    const float inverse = largest[group] > 1e-30f ? 127 / largest[group] : 0;
+    int total = 0;
+    UNROLL for (int start = 0; start < kGroup; start += kSpan) {
+      Bits sums = {};
+      UNROLL for (int i = start; i < start + kSpan; i += kLanes) {
+        const Ints rounded = RoundToInts(Load(values + group * kGroup + i) * inverse);
+        StoreBytes(record->values + i, rounded);
+        sums += (Bits)rounded;
+      }
+      // Each quad's second pair has a short sum of its own, in the high half of the word.
+      if (kShortSums) sums = (LaneIndices(0) & 2) != 0 ? sums << 16 : sums;
+      const uint32_t both = SumLanes((Ints)sums);
+      const int low = static_cast<int16_t>(both), high = static_cast<int16_t>((both - low) >> 16);
+      record->corrections[start / kSpan] =
+          kShortSums ? static_cast<uint16_t>(-kBias * low) | static_cast<uint32_t>(-kBias * high) << 16 : -kBias * low;
+      total += low + high;
     }
-    record->scale = scales[group];
-    record->correction = offset ? -offset * static_cast<int16_t>(SumLanes(sum)) : 0;
+    record->scale = largest[group] * (1.0f / 127);
+    record->sum = total * record->scale;
   }
 }
 
 // Stages up to kMostGroupsAtOnce consecutive groups of values into records that are `stride` bytes apart.
 inline void StageGroups(const float* values, int count, Format format, uint8_t* records, size_t stride) {
   if (IsQuantized(format)) {
-    return QuantizeGroups(values, count, format == Format::kInt4, records, stride);
+    return ValueBits(format) == 4 ? QuantizeGroups<4>(values, count, records, stride)
+                                  : QuantizeGroups<8>(values, count, records, stride);
   }
   for (int group = 0; group < count; ++group, values += kGroup, records += stride) {
 #if defined(ISA_HAS_BFLOAT16_DOT)

@@ -63,40 +63,55 @@ INLINE void AddBFloat16Group(const uint8_t* records, const uint8_t* tile, int co
 }
 #endif
 
-template <Format kFormat, int kRows, int kVectors>
-INLINE void AddIntegerGroup(const uint8_t* bytes, const uint8_t* tile, int column, Floats (&sums)[kRows][kVectors]) {
-  constexpr bool kNibbles = kFormat == Format::kInt4;
-  const IntegerRecord* records = reinterpret_cast<const IntegerRecord*>(bytes);
-  Ints dots[kRows][kVectors];
+// The integer products of one span of a group's inputs, before they are widened.
+template <int kWeightBits, int kRows, int kVectors>
+INLINE void DotSpan(const IntegerRecord* records, const uint8_t* words, int span, Ints (&dots)[kRows][kVectors]) {
+  constexpr bool kNibbles = kWeightBits == 4;
+  constexpr int kSteps = kGroup / 4 / SpansInGroup(kWeightBits);
   UNROLL for (int row = 0; row < kRows; ++row) {
-    const Ints correction = kNibbles || kInt8Style != Int8Style::kSigned ? SplatInt(records[row].correction) : Ints{};
-    UNROLL for (int v = 0; v < kVectors; ++v) dots[row][v] = kNibbles ? StartInt4(correction) : correction;
+    const Ints correction =
+        kNibbles || kDotStyle != DotStyle::kSigned ? SplatInt(records[row].corrections[span]) : Ints{};
+    UNROLL for (int v = 0; v < kVectors; ++v) dots[row][v] = correction;
   }
-  UNROLL for (int step = 0; step < kGroup / 4; ++step) {
+  UNROLL for (int step = span * kSteps; step < (span + 1) * kSteps; ++step) {
     const int quad = kNibbles ? step / 2 + step % 2 * 4 : step;
     Ints weights[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      const uint8_t* words = tile + (kNibbles ? step / 2 : step) * kWordRowBytes + (column + v * kLanes) * 4;
-      weights[v] = kNibbles ? (Ints)(Load<Bits>(words) >> (step % 2 * 4) & 0x0f0f0f0fu) : LoadInt8(words);
+      const uint8_t* word = words + (kNibbles ? step / 2 : step) * kWordRowBytes + v * kLanes * 4;
+      weights[v] = kNibbles ? (Ints)(Load<Bits>(word) >> (step % 2 * 4) & 0x0f0f0f0fu) : LoadInt8(word);
     }
     UNROLL for (int row = 0; row < kRows; ++row) {
       const Ints inputs = SplatWord(records[row].values + quad * 4);
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        dots[row][v] = (kNibbles ? DotInt4 : DotInt8)(dots[row][v], weights[v], inputs);
-      }
+      UNROLL for (int v = 0; v < kVectors; ++v) dots[row][v] = DotBytes(dots[row][v], weights[v], inputs);
     }
     if constexpr (kLanes < 16) asm volatile("" ::: "memory");  // Early loads would push sums out of their registers.
   }
-  Floats scales[kVectors];
+}
+
+template <Format kFormat, int kRows, int kVectors>
+INLINE void AddIntegerGroup(const uint8_t* bytes, const uint8_t* tile, int column, Floats (&sums)[kRows][kVectors]) {
+  const IntegerRecord* records = reinterpret_cast<const IntegerRecord*>(bytes);
+  Ints dots[kRows][kVectors];
+  Ints earlier[kRows][kVectors] = {};
+  DotSpan<ValueBits(kFormat)>(records, tile + column * 4, 0, dots);
+  if constexpr (SpansInGroup(ValueBits(kFormat)) > 1) {
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      UNROLL for (int v = 0; v < kVectors; ++v) earlier[row][v] = WidenSums(dots[row][v]);
+    }
+    DotSpan<ValueBits(kFormat)>(records, tile + column * 4, 1, dots);
+  }
+  const auto halves = [&](int start, int v) { return LoadHalves(tile + start + (column + v * kLanes) * 2); };
+  Floats scales[kVectors], offsets[kVectors];
   UNROLL for (int v = 0; v < kVectors; ++v) {
-    scales[v] =
-        kNibbles ? LoadHalves(tile + TileBytes(kFormat) - kTileScaleBytes + (column + v * kLanes) * 2) : Floats{};
+    scales[v] = HasGroupScales(kFormat) ? halves(TileScalesAt(kFormat), v) : Floats{};
+    offsets[v] = HasOffsets(kFormat) ? halves(TileOffsetsAt(kFormat), v) : Floats{};
   }
   UNROLL for (int row = 0; row < kRows; ++row) {
     const Floats input_scale = Splat(records[row].scale);
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Ints dot = kNibbles ? FinishInt4(dots[row][v], SplatInt(records[row].correction)) : dots[row][v];
-      sums[row][v] = MulAdd(ToFloats(dot), kNibbles ? scales[v] * input_scale : input_scale, sums[row][v]);
+      const Floats dot = ToFloats(earlier[row][v] + WidenSums(dots[row][v]));
+      if (HasOffsets(kFormat)) sums[row][v] = MulAdd(offsets[v], Splat(records[row].sum), sums[row][v]);
+      sums[row][v] = MulAdd(dot, HasGroupScales(kFormat) ? scales[v] * input_scale : input_scale, sums[row][v]);
     }
   }
 }

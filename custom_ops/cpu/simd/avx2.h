@@ -41,29 +41,11 @@ INLINE auto MaxLane(Vector values) {
   return FoldLanes(values, [](Vector a, Vector b) { return a > b ? a : b; });
 }
 
-INLINE Ints SumPairs(__m256i shorts) { return (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
-
-// Keeps GCC from reordering a chain of integer sums into a tree, which runs out of registers.
-INLINE Ints InOrder(Ints sum) {
-  asm("" : "+x"(sum));
-  return sum;
+INLINE Ints MultiplyPairs(Ints weights, Ints inputs) {
+  return (Ints)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
 }
-
-// maddubs saturates at 16 bits, and a bounded pair is at most 255 * 128. The bound makes the inputs' steps up to
-// twice as coarse, but usually little, as a group's largest value seldom has a large neighbour of its sign. Moving
-// signs to the weights instead would be exact, but takes a fourth instruction.
-constexpr Int8Style kInt8Style = Int8Style::kBoundedPairs;
-INLINE Ints LoadInt8(const void* address) { return Load<Ints>(address); }
-INLINE Ints DotInt8(Ints sum, Ints weights, Ints inputs) {
-  return InOrder(sum + SumPairs(_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
-}
-
-// A group's 8 pairs add up to at most 8 * 2 * 15 * 127 = 30480, so the sum stays in 16 bits until the end.
-INLINE Ints StartInt4(Ints) { return Ints{}; }
-INLINE Ints DotInt4(Ints sum, Ints weights, Ints inputs) {
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-  return InOrder((Ints)_mm256_add_epi16((__m256i)sum, pairs));
-}
-INLINE Ints FinishInt4(Ints sum, Ints correction) { return SumPairs((__m256i)sum) + correction; }
+INLINE Ints WidenSums(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
 }  // namespace paddle_infer::ISA
+
+#include "cpu/simd/short_sums.h"

@@ -1,4 +1,4 @@
-// The vector layer for AVX-512 with VNNI, and with bfloat16 dot products where the build has them.
+// The vector layer for AVX-512, with VNNI and with bfloat16 dot products where the build has them.
 #pragma once
 
 #include <immintrin.h>
@@ -26,11 +26,12 @@ INLINE int32_t SumLanes(Ints values) { return _mm512_reduce_add_epi32((__m512i)v
 INLINE float MaxLane(Floats values) { return _mm512_reduce_max_ps(values); }
 INLINE int32_t MaxLane(Ints values) { return _mm512_reduce_max_epi32((__m512i)values); }
 
+#if defined(ISA_HAS_BYTE_DOT)
 // The dot products are assembly because GCC 12 copies the sum to another register around the intrinsics.
 // Those remain for the tests, which emulate them where the processor lacks the instructions.
-constexpr Int8Style kInt8Style = Int8Style::kOffsetWeights;
+constexpr DotStyle kDotStyle = DotStyle::kOffsetWeights;
 INLINE Ints LoadInt8(const void* address) { return Load<Ints>(address); }
-INLINE Ints DotInt8(Ints sum, Ints weights, Ints inputs) {
+INLINE Ints DotBytes(Ints sum, Ints weights, Ints inputs) {
 #if defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
   return sum;
@@ -38,9 +39,13 @@ INLINE Ints DotInt8(Ints sum, Ints weights, Ints inputs) {
   return _mm512_dpbusd_epi32(sum, weights, inputs);
 #endif
 }
-INLINE Ints StartInt4(Ints correction) { return correction; }
-INLINE Ints DotInt4(Ints sum, Ints weights, Ints inputs) { return DotInt8(sum, weights, inputs); }
-INLINE Ints FinishInt4(Ints sum, Ints) { return sum; }
+INLINE Ints WidenSums(Ints sums) { return sums; }
+#else
+INLINE Ints MultiplyPairs(Ints weights, Ints inputs) {
+  return (Ints)_mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs);
+}
+INLINE Ints WidenSums(Ints sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
+#endif
 
 #if defined(ISA_HAS_BFLOAT16_DOT)
 INLINE Floats DotBFloat16(Floats sum, Ints weights, Ints inputs) {
@@ -55,3 +60,7 @@ INLINE Shorts ToBFloat16(Floats values) { return (Shorts)_mm512_cvtneps_pbh(valu
 #endif
 
 }  // namespace paddle_infer::ISA
+
+#if !defined(ISA_HAS_BYTE_DOT)
+#include "cpu/simd/short_sums.h"
+#endif

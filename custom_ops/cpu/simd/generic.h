@@ -42,11 +42,11 @@ INLINE auto MaxLane(Vector values) {
   return largest;
 }
 
-constexpr Int8Style kInt8Style = Int8Style::kSigned;
+constexpr DotStyle kDotStyle = DotStyle::kSigned;
 INLINE Ints LoadInt8(const void* address) { return (Ints)(Load<Bits>(address) ^ 0x80808080u); }
 
-// Two products of values within +-127 fit 16 bits, so even and odd bytes are multiplied as shorts.
-INLINE Ints DotInt8(Ints sum, Ints weights, Ints inputs) {
+// Two products of a byte and a value within +-127 fit 16 bits, so even and odd bytes are multiplied as shorts.
+INLINE Ints DotBytes(Ints sum, Ints weights, Ints inputs) {
   typedef int16_t Pairs __attribute__((vector_size(sizeof(Ints))));
   typedef uint16_t PairBits __attribute__((vector_size(sizeof(Ints))));
   const auto even = [](Ints bytes) { return (Pairs)((PairBits)bytes << 8) >> 8; };
@@ -54,8 +54,6 @@ INLINE Ints DotInt8(Ints sum, Ints weights, Ints inputs) {
   const Ints pairs = (Ints)(even(weights) * even(inputs) + odd(weights) * odd(inputs));
   return sum + ((Ints)((Bits)pairs << 16) >> 16) + (pairs >> 16);
 }
-INLINE Ints StartInt4(Ints correction) { return correction; }
-INLINE Ints DotInt4(Ints sum, Ints weights, Ints inputs) { return DotInt8(sum, weights, inputs); }
-INLINE Ints FinishInt4(Ints sum, Ints) { return sum; }
+INLINE Ints WidenSums(Ints sums) { return sums; }
 
 }  // namespace paddle_infer::ISA

@@ -28,13 +28,11 @@ INLINE int32_t SumLanes(Ints values) { return vaddvq_s32(values); }
 INLINE float MaxLane(Floats values) { return vmaxvq_f32(values); }
 INLINE int32_t MaxLane(Ints values) { return vmaxvq_s32(values); }
 
-constexpr Int8Style kInt8Style = Int8Style::kSigned;
+constexpr DotStyle kDotStyle = DotStyle::kSigned;
 INLINE Ints LoadInt8(const void* address) { return (Ints)(Load<Bits>(address) ^ 0x80808080u); }
-INLINE Ints DotInt8(Ints sum, Ints weights, Ints inputs) {
+INLINE Ints DotBytes(Ints sum, Ints weights, Ints inputs) {
   return vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)inputs);
 }
-INLINE Ints StartInt4(Ints correction) { return correction; }
-INLINE Ints DotInt4(Ints sum, Ints weights, Ints inputs) { return DotInt8(sum, weights, inputs); }
-INLINE Ints FinishInt4(Ints sum, Ints) { return sum; }
+INLINE Ints WidenSums(Ints sums) { return sums; }
 
 }  // namespace paddle_infer::ISA

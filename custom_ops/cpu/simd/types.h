@@ -18,11 +18,11 @@ typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
 
-// What an instruction set's int8 dot product multiplies.
-enum class Int8Style {
-  kSigned,         // Signed weights by signed inputs.
-  kOffsetWeights,  // Weights plus 128, as they are packed, by signed inputs.
-  kBoundedPairs,   // The same, but two neighbouring inputs must not add up to more than 128.
+// How an instruction set's DotBytes multiplies four 8-bit weights by four signed inputs, in each lane.
+enum class DotStyle {
+  kSigned,         // Signed weights, into a 32-bit sum.
+  kOffsetWeights,  // Weights plus 128, as they are packed, into a 32-bit sum.
+  kShortSums,      // Weights plus 128, into two 16-bit sums of a pair each. A pair saturates, and a sum wraps.
 };
 
 template <typename Vector = Floats>

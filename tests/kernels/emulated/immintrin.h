@@ -2,6 +2,7 @@
 // It has just the instructions that the vector layer uses, lane by lane.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <initializer_list>
@@ -65,6 +66,19 @@ EMULATED int32_t _mm512_reduce_max_epi32(__m512i a) {
 EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
   LANES for (int shift = 0; shift < 32; shift += 8) sum[i] += uint8_t(a[i] >> shift) * int8_t(b[i] >> shift);
   return sum;
+}
+EMULATED __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+  return ByLane<__m512i>([&](int i) {
+    const auto term = [&](int shift) { return uint8_t(a[i] >> shift) * int8_t(b[i] >> shift); };
+    const auto pair = [&](int shift) -> uint16_t { return std::clamp(term(shift) + term(shift + 8), -32768, 32767); };
+    return pair(0) | uint32_t{pair(16)} << 16;
+  });
+}
+EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  return ByLane<__m512i>([&](int i) { return int16_t(a[i]) * int16_t(b[i]) + (a[i] >> 16) * (b[i] >> 16); });
+}
+EMULATED __m512i _mm512_set1_epi16(uint16_t a) {
+  return ByLane<__m512i>([&](int) { return a * 0x10001u; });
 }
 EMULATED __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   using paddle_infer::BFloat16ToFloat;
