@@ -21,6 +21,7 @@ from paddle_infer.engine.stepper import Stepper
 from paddle_infer.errors import PaddleInferError
 from paddle_infer.forking import fork_safe_lock
 from paddle_infer.ops.gpu import device_name
+from paddle_infer.ops.products import product_type
 from paddle_infer.processing.prompt import PromptEncoder
 from paddle_infer.processing.tokenizer import Tokenizer
 from paddle_infer.runtime.interface import RunnerLike
@@ -107,6 +108,7 @@ class EngineCore:
             tiles_encoded=self._images.tiles_encoded,
             device=device_name(runner.backend.place),
             tensor_parallel=runner.ranks,
+            products=product_type(card.weights, runner.backend),
         )
 
     def _announce_end_of_turn(self) -> None:

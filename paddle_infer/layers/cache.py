@@ -6,7 +6,7 @@ import numpy as np
 
 from paddle_infer.card import CacheSpec
 from paddle_infer.ops.gpu import device_zeros, on_device, part_of
-from paddle_infer.ops.host import CPU, as_tensor, lazy_zeros
+from paddle_infer.ops.host import CPU, LazyMemory, as_tensor
 from paddle_infer.ops.paddle_internals import Place
 
 
@@ -21,10 +21,23 @@ class KVCache:
         shape = (spec.layers, blocks, *spec.block_shape)
         self._place, self._layers = place, spec.layers
         if place is CPU:
-            self._storage = lazy_zeros(shape, spec.dtype)
+            self._memory, self._blocks_in_use = LazyMemory(shape, spec.dtype), 0
+            self._storage = self._memory.array
             self.tensor = as_tensor(self._storage)
         else:
             self.tensor = device_zeros(shape, spec.dtype, place, "the cache", "Lower cache_bytes")
+
+    def reach(self, blocks: int) -> None:
+        """Tells a cache on the CPU that its first `blocks` are in use, so that huge pages can hold them.
+
+        Attention reads those faster. If all of the cache had them, each layer would take up to 4 MB that holds nothing.
+        """
+        if blocks <= self._blocks_in_use:
+            return
+        layer_bytes, size = self._storage[0].nbytes, self._storage[0, 0].nbytes
+        for start in range(0, self._storage.nbytes, layer_bytes):
+            self._memory.use_huge_pages(start, start + blocks * size, start + self._blocks_in_use * size)
+        self._blocks_in_use = blocks
 
     def copy_block(self, source: int, target: int) -> None:
         if self._place is CPU:

@@ -4,14 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 
+import numpy as np
 from paddle import Tensor
 
-from paddle_infer.batch import Array, Run, pack_images, pack_spans, pack_step
+from paddle_infer.batch import Array, Run, Step, pack_images, pack_spans, pack_step
 from paddle_infer.card import ModelCard
 from paddle_infer.layers.cache import KVCache, block_bytes
 from paddle_infer.ops import gpu, transfers
 from paddle_infer.ops.backend import Backend
-from paddle_infer.ops.host import CPU, as_array
+from paddle_infer.ops.host import CPU, ReusedTensor, as_array
 from paddle_infer.ops.readout.device import DeviceReadout
 from paddle_infer.ops.readout.host import answer_on_host
 from paddle_infer.query import Answers, Query
@@ -29,6 +30,7 @@ class Runner(ABC):
         self.threads = threads
         self.block_bytes = block_bytes(card.cache)
         self._array_names = [name for name in inputs if name != "cache"]
+        self._reused = {name: ReusedTensor() for name in (*Step._fields, "draws") if backend.place is CPU}
         # Decoding sees the same images step after step, so they are packed and uploaded only when they change.
         self._packed_images: tuple[list[Array], Array] | None = None
         self._uploaded_images: tuple[Array, Tensor] | None = None
@@ -38,6 +40,11 @@ class Runner(ABC):
 
     def answer(self, runs: Sequence[Run], cache: KVCache, query: Query) -> Answers:
         """Runs a step. The query's rows are the runs' wanted tokens, in order."""
+        if self.backend.name == "cpu" and query.draws and not (query.edits or query.scorings or query.whole_rows):
+            # The usual step. Its logits go from op to op, without the cost of passing through NumPy.
+            logits = self.run_packed(self.pack(runs), cache)[0]
+            draws = self._reused["draws"].holding(np.array(query.draws, np.float64))
+            return Answers(self.backend.draw(logits, draws).numpy().tolist(), {}, {})
         if not self.backend.reads_on_device:
             return answer_on_host(query, self.run(runs, cache), self.backend.sample)
         readout = DeviceReadout(query, self.card.vocab_size)
@@ -61,6 +68,8 @@ class Runner(ABC):
     def run_packed(self, packed: Mapping[str, Array], cache: KVCache, *extras: Array) -> tuple[Tensor, ...]:
         """Returns the logits, on the backend's device, and then the `extras`, which go there with the step."""
         inputs = {"cache": cache.tensor}
+        if self.backend.place is CPU:
+            cache.reach(int(packed["block_tables"].max()) + 1)
         if self.backend.reads_on_device:
             memory = packed.get("memory")
             if self._uploaded_images and self._uploaded_images[0] is memory:
@@ -68,7 +77,7 @@ class Runner(ABC):
                 packed = {name: array for name, array in packed.items() if name != "memory"}
             tensors = transfers.upload([*packed.values(), *extras], self.backend.place)
         else:
-            memory, tensors = None, self._as_inputs(*packed.values(), *extras)
+            memory, tensors = None, [*map(self._as_step_input, packed, packed.values()), *self._as_inputs(*extras)]
         inputs.update(zip(packed, tensors, strict=False))
         if memory is not None:
             self._uploaded_images = memory, inputs["memory"]
@@ -91,6 +100,9 @@ class Runner(ABC):
         if not self._packed_images or list(map(id, images)) != list(map(id, self._packed_images[0])):
             self._packed_images = images, pack_images(images, width)
         return self._packed_images[1]
+
+    def _as_step_input(self, name: str, array: Array) -> Tensor:
+        return self._reused[name].holding(array) if name in self._reused else self._as_inputs(array)[0]
 
     def _as_inputs(self, *arrays: Array) -> list[Tensor]:
         return [*map(transfers.to_device, arrays, repeat(self.backend.place), repeat(self._shares_inputs))]

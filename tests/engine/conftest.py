@@ -29,14 +29,14 @@ def watch(monkeypatch):
     """Records the runs of each step that reaches an engine's runner. `before` gets the step's number."""
 
     def watch(engine, before=lambda number: None):
-        steps, run = [], engine._runner.run
+        steps, answer = [], engine._runner.answer
 
-        def recording(runs, cache):
+        def recording(runs, cache, query):
             steps.append([each._replace(blocks=list(each.blocks)) for each in runs])
             before(len(steps))
-            return run(runs, cache)
+            return answer(runs, cache, query)
 
-        monkeypatch.setattr(engine._runner, "run", recording)
+        monkeypatch.setattr(engine._runner, "answer", recording)
         return steps
 
     return watch

@@ -106,7 +106,7 @@ def test_a_step_that_is_cut_short_while_its_logits_are_read_is_run_again(engine,
     (expected,), bystander = engine.generate(PROMPTS[1], PARAMS), engine.stream(PROMPTS[1], PARAMS)
     next(bystander)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(engine._runner.backend, "sample", lambda *_: sys.exit())
+        patch.setattr(engine._runner.backend, "draw", lambda *_: sys.exit())
         engine.generate(PROMPTS, PARAMS)
     assert list(bystander)[-1].result == expected
 

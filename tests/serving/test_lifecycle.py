@@ -128,15 +128,16 @@ def test_a_failed_step_is_an_error_that_hides_its_cause_and_passes(server, clien
 
 
 def test_non_finite_logits_fail_only_their_own_request(server, engine):
-    run = engine._runner.run
+    forward = engine._runner._forward
 
-    def spoil_first(runs, cache):
-        logits = run(runs, cache)
-        logits[0] = float("nan") if len(runs) == 2 else logits[0]
+    def spoil_first(inputs):
+        logits = forward(inputs)
+        if len(inputs["past_lengths"]) == 2:
+            logits[0] = float("nan")
         return logits
 
     alone = json.loads(server.ask(COMPLETIONS, SHORT)[1])["choices"]
-    with mock.patch.object(engine._runner, "run", spoil_first):
+    with mock.patch.object(engine._runner, "_forward", spoil_first):
         with Brake(engine) as brake:
             spoilt = server.start(COMPLETIONS, LONG | {"stream": True})
             brake.wait_for_step(1)
