@@ -69,17 +69,22 @@ std::string Compare(const Resources& resources, int count, float tolerance, cons
   return "";
 }
 
-// Random levels. The scales are powers of two, so that unpacking rounds no weight.
+// Random levels. The scales are powers of two and the offsets whole levels, so that unpacking rounds no weight.
 std::vector<uint8_t> RandomTiles(const Matrix& matrix, Inputs& inputs) {
   std::vector<uint8_t> tiles(MatrixBytes(matrix));
   for (uint8_t& byte : tiles) byte = inputs.Byte();
-  const bool int4 = matrix.format == Format::kInt4;
-  const size_t period = int4 ? TileBytes(matrix.format) : PanelBytes(matrix), scale_bytes = int4 ? 2 : 4;
-  for (size_t end = period; end <= tiles.size(); end += period) {
-    for (size_t at = end - kPanel * scale_bytes; at < end; at += scale_bytes) {
-      const float scale = std::ldexp(1.0f, -ValueBits(matrix.format) - 2 - inputs.Byte() % 3);
-      const uint16_t half = FloatToHalf(scale);
-      std::memcpy(&tiles[at], int4 ? static_cast<const void*>(&half) : &scale, scale_bytes);
+  const Format format = matrix.format;
+  const int levels = 1 << ValueBits(format);
+  const size_t period = HasGroupScales(format) ? TileBytes(format) : PanelBytes(matrix);
+  for (size_t start = 0; start < tiles.size(); start += period) {
+    for (int column = 0; column < kPanel; ++column) {
+      const auto store = [&](size_t at, auto value) {
+        std::memcpy(&tiles[start + at + column * sizeof value], &value, sizeof value);
+      };
+      const float scale = std::ldexp(1.0f / levels, -2 - inputs.Byte() % 3);
+      HasGroupScales(format) ? store(TileScalesAt(format), FloatToHalf(scale))
+                             : store(period - kPanelScaleBytes, scale);
+      if (HasOffsets(format)) store(TileOffsetsAt(format), FloatToHalf(scale * (inputs.Byte() % levels - levels / 2)));
     }
   }
   return tiles;
@@ -141,9 +146,8 @@ std::string FindAttentionFault(const Resources& resources, const PagedAttention&
 }  // namespace
 
 bool TrustsProduct(const Resources& resources, Format format, int tile) {
-  const std::string kernel = std::string(format == Format::kInt4 ? "int4" : "int8") + " products of " +
-                             std::to_string(kProductTiles[tile].rows) + " rows by " +
-                             std::to_string(kProductTiles[tile].outputs) + " outputs";
+  const std::string kernel = FormatName(format) + " products of " + std::to_string(kProductTiles[tile].rows) +
+                             " rows by " + std::to_string(kProductTiles[tile].outputs) + " outputs";
   return resources.card().Trusts(kernel, resources.stream(),
                                  [&] { return FindProductFault(resources.ForOneUse(), format, tile); });
 }

@@ -21,7 +21,8 @@ struct PackedMatrix {
         groups(GroupCount(matrix)),
         outputs(matrix.outputs),
         inputs(matrix.inputs),
-        halves(PanelsPerStrip(matrix)) {
+        halves(PanelsPerStrip(matrix)),
+        tile_bytes(TileBytes(matrix.format)) {
     if (reinterpret_cast<uintptr_t>(tiles) % kPieceBytes) {
       throw std::invalid_argument("a packed matrix must start at a multiple of 16 bytes; copy it to a new tensor");
     }
@@ -46,6 +47,7 @@ struct PackedMatrix {
   int outputs;
   int inputs;
   int halves;
+  int tile_bytes;
 };
 
 // 32768 + a byte of the word. Placing it in a float's fraction is several times cheaper than converting it.
@@ -62,20 +64,25 @@ template <Format kFormat>
 struct Piece {
   static constexpr int kOutputs = kFormat == Format::kFloat16 ? 8 : 4;
   static constexpr int kInputs = kPieceBytes * 8 / ValueBits(kFormat) / kOutputs;
-  // Its inputs are one run of neighbours, or for int4 two runs that lie half a tile apart.
-  static constexpr int kRuns = kFormat == Format::kInt4 ? 2 : 1;
+  // Its inputs are one run of neighbours, or with four bits two runs that lie half a tile apart.
+  static constexpr int kRuns = ValueBits(kFormat) == 4 ? 2 : 1;
   static constexpr int kRunLength = kInputs / kRuns;
   static constexpr int kPerLine = kPanel / kOutputs;
   static constexpr int kLinesPerTile = kGroup / kInputs;
   static constexpr int kTileBytes = TileBytes(kFormat);
+  static constexpr int kScalesAt = TileScalesAt(kFormat);
+  static constexpr int kOffsetsAt = TileOffsetsAt(kFormat);
+  static constexpr bool kHasScales = HasGroupScales(kFormat);
+  static constexpr bool kHasOffsets = HasOffsets(kFormat);
 
   // Lines count from the start of the panel.
   __device__ static Piece Load(const uint8_t* panel, unsigned line, unsigned place) {
     Piece piece = {};
-    if constexpr (kFormat == Format::kInt4) {
+    if constexpr (kHasScales) {
       const uint8_t* tile = panel + static_cast<size_t>(line / kLinesPerTile) * kTileBytes;
       piece.bits = __ldg(reinterpret_cast<const uint4*>(tile) + (line % kLinesPerTile * kPerLine + place));
-      piece.scales = __ldg(reinterpret_cast<const uint2*>(tile + kTileBytes - kTileScaleBytes) + place);
+      piece.scales = __ldg(reinterpret_cast<const uint2*>(tile + kScalesAt) + place);
+      if constexpr (kHasOffsets) piece.offsets = __ldg(reinterpret_cast<const uint2*>(tile + kOffsetsAt) + place);
     } else {
       piece.bits = __ldg(reinterpret_cast<const uint4*>(panel) + (line * kPerLine + place));
     }
@@ -87,7 +94,7 @@ struct Piece {
     return line / kLinesPerTile * kGroup + line % kLinesPerTile * kRunLength + run * (kGroup / 2);
   }
 
-  // Exact, and for int8 without the output's scale. The arguments must be constants once loops are unrolled.
+  // As the CPU reads them, but for int8 without the output's scale. The arguments must be constants once unrolled.
   __device__ Run<kRunLength> Weights(int output, int run) const {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
     const uint32_t word = words[output * 4 / kOutputs];
@@ -102,17 +109,22 @@ struct Piece {
       for (int i = 0; i < kRunLength; ++i) weights.at[i] = OffsetByte(word, i) - (kByteOffset + 128);
       return weights;
     } else {
-      // The offset has 13 significant bits and the scale 11, so their product is not rounded.
-      const float scale = HalfOf(output < 2 ? scales.x : scales.y, output % 2), offset = -(kByteOffset + 8) * scale;
-      const uint32_t nibbles = word >> 4 * run & 0x0f0f0f0fu;
+      const auto own = [output](uint2 halves) { return HalfOf(output < 2 ? halves.x : halves.y, output % 2); };
+      // This has at most 13 significant bits and the scale 11, so their product is not rounded.
+      constexpr float kZero = kByteOffset + (kRuns == 2 ? 8 : 128);
+      const float scale = own(scales);
+      const uint32_t bytes = kRuns == 2 ? word >> 4 * run & 0x0f0f0f0fu : word;
       Run<kRunLength> weights;
-      for (int i = 0; i < kRunLength; ++i) weights.at[i] = fmaf(OffsetByte(nibbles, i), scale, offset);
+      for (int i = 0; i < kRunLength; ++i) {
+        weights.at[i] = fmaf(OffsetByte(bytes, i), scale, -kZero * scale);
+        if constexpr (kHasOffsets) weights.at[i] += own(offsets);
+      }
       return weights;
     }
   }
 
   uint4 bits;
-  uint2 scales;  // Of int4.
+  uint2 scales, offsets;  // If the tile has them.
 };
 
 // Calls body with a constant of the format.
@@ -129,6 +141,12 @@ void WithFormat(Format format, const Body& body) {
       return body(std::integral_constant<Format, Format::kInt8>{});
     case Format::kInt4:
       return body(std::integral_constant<Format, Format::kInt4>{});
+    case Format::kUInt4:
+      return body(std::integral_constant<Format, Format::kUInt4>{});
+    case Format::kGroupedInt8:
+      return body(std::integral_constant<Format, Format::kGroupedInt8>{});
+    case Format::kUInt8:
+      return body(std::integral_constant<Format, Format::kUInt8>{});
   }
 }
 

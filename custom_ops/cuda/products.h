@@ -1,4 +1,4 @@
-// The two ways to multiply by a matrix: int4 and int8 on tensor cores as they are packed, or anything by cuBLAS.
+// The two ways to multiply by a matrix: a quantised one on tensor cores as it is packed, or anything by cuBLAS.
 #pragma once
 
 #include "cuda/resources.h"

@@ -1,11 +1,14 @@
-// The weight-only product: int4 and int8 weights times bfloat16 rows on tensor cores, straight from the packed layout.
+// The weight-only product: quantised weights times bfloat16 rows on tensor cores, straight from the packed layout.
 // It has not run on a GPU.
 //
 // The weights are the MMA's 16-row operand, and the rows its 8-column one, so one row wastes the least. With
 // g = lane / 4 and t = lane % 4, a lane takes outputs 4g to 4g + 3 and input quads t and t + 4 of a tile. Those are
 // 16 bytes as they are stored, and the MMA may sum its inputs in any order on which both operands agree.
 //
-// Tensor cores multiply the levels, which bfloat16 holds exactly. The scales are applied to their float32 sums.
+// Tensor cores multiply the levels, which bfloat16 holds exactly. The scales are applied to their float32 sums,
+// and a group's offset to the sum of its inputs.
+//
+// Grouped int8 runs in the kernels of uint8, which skip the offsets if the matrix has none.
 #include <iterator>
 #include <utility>
 
@@ -38,12 +41,12 @@ struct Job {
   int32_t* counters;
 };
 
-// Four levels of one output, as two pairs of bfloat16. An int4 word has two such quads, and `half` picks one.
-template <Format kFormat>
+// Four levels of one output, as two pairs of bfloat16. A word of nibbles has two such quads; `half` picks one.
+template <int kBits>
 __device__ __forceinline__ void WidenLevels(uint32_t word, int half, uint32_t& first, uint32_t& second) {
   const auto widen = [half](uint32_t bytes) {
     constexpr uint32_t k128 = 0x43004300u;  // Its fraction's seven bits count ones.
-    if constexpr (kFormat == Format::kInt4) {
+    if constexpr (kBits == 4) {
       constexpr uint32_t kMinus136 = 0xc308c308u;
       return AddBFloat16Pairs(MaskAndFlip(bytes >> 4 * half, 0x000f000fu, k128), kMinus136);
     } else {
@@ -59,16 +62,24 @@ __device__ __forceinline__ void WidenLevels(uint32_t word, int half, uint32_t& f
 template <Format kFormat>
 struct SharedTile {
   static constexpr int kBytes = TileBytes(kFormat);
-  static constexpr int kRounds = ValueBits(kFormat) / 4;  // Of a piece for each lane.
-  static constexpr int kScalePieces = kBytes / kPieceBytes - kRounds * kWarp;
+  static constexpr int kBits = ValueBits(kFormat);
+  static constexpr int kRounds = kBits / 4;  // Of a piece for each lane.
+  static constexpr bool kHasScales = HasGroupScales(kFormat);
+  static constexpr bool kHasOffsets = HasOffsets(kFormat);
+
+  // Of a tile in the matrix. It is a constant in all kernels but uint8's.
+  __device__ static int StoredBytes(const PackedMatrix& matrix) {
+    return kFormat == Format::kUInt8 ? matrix.tile_bytes : kBytes;
+  }
 
   __device__ static int Place(int line, int piece) { return line * 8 + (piece ^ 2 * line); }
 
-  __device__ __forceinline__ void Fetch(const uint8_t* tile, int lane) {
+  __device__ __forceinline__ void Fetch(const uint8_t* tile, int bytes, int lane) {
     const uint4* const source = reinterpret_cast<const uint4*>(tile) + lane;
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) CopyAsync(&pieces[i * kWarp + Place(lane / 8, lane % 8)], source + i * kWarp);
-    if (lane < kScalePieces) CopyAsync(&pieces[kRounds * kWarp + lane], source + kRounds * kWarp);
+    const int last_pieces = bytes / kPieceBytes - kRounds * kWarp;  // The scales and the offsets.
+    if (lane < last_pieces) CopyAsync(&pieces[kRounds * kWarp + lane], source + kRounds * kWarp);
   }
 
   // As left operands: [half of the inputs][pair of the lane's outputs].
@@ -79,14 +90,15 @@ struct SharedTile {
       const uint32_t words[kQuad] = {piece.x, piece.y, piece.z, piece.w};
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) {
-        WidenLevels<kFormat>(words[i], half, levels[half][i / 2][i % 2], levels[half][i / 2][2 + i % 2]);
+        WidenLevels<kBits>(words[i], half, levels[half][i / 2][i % 2], levels[half][i / 2][2 + i % 2]);
       }
     }
   }
 
-  __device__ Run<kQuad> Scales(int lane) const {
-    return ReadRun<kQuad>(reinterpret_cast<const __half*>(&pieces[kRounds * kWarp]) + lane / 4 * kQuad);
+  __device__ const __half* Scales(int lane) const {
+    return reinterpret_cast<const __half*>(&pieces[kRounds * kWarp]) + lane / 4 * kQuad;
   }
+  __device__ const __half* Offsets(int lane) const { return Scales(lane) + kPanel; }
 
   uint4 pieces[kBytes / kPieceBytes];
 };
@@ -97,12 +109,13 @@ using LaneSums = float[kRows / kMmaRows][2][4];
 
 // `inputs` points to the lane's first quad of row g.
 template <Format kFormat, int kRows, int kStride>
-__device__ __forceinline__ void MultiplyTile(const SharedTile<kFormat>& tile, const BFloat16* inputs, int lane,
-                                             LaneSums<kRows>& sums) {
+__device__ __forceinline__ void MultiplyTile(const SharedTile<kFormat>& tile, bool has_offsets, const BFloat16* inputs,
+                                             int lane, LaneSums<kRows>& sums) {
   uint32_t levels[2][2][4];
   tile.Levels(lane, levels);
-  [[maybe_unused]] Run<kQuad> scales;
-  if constexpr (kFormat == Format::kInt4) scales = tile.Scales(lane);
+  [[maybe_unused]] Run<kQuad> scales, offsets = {};
+  if constexpr (SharedTile<kFormat>::kHasScales) scales = ReadRun<kQuad>(tile.Scales(lane));
+  if (has_offsets) offsets = ReadRun<kQuad>(tile.Offsets(lane));
 #pragma unroll
   for (int j = 0; j < kRows / kMmaRows; ++j) {
     const uint2* const row = reinterpret_cast<const uint2*>(inputs + j * kMmaRows * kStride);
@@ -116,11 +129,23 @@ __device__ __forceinline__ void MultiplyTile(const SharedTile<kFormat>& tile, co
       if constexpr (kFormat == Format::kInt8) {
         add_products(pair, sums[j][pair]);
       } else {
-        // A group's offset would be added here, times the sum of its inputs, which an MMA with ones for levels gives.
         float products[4] = {};
         add_products(pair, products);
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[j][pair][i] = fmaf(products[i], scales.at[2 * pair + i / 2], sums[j][pair][i]);
+      }
+    }
+    if (has_offsets) {
+      // With ones for levels, each lane gets the sums of its own two rows.
+      constexpr uint32_t kOnes = 0x3f803f80u;
+      const uint32_t ones[4] = {kOnes, kOnes, kOnes, kOnes};
+      float totals[4] = {};
+      Mma<BFloat16>(totals, ones, low.x, low.y);
+      Mma<BFloat16>(totals, ones, high.x, high.y);
+#pragma unroll
+      for (int i = 0; i < 2 * kQuad; ++i) {
+        float& sum = sums[j][i / 4][i % 4];
+        sum = fmaf(totals[i % 2], offsets.at[i / 2], sum);
       }
     }
   }
@@ -143,8 +168,9 @@ struct Block {
   static constexpr int kInputStride = kStageInputs + 16;  // Neighbouring rows start 8 banks apart.
   static constexpr int kQuads = kOutputs / kQuad;
 
+  using Tile = SharedTile<kFormat>;
   struct Stage {
-    SharedTile<kFormat> tiles[kWarps][kWarpGroups];
+    Tile tiles[kWarps][kWarpGroups];
     BFloat16 inputs[kRows][kInputStride];  // Rows past the last hold anything, and reach only their own sums.
   };
   static constexpr int kStages = Min<int>(4, kMostSharedBytes / sizeof(Stage));
@@ -172,6 +198,8 @@ struct Block {
     const int panel = first_panel + warp % kPanels, own_group = warp / kPanels * kWarpGroups;
     const int groups = panel < matrix.panels ? matrix.groups : 0;
     const uint8_t* const tiles = matrix.Panel(panel);
+    const int tile_bytes = Tile::StoredBytes(matrix);
+    const bool has_offsets = Tile::kHasOffsets && tile_bytes == Tile::kBytes;
 
     const auto fetch = [&](int step) {
       if (step < end) {
@@ -179,7 +207,7 @@ struct Block {
 #pragma unroll
         for (int k = 0; k < kWarpGroups; ++k) {
           const int group = step * kStageGroups + own_group + k;
-          if (group < groups) stage.tiles[warp][k].Fetch(tiles + group * SharedTile<kFormat>::kBytes, lane);
+          if (group < groups) stage.tiles[warp][k].Fetch(tiles + group * tile_bytes, tile_bytes, lane);
         }
         FetchInputs(step * kStageInputs, stage);
       }
@@ -196,8 +224,9 @@ struct Block {
 #pragma unroll
       for (int k = 0; k < kWarpGroups; ++k) {
         if (step * kStageGroups + own_group + k >= groups) break;
-        MultiplyTile<kFormat, kRows, kInputStride>(
-            stage.tiles[warp][k], &stage.inputs[lane / 4][(own_group + k) * kGroup + lane % 4 * kQuad], lane, sums);
+        MultiplyTile<kFormat, kRows, kInputStride>(stage.tiles[warp][k], has_offsets,
+                                                   &stage.inputs[lane / 4][(own_group + k) * kGroup + lane % 4 * kQuad],
+                                                   lane, sums);
       }
     }
   }
@@ -306,6 +335,14 @@ SharedKernel<Job> KernelOf(int tile, std::index_sequence<kTiles...>) {
   return kernels[tile];
 }
 
+SharedKernel<Job> KernelOf(Format format, int tile) {
+  constexpr auto kTiles = std::make_index_sequence<std::size(kProductTiles)>();
+  if (format == Format::kInt8) return KernelOf<Format::kInt8>(tile, kTiles);
+  if (format == Format::kInt4) return KernelOf<Format::kInt4>(tile, kTiles);
+  if (format == Format::kUInt4) return KernelOf<Format::kUInt4>(tile, kTiles);
+  return KernelOf<Format::kUInt8>(tile, kTiles);
+}
+
 int BlockCount(const Matrix& matrix, int rows, ProductTile tile) {
   return CeilDiv(rows, tile.rows) * CeilDiv(PanelCount(matrix), tile.outputs / kPanel);
 }
@@ -345,10 +382,7 @@ void MultiplyWeightOnly(const Resources& resources, const Linear& linear, Produc
                    HoldsRuns(linear.output, linear.matrix.outputs),
                    partials.floats(),
                    splits > 1 ? resources.Counters() : nullptr};
-  constexpr auto kTiles = std::make_index_sequence<std::size(kProductTiles)>();
-  const SharedKernel<Job> kernel = linear.matrix.format == Format::kInt4 ? KernelOf<Format::kInt4>(plan.tile, kTiles)
-                                                                         : KernelOf<Format::kInt8>(plan.tile, kTiles);
-  Launch(resources.stream(), kernel, dim3(blocks, splits), job);
+  Launch(resources.stream(), KernelOf(linear.matrix.format, plan.tile), dim3(blocks, splits), job);
 }
 
 }  // namespace paddle_infer::cuda

@@ -57,8 +57,9 @@ class Pass {
     if (!gives_sums_) {
       add.branch_norm = branch.branch_norm;
       add.post_norm = branch.post_norm;
-      if (const Norm* next = NextNorm(layer, kind)) {
-        add.next_norm = *next;
+      if (const Branch* next = NextToNormalize(layer, kind)) {
+        if (normed_.element != InputElementOf(next->input.format)) normed_ = NewInput(next->input);
+        add.next_norm = next->norm;
         add.normed = normed_;
       }
     }
@@ -87,7 +88,7 @@ class Pass {
   Rows AttendAll(int index, bool drops_rows) const {
     const Layer& layer = transformer_.layers[index];
     const Rows qkv = Multiply(resources_, normed_, rows_, layer.attention.input);
-    const Rows attended = NewRows(resources_, rows_, layer.attention.output.inputs, normed_.element);
+    const Rows attended = NewInput(layer.attention.output);
     PagedAttention job;
     job.shape = transformer_.attention;
     job.step = step_;
@@ -108,9 +109,20 @@ class Pass {
   }
 
   Rows Expand(const Branch& branch) const {
-    const Rows inner = NewRows(resources_, rows_, branch.input.outputs, normed_.element);
-    MultiplyAndActivate(resources_, {normed_, rows_, branch.input, transformer_.activation, inner});
+    Rows input = normed_;
+    if (input.element != InputElementOf(branch.input.format)) {
+      // With a parallel residual, the input was made for the attention's matrix.
+      input = NewInput(branch.input);
+      AddBiasAndActivate(stream_, {rows_, width_, normed_, nullptr, Activation::kNone, false, input});
+    }
+    const Rows inner = NewInput(branch.output);
+    MultiplyAndActivate(resources_, {input, rows_, branch.input, transformer_.activation, inner});
     return inner;
+  }
+
+  // Each matrix has its own format, and so its own type of input.
+  Rows NewInput(const Matrix& matrix) const {
+    return NewRows(resources_, rows_, matrix.inputs, InputElementOf(matrix.format));
   }
 
   Rows WantedRows(const Rows& source, int width) const {
@@ -119,11 +131,11 @@ class Pass {
     return target;
   }
 
-  // Of the branch after this one. Null if there is none, or if it reads this one's input.
-  const Norm* NextNorm(int layer, BranchKind kind) const {
+  // The branch after this one. Null if there is none, or if it reads this one's input.
+  const Branch* NextToNormalize(int layer, BranchKind kind) const {
     const std::vector<Layer>& layers = transformer_.layers;
-    if (kind == BranchKind::kAttention) return shares_input_ ? nullptr : &layers[layer].feed_forward.norm;
-    return layer + 1u == layers.size() ? nullptr : &layers[layer + 1].attention.norm;
+    if (kind == BranchKind::kAttention) return shares_input_ ? nullptr : &layers[layer].feed_forward;
+    return layer + 1u == layers.size() ? nullptr : &layers[layer + 1].attention;
   }
 
   const Resources& resources_;

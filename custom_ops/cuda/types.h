@@ -4,6 +4,8 @@
 // grid from shapes alone, and a kernel guards the indices that the host could not check.
 #pragma once
 
+#include <string>
+
 #include "core/types.h"
 
 namespace paddle_infer::cuda {
@@ -19,6 +21,8 @@ struct Values {
   void* data = nullptr;
   Element element = Element::kFloat32;
 };
+
+inline std::string FormatName(Format format) { return kFormatNames[static_cast<int>(format)]; }
 
 // The type in which a matrix meets its inputs. Quantised ones take bfloat16, which cannot overflow.
 constexpr Element InputElementOf(Format format) {

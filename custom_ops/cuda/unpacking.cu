@@ -41,17 +41,17 @@ struct TableReader {
   __device__ float Weight(int row, int input) const {
     if (plain.data) return Read(plain, static_cast<size_t>(row) * packed.inputs + input);
     const int panel = row / kPanel, column = row % kPanel, k = input % kGroup;
-    const uint8_t* tile = packed.Panel(panel) + static_cast<size_t>(input / kGroup) * tile_bytes;
-    if (format == Format::kInt8) {
-      return packed.Int8Scales(panel)[column] * (tile[(k / 4 * kPanel + column) * 4 + k % 4] - 128);
-    }
-    return Widen(reinterpret_cast<const __half*>(tile + tile_bytes - kTileScaleBytes)[column]) *
-           ((tile[(k % 16 / 4 * kPanel + column) * 4 + k % 4] >> (k / 16 * 4) & 15) - 8);
+    const uint8_t* tile = packed.Panel(panel) + static_cast<size_t>(input / kGroup) * packed.tile_bytes;
+    const int level = bits == 8 ? tile[(k / 4 * kPanel + column) * 4 + k % 4] - 128
+                                : (tile[(k % 16 / 4 * kPanel + column) * 4 + k % 4] >> (k / 16 * 4) & 15) - 8;
+    if (!has_group_scales) return packed.Int8Scales(panel)[column] * level;
+    const __half* const scale = reinterpret_cast<const __half*>(tile + kPanel * kGroup * bits / 8) + column;
+    return has_offsets ? fmaf(Widen(*scale), level, Widen(scale[kPanel])) : Widen(*scale) * level;
   }
 
   PackedMatrix packed;
-  Format format;
-  int tile_bytes;
+  int bits;
+  bool has_group_scales, has_offsets;
   Values plain;  // If the table is not packed.
 };
 
@@ -86,7 +86,7 @@ void LookUpRows(Stream stream, const Lookup& job) {
   const Values plain = {IsQuantized(format) ? nullptr : const_cast<uint8_t*>(job.table.tiles), InputElementOf(format)};
   const RowGrid shape(job.count, job.table.inputs);
   Launch(stream, LookUpRowsKernel, shape.grid, shape.block, job,
-         TableReader{PackedMatrix(job.table), format, TileBytes(format), plain});
+         TableReader{PackedMatrix(job.table), ValueBits(format), HasGroupScales(format), HasOffsets(format), plain});
 }
 
 }  // namespace paddle_infer::cuda

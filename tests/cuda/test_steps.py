@@ -17,7 +17,7 @@ from tools.cuda_check.step_results import Card, Load, Memory, Results, Run, Shap
 from tools.cuda_check.step_table import table
 from tools.cuda_check.torch_step import EPSILON, TorchModel
 
-FORMATS = ["bfloat16", "int8", "int4"]
+FORMATS = ["bfloat16", "int8", "int4", "uint4"]
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def test_every_plan_matches_the_plain_way_and_one_is_chosen(program):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "tiny-phi" not in result.stdout
     contests = dict(re.findall(r"^(tiny .*)\n((?:  \w.*\n)+)", result.stdout, re.MULTILINE))
-    assert {title.split()[1] for title in contests} == {"int8", "int4", "attention,"}
+    assert {title.split()[1] for title in contests} == {"int8", "int4", "uint4", "attention,"}
     for title, plans in contests.items():
         assert plans.count("<") == 1 and plans.count("\n") > 1, title
     assert {bool(re.search("dense .*<", plans)) for plans in contests.values()} == {True, False}
@@ -94,6 +94,7 @@ def test_the_table_marks_the_targets_that_are_missed():
         return Run(dict(zip(loads, steps, strict=True)), Memory(3, 30e6, workspace_bytes))
 
     runs = {"bfloat16": run([8, 10, 12, 20]), "int8": run([5, 11, 15, 30]), "int4": run([5, 9, 15, 30], 30e6)}
+    runs["uint4"] = run([4.5, 9, 15, 30])
     of_torch = dict(zip(loads, [0.010, 0.0105, 0.018, 0.019], strict=True))
     text = table(Results(Card(1e9, 2e12, 1e15), {}, {"8B": runs, "1B": runs}, {"8B": of_torch, "1B": of_torch}))
     assert cells(text, "8B", "bfloat16") == ["8.00", "10.00", "12.00", "20.00", "3.0%", "3", "30 MB", "10 MB", "4.0%"]
@@ -103,6 +104,7 @@ def test_the_table_marks_the_targets_that_are_missed():
     assert cells(text, "1B", "bfloat16 / Torch") == ["1.25", "1.05!", "1.50", "0.95"]
     assert cells(text, "8B", "int8 / bfloat16") == ["1.60", "0.91!", "0.80", "0.67"]
     assert cells(text, "8B", "int4 / bfloat16") == ["1.60!", "1.11", "0.80", "0.67"]
+    assert cells(text, "8B", "uint4 / bfloat16") == ["1.78!", "1.11", "0.80", "0.67"]
     assert cells(text, "1B", "int4 / bfloat16") == ["1.60", "1.11", "0.80", "0.67"]
 
 

@@ -17,11 +17,11 @@ With no mode, it compares each kernel with a reference on the CPU, and then time
 128 rows, and prefills of 512 and 4096 tokens. Each is compared through two layers with the CPU ops, and then timed
 through all layers (the median of 9, launches included). The table sets it beside the card's limit, from the measured
 speeds of a copy and of cuBLAS, and beside plain Torch as a CUDA graph, if Torch with CUDA is installed.
-WORDS choose among the shapes 135M, 1B, phi and 8B, and among the formats bfloat16, int8 and int4.
+WORDS choose among the shapes 135M, 1B, phi and 8B, and among the formats bfloat16, int8, int4 and uint4.
 
 --plans times each way to do those shapes' quantised products and their attention, with a cold cache, and compares
 its result with the plain way's. It marks the fastest plan and the planner's choice, and ends with a summary.
-WORDS choose among the shapes, and among int8, int4 and attention.
+WORDS choose among the shapes, and among int8, int4, uint4 and attention.
 
 What does not fit the card's free memory is skipped, with a line that says so. cuBLAS is looked for on
 LD_LIBRARY_PATH, in an installed nvidia-cublas wheel, and then in the system's folders.

@@ -9,7 +9,7 @@ MOST_MEMORY_SHARE = 0.05
 LEGEND = """\
 A ratio is of speeds, so above 1 the first is faster. ! marks a missed target:
   bfloat16 / Torch   1.1 in decoding, and 0.9 in a prefill (1.0 on the 8B)
-  on the 8B          int8 / bfloat16 1.5 and int4 / bfloat16 2 up to 16 rows, and both 1 up to 64 rows
+  on the 8B          against bfloat16, int8 1.5, int4 2 and uint4 1.8 up to 16 rows, and all 1 up to 64 rows
   memory             5% of the card's, for graphs and workspaces together
 A limit is the step's least bytes at the speed of a copy, or its least operations at cuBLAS's, whichever takes longer.
 The error is the logits' worst against the CPU ops, through two layers, as a share of the largest logit.
@@ -22,7 +22,7 @@ def target(shape: str, weights: str, load: Load) -> float | None:
         return 1.1 if load.decodes else 1.0 if shape == "8B" else 0.9
     if shape != "8B" or not load.decodes or load.sequences > 64:
         return None
-    return {"int8": 1.5, "int4": 2.0}[weights] if load.sequences <= 16 else 1.0
+    return {"int8": 1.5, "int4": 2.0, "uint4": 1.8}[weights] if load.sequences <= 16 else 1.0
 
 
 def limit(card: Card, step: Step) -> float | None:

@@ -2,16 +2,18 @@
 #include "cuda/first_use.h"
 
 #include "tools/cuda_check/checks/attention_case.h"
+#include "tools/cuda_check/device_matrix.h"
 
 namespace paddle_infer::check {
 namespace {
 
 KERNEL_CHECK(FirstUseOfProducts) {
   cuda::Card card(cuda::DescribeCard(0));
-  for (Format format : {Format::kInt8, Format::kInt4}) {
+  for (Format format : kQuantizedFormats) {
     for (size_t tile = 0; tile < std::size(cuda::kProductTiles); ++tile) {
+      if (!ChecksTile(format, tile)) continue;
       Expect(cuda::TrustsProduct(OpResources(card), format, tile),
-             "product tile " + std::to_string(tile) + " is trusted");
+             cuda::FormatName(format) + " product tile " + std::to_string(tile) + " is trusted");
     }
   }
 }

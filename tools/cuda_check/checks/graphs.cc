@@ -1,4 +1,4 @@
-// Replayed graphs, against the same steps launched kernel by kernel on a twin cache.
+// Replayed graphs, against the same steps launched kernel by kernel on a twin cache; and stacks of mixed formats.
 #include "cuda/graphs.h"
 
 #include <list>
@@ -14,7 +14,10 @@ constexpr AttentionShape kShape = {2, 1, 16, 16};
 
 class TinyModel {
  public:
-  explicit TinyModel(Format format) : format_(format) {
+  explicit TinyModel(Format format) : TinyModel(std::vector<Format>{format}) {}
+
+  // The matrices take the formats in turn, and the first decides the cache's.
+  explicit TinyModel(std::vector<Format> formats) : formats_(std::move(formats)) {
     for (int i = 0; i < kLayers; ++i) {
       Layer layer = {};
       layer.attention = NewBranch((kShape.heads + 2 * kShape.kv_heads) * kShape.head_size, kWidth, false);
@@ -23,7 +26,7 @@ class TinyModel {
     }
   }
 
-  Element CacheElement() const { return cuda::InputElementOf(format_); }
+  Element CacheElement() const { return formats_[0] == Format::kFloat32 ? Element::kFloat32 : Element::kBFloat16; }
   static size_t LayerCacheSize() {
     return size_t{kCacheBlocks} * 2 * kBlockTokens * RoundUp(kShape.head_size, kHeadAlignment);
   }
@@ -37,7 +40,7 @@ class TinyModel {
     transformer.activation = Activation::kSilu;
     transformer.rotary_frequencies = frequencies_.data();
     transformer.rotary_scale = 1;
-    transformer.cache_format = format_ == Format::kFloat32 ? CacheFormat::kFloat32 : CacheFormat::kEither16;
+    transformer.cache_format = CacheElement() == Element::kFloat32 ? CacheFormat::kFloat32 : CacheFormat::kEither16;
     transformer.layers = layers_;
     for (int i = 0; i < kLayers; ++i) {
       transformer.layers[i].cache =
@@ -46,17 +49,30 @@ class TinyModel {
     return stack;
   }
 
+  // Gives a stack of this model the same weights in float32.
+  void Widen(cuda::Stack& stack) {
+    auto source = matrices_.begin();
+    for (Layer& layer : stack.transformer.layers) {
+      for (Matrix* matrix :
+           {&layer.attention.input, &layer.attention.output, &layer.feed_forward.input, &layer.feed_forward.output}) {
+        const Matrix shape = ShapeOf(Format::kFloat32, matrix->outputs, matrix->inputs, matrix->gated);
+        *matrix = matrices_.emplace_back(shape, source++->weights).Usable();
+      }
+    }
+  }
+
  private:
   Branch NewBranch(int inner_outputs, int inner_inputs, bool gated) {
-    const auto matrix = [&](const Matrix& shape) {
+    const auto matrix = [&](int outputs, int inputs, bool halves) {
+      const Matrix shape = ShapeOf(formats_[matrices_.size() % formats_.size()], outputs, inputs, halves);
       return matrices_.emplace_back(shape, RandomFloats(WeightCount(shape), 0.3f)).Usable();
     };
     return {{norm_.data(), nullptr, 1e-5f, false},
-            matrix(ShapeOf(format_, inner_outputs, kWidth, gated)),
-            matrix(ShapeOf(format_, kWidth, inner_inputs))};
+            matrix(inner_outputs, kWidth, gated),
+            matrix(kWidth, inner_inputs, false)};
   }
 
-  const Format format_;
+  const std::vector<Format> formats_;
   const Buffer<float> norm_{std::vector<float>(kWidth, 1)}, scales_{std::vector<float>(kLayers, 0.25f)};
   const Buffer<float> frequencies_{RandomFloats(kShape.rotary_size / 2)};
   const Buffer<int32_t> windows_{std::vector<int32_t>(kLayers, 0)};
@@ -111,8 +127,9 @@ class Twins {
 };
 
 KERNEL_CHECK(GraphsFollowNewInputs) {
-  for (Format format : {Format::kFloat32, Format::kBFloat16, Format::kInt4}) {
-    const TinyModel model(format);
+  const std::vector<Format> mixed = {Format::kInt4, Format::kUInt8, Format::kFloat16, Format::kUInt4, Format::kFloat32};
+  for (const std::vector<Format>& formats : {{Format::kFloat32}, {Format::kBFloat16}, mixed}) {
+    const TinyModel model(formats);
     Twins twins(model, std::make_shared<cuda::GraphBuffers>());
     // Three rows are padded to four, after a step that left a real sequence in the fourth.
     for (int rows : {4, 4, 3, 4, 3}) twins.Decode(rows);
@@ -122,6 +139,31 @@ KERNEL_CHECK(GraphsFollowNewInputs) {
     Expect(twins.graphs.graph_count() == 1, "a step that does not only decode is not captured");
     for (int turn = 0; turn < 3; ++turn) twins.Decode(1, 1100 + turn), twins.Decode(3);
     Expect(twins.graphs.graph_count() == 2, "a wider table has its own graph");
+  }
+}
+
+// Every format comes at every place of a layer. Half of the stacks have a parallel residual.
+KERNEL_CHECK(StacksOfMixedFormats) {
+  std::vector<Format> formats(std::begin(kAllFormats), std::end(kAllFormats));
+  PagedCase c = {kShape, {{3, 5}, {1, 2}}};
+  c.wanted_rows = {2, 3};
+  for (size_t turn = 0; turn < formats.size(); ++turn) {
+    std::rotate(formats.begin(), formats.begin() + 1, formats.end());
+    TinyModel model(formats);
+    const PagedJob paged(c, StepIndices(c.sequences));
+    const std::vector<float> cached = RandomFloats(kLayers * TinyModel::LayerCacheSize());
+    const Buffer<float> input(RandomFloats(paged.job.step.tokens * kWidth));
+    const auto run = [&](bool widened) {
+      const ValuesBuffer cache(cached, model.CacheElement());
+      cuda::Stack stack = model.On(cache);
+      stack.transformer.parallel_residual = turn >= formats.size() / 2;
+      if (widened) model.Widen(stack);
+      const Buffer<float> output(c.wanted_rows.size() * kWidth);
+      cuda::RunTransformer(OpResources(), stack, paged.job.step, input.data(), output.data());
+      return output.Download();
+    };
+    // As for a whole model in bfloat16, whose rounding of the inputs is all that differs.
+    ExpectClose(run(false), run(true), 0.03, "a stack that starts with " + cuda::FormatName(formats[0]));
   }
 }
 

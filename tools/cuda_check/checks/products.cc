@@ -13,7 +13,6 @@ namespace {
 using cuda::kProductTiles;
 using cuda::ProductPlan;
 
-constexpr Format kQuantized[] = {Format::kInt8, Format::kInt4};
 constexpr int kTileCount = std::size(kProductTiles);
 
 struct ProductCase {
@@ -87,8 +86,9 @@ void ExpectRandomProduct(const Matrix& shape, int rows, ProductCase c) {
 
 // Tails in all three dimensions, and more splits than stages.
 KERNEL_CHECK(ProductTiles) {
-  for (Format format : kQuantized) {
+  for (Format format : kQuantizedFormats) {
     for (int tile = 0; tile < kTileCount; ++tile) {
+      if (!ChecksTile(format, tile)) continue;
       const auto [rows, outputs] = kProductTiles[tile];
       const auto check = [&](const Matrix& shape, int count, int splits) {
         ExpectRandomProduct(shape, count, {ProductPlan{tile, splits}});
@@ -104,10 +104,10 @@ KERNEL_CHECK(ProductTiles) {
 }
 
 KERNEL_CHECK(ProductRandomPlans) {
-  for (int round = 0; round < (OnHardware() ? 400 : 12); ++round) {
+  for (int round = 0; round < (OnHardware() ? 1000 : 15); ++round) {
     const int reach = OnHardware() ? 4 : 1;
-    const Matrix shape =
-        ShapeOf(kQuantized[round % 2], RandomInt(1, 100 * reach), 8 * RandomInt(1, 90 * reach), RandomInt(0, 1));
+    const Matrix shape = ShapeOf(kQuantizedFormats[round % std::size(kQuantizedFormats)], RandomInt(1, 100 * reach),
+                                 8 * RandomInt(1, 90 * reach), RandomInt(0, 1));
     const ProductPlan plan = {RandomInt(0, kTileCount - 1), RandomInt(1, cuda::kMostProductSplits)};
     ExpectRandomProduct(shape, RandomInt(1, 33 * reach), {plan});
   }
@@ -115,7 +115,7 @@ KERNEL_CHECK(ProductRandomPlans) {
 
 KERNEL_CHECK(ProductDense) {
   cuda::Card small({"a card that unpacks 16 KB at a time", 1, 1 << 20});
-  for (Format format : kFormats) {
+  for (Format format : kAllFormats) {
     for (int rows : {0, 1, 2, 9, 40}) {
       ExpectRandomProduct(ShapeOf(format, RandomInt(1, 70), RandomInt(1, 200), rows % 2), rows, {});
     }
@@ -128,7 +128,7 @@ KERNEL_CHECK(ProductDense) {
 }
 
 KERNEL_CHECK(ProductOfModelSizes) {
-  for (Format format : kFormats) {
+  for (Format format : kAllFormats) {
     const DeviceMatrix stored(OnHardware() ? ShapeOf(format, 2432, 4160, true) : ShapeOf(format, 32, 96, true));
     for (int rows : {1, 11, 40}) {
       ProductCase c;
@@ -139,7 +139,7 @@ KERNEL_CHECK(ProductOfModelSizes) {
 }
 
 KERNEL_CHECK(ProductRowsAreIndependent) {
-  for (Format format : kQuantized) {
+  for (Format format : kQuantizedFormats) {
     constexpr int kRows = 21, kInputs = 1200, kOutputs = 8;
     const DeviceMatrix stored(ShapeOf(format, kOutputs, kInputs));
     const std::vector<float> input = RandomFloats(kRows * kInputs);
@@ -166,7 +166,7 @@ KERNEL_CHECK(ProductExtremes) {
   }
   input[4 * kInputs - 1] = NAN;
   input[5 * kInputs] = INFINITY;  // Just past the tail of a row that must stay finite.
-  for (Format format : kQuantized) {
+  for (Format format : kQuantizedFormats) {
     const DeviceMatrix stored(ShapeOf(format, std::size(kWeightSizes), kInputs), weights);
     ExpectProduct(stored, input, {ProductPlan{}});
     ExpectProduct(stored, input, {});

@@ -15,7 +15,7 @@ void ExpectUnpacked(const Matrix& shape, Element element, int offset = 0) {
 }
 
 KERNEL_CHECK(Unpack) {
-  for (Format format : kFormats) {
+  for (Format format : kAllFormats) {
     for (Element element : kElements) {
       ExpectUnpacked(ShapeOf(format, RandomInt(1, 70), 2 * RandomInt(0, 70) + 1, RandomInt(0, 1)), element);
       ExpectUnpacked(ShapeOf(format, RandomInt(33, 70), 4 * RandomInt(1, 90), true), element);
@@ -53,7 +53,7 @@ void ExpectLookedUp(const Matrix& shape, bool scaled, int override_rows) {
 }
 
 KERNEL_CHECK(Embedding) {
-  for (Format format : kFormats) {
+  for (Format format : kAllFormats) {
     ExpectLookedUp(ShapeOf(format, RandomInt(33, 100), RandomInt(33, 100)), false, 0);
     ExpectLookedUp(ShapeOf(format, 64, RandomInt(257, 300)), true, 3);
     ExpectLookedUp(ShapeOf(format, 1, 1), false, 1);
@@ -61,7 +61,7 @@ KERNEL_CHECK(Embedding) {
 }
 
 KERNEL_TIMING(Unpack) {
-  for (Format format : kFormats) {
+  for (Format format : kAllFormats) {
     Matrix matrix = OnHardware() ? ShapeOf(format, 14336, 4096, true) : ShapeOf(format, 32, 32);
     const Buffer<uint8_t> tiles(MatrixBytes(matrix));
     matrix.tiles = tiles.data();

@@ -92,7 +92,7 @@ void RunModel(const ModelShape& shape, Format format, const std::vector<Load>& l
 }
 
 void RunSteps(const Words& words) {
-  const Choice choice(words, {"bfloat16", "int8", "int4"});
+  const Choice choice(words, {"bfloat16", "int8", "int4", "uint4"});
   PrintRecord(
       "card", "",
       {{"memory_bytes", cuda::CardAt(0).memory_bytes}, {"bandwidth", CopyBandwidth()}, {"rate", ProductRate()}});
@@ -106,7 +106,7 @@ void RunSteps(const Words& words) {
                  {"inner", shape.inner},
                  {"vocabulary", shape.vocabulary},
                  {"like_phi", shape.like_phi}});
-    for (const Format format : {Format::kBFloat16, Format::kInt8, Format::kInt4}) {
+    for (const Format format : {Format::kBFloat16, Format::kInt8, Format::kInt4, Format::kUInt4}) {
       if (choice.Takes(shape, FormatName(format), BytesNeeded(shape, format, loads))) RunModel(shape, format, loads);
     }
   }

@@ -7,6 +7,8 @@
 
 namespace paddle_infer::check::steps {
 
+using cuda::FormatName;
+
 enum MatrixIndex { kQkv, kAttentionOutput, kUp, kDown, kHead, kMatrixCount };
 
 struct ModelShape {
@@ -27,13 +29,13 @@ struct ModelShape {
     return frequencies;
   }
 
-  // With no weights. As in a loaded model, the head of int4 is int8.
+  // With no weights. As in a loaded model, the head of a four-bit one is int8.
   std::array<Matrix, kMatrixCount> Matrices(Format format) const {
     return {{{nullptr, nullptr, format, (heads + 2 * kv_heads) * HeadSize(), width},
              {nullptr, nullptr, format, width, width},
              {nullptr, nullptr, format, inner, width, !like_phi},
              {nullptr, nullptr, format, width, inner},
-             {nullptr, nullptr, format == Format::kInt4 ? Format::kInt8 : format, vocabulary, width}}};
+             {nullptr, nullptr, ValueBits(format) == 4 ? Format::kInt8 : format, vocabulary, width}}};
   }
 
   // Of one layer's 16-bit cache.
@@ -77,10 +79,6 @@ inline int MostBlocks(const std::vector<Load>& loads) {
   int most = 0;
   for (const Load& load : loads) most = Max(most, load.Blocks());
   return most;
-}
-
-inline std::string FormatName(Format format) {
-  return format == Format::kInt4 ? "int4" : format == Format::kInt8 ? "int8" : "bfloat16";
 }
 
 }  // namespace paddle_infer::check::steps
