@@ -10,6 +10,33 @@ constexpr int kOwnRows = 96;
 // Weight bytes times row tiles: small enough to balance threads, large enough to hide taking a task.
 constexpr size_t kTaskBytes = 32 << 10;
 
+// A product's tasks: blocks of rows, times runs of strips.
+struct Split {
+  Split(const Context& context, const Matrix& matrix, int rows) : rows(rows), strips(StripCount(matrix)) {
+    const StagingShape shape = context.kernels.staging_shape(matrix.format);
+    const int threads = context.pool.threads();
+    tile_rows = shape.tile_rows;
+    row_tiles = CeilDiv(rows, tile_rows);
+    const int tile_bytes = tile_rows * GroupCount(matrix) * shape.record_bytes;
+    row_blocks = CeilDiv(row_tiles, Max(4, kRowBlockBytes / tile_bytes));
+    if (rows >= threads * kOwnRows) row_blocks = RoundUp(row_blocks, threads);
+    strip_bytes = PanelsPerStrip(matrix) * PanelBytes(matrix);
+    strips_per_task = Max<int>(1, kTaskBytes / (strip_bytes * CeilDiv(row_tiles, row_blocks)));
+    tasks_per_block = CeilDiv(strips, strips_per_task);
+  }
+
+  int BlockStart(int64_t block) const { return Min<int>(rows, block * row_tiles / row_blocks * tile_rows); }
+  Range Rows(int task) const { return {BlockStart(task / tasks_per_block), BlockStart(task / tasks_per_block + 1)}; }
+  Range Strips(int task) const {
+    const int first = task % tasks_per_block * strips_per_task;
+    return {first, Min(strips, first + strips_per_task)};
+  }
+
+  int rows, tile_rows, row_tiles, row_blocks;
+  int strips, strips_per_task, tasks_per_block;
+  size_t strip_bytes;
+};
+
 }  // namespace
 
 Staged ReserveStaged(const Context& context, Buffer& buffer, const Matrix& matrix, int rows) {
@@ -31,29 +58,18 @@ Staged Stage(Context& context, const float* input, int rows, const Norm& norm, c
 }
 
 void Multiply(Context& context, const Product& product) {
-  const Matrix& matrix = product.matrix;
-  const int rows = product.input.rows;
-  if (rows == 0) return;
-  const StagingShape shape = context.kernels.staging_shape(matrix.format);
-  const int threads = context.pool.threads();
-  const int row_tiles = CeilDiv(rows, shape.tile_rows);
-  const int tile_bytes = shape.tile_rows * GroupCount(matrix) * shape.record_bytes;
-  int row_blocks = CeilDiv(row_tiles, Max(4, kRowBlockBytes / tile_bytes));
-  if (rows >= threads * kOwnRows) row_blocks = RoundUp(row_blocks, threads);
+  if (product.input.rows == 0) return;
+  const Split split(context, product.matrix, product.input.rows);
+  context.pool.Run(split.row_blocks * split.tasks_per_block,
+                   [&](int task, int) { context.kernels.multiply(product, split.Rows(task), split.Strips(task)); });
+}
 
-  const size_t strip_work = PanelsPerStrip(matrix) * PanelBytes(matrix) * CeilDiv(row_tiles, row_blocks);
-  const int strips = StripCount(matrix);
-  const int strips_per_task = Max<int>(1, kTaskBytes / strip_work);
-  const int tasks_per_block = CeilDiv(strips, strips_per_task);
-  const auto block_start = [&](int64_t block) {
-    return Min<int>(rows, block * row_tiles / row_blocks * shape.tile_rows);
-  };
-  context.pool.Run(row_blocks * tasks_per_block, [&](int task, int) {
-    const int block = task / tasks_per_block;
-    const int strip = task % tasks_per_block * strips_per_task;
-    context.kernels.multiply(product, {block_start(block), block_start(block + 1)},
-                             {strip, Min(strips, strip + strips_per_task)});
-  });
+void Foresee(Context& context, const Matrix& matrix, int rows) {
+  if (rows == 0) return;
+  const Split split(context, matrix, rows);
+  // With several blocks of rows a product waits on arithmetic, not on memory.
+  if (split.row_blocks > 1) return;
+  context.pool.Foresee(matrix.tiles, split.strips_per_task * split.strip_bytes, split.tasks_per_block);
 }
 
 }  // namespace paddle_infer

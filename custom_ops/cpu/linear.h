@@ -20,4 +20,7 @@ inline bool StagesAlike(Format a, Format b) {
 
 void Multiply(Context& context, const Product& product);
 
+// Has threads that wait, from the end of the next job on, fetch the weights of a product that is to come.
+void Foresee(Context& context, const Matrix& matrix, int rows);
+
 }  // namespace paddle_infer

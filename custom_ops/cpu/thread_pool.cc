@@ -11,6 +11,13 @@ namespace {
 // Long enough to bridge the Python between two steps.
 constexpr std::chrono::microseconds kSpinTime{2000};
 constexpr int kSpinsPerYield = 2048;
+// The most that a waiting thread fetches, which any core's L2 cache holds, and how much between two looks for work.
+constexpr uint64_t kLookaheadBytes = 128 << 10;
+constexpr int kLinesPerSpin = 4;
+
+uint64_t StretchStart(uint64_t tasks, uint64_t thread, uint64_t threads) {
+  return (tasks * thread + threads - 1) / threads;
+}
 
 // Spins until `done`, or for a few tens of microseconds. Then it offers the core to whoever is waiting for
 // it, which may be the very thread that is being waited for.
@@ -52,6 +59,31 @@ void ThreadPool::Resize(int threads) {
   wake_.notify_all();
 }
 
+void ThreadPool::Foresee(const uint8_t* data, int task_bytes, int tasks) {
+  foreseen_task_bytes_.store(task_bytes, std::memory_order_relaxed);
+  foreseen_tasks_.store(tasks, std::memory_order_relaxed);
+  foreseen_data_.store(reinterpret_cast<uintptr_t>(data), std::memory_order_release);
+}
+
+ThreadPool::Lookahead& ThreadPool::LookAhead(int thread) {
+  Lookahead& lookahead = lookaheads_[thread];
+  const uintptr_t data = foreseen_data_.load(std::memory_order_acquire);
+  if (data == lookahead.data) return lookahead;
+  const uint64_t tasks = foreseen_tasks_.load(std::memory_order_relaxed);
+  const uint64_t task_bytes = foreseen_task_bytes_.load(std::memory_order_relaxed);
+  const uintptr_t first = data + StretchStart(tasks, thread, threads()) * task_bytes;
+  const uintptr_t end = data + StretchStart(tasks, thread + 1, threads()) * task_bytes;
+  return lookahead = {data, first, Min<uintptr_t>(end, first + kLookaheadBytes)};
+}
+
+bool ThreadPool::Lookahead::FetchSome() {
+  if (next >= end) return false;
+  for (int line = 0; line < kLinesPerSpin; ++line, next += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+  }
+  return true;
+}
+
 void ThreadPool::Dispatch(int tasks, const void* context, Call call) {
   // Workers read the job only after taking a task, and the job lasts until every task is finished.
   context_ = context;
@@ -59,8 +91,7 @@ void ThreadPool::Dispatch(int tasks, const void* context, Call call) {
   unfinished_.store(tasks, std::memory_order_relaxed);
   const uint64_t count = threads();
   for (uint64_t thread = 0; thread < count; ++thread) {
-    const uint64_t first = (tasks * thread + count - 1) / count;
-    const uint64_t end = (tasks * (thread + 1) + count - 1) / count;
+    const uint64_t first = StretchStart(tasks, thread, count), end = StretchStart(tasks, thread + 1, count);
     stretches_[thread].bounds.store(first | end << 32, std::memory_order_release);
   }
   ++job_;
@@ -70,7 +101,10 @@ void ThreadPool::Dispatch(int tasks, const void* context, Call call) {
     wake_.notify_all();
   }
   Work(0);
-  while (!SpinThenYield([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  const auto finished = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
+  for (Lookahead& lookahead = LookAhead(0); !finished() && lookahead.FetchSome();) {
+  }
+  while (!SpinThenYield(finished)) {
   }
 }
 
@@ -86,6 +120,8 @@ void ThreadPool::Work(int thread) {
 
 void ThreadPool::AwaitJob(int thread, uint64_t last_job) {
   const auto has_job = [&] { return job_ != last_job && thread < threads(); };
+  for (Lookahead& lookahead = LookAhead(thread); !has_job() && lookahead.FetchSome();) {
+  }
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     if (SpinThenYield(has_job)) return;

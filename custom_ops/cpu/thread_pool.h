@@ -22,6 +22,10 @@ class ThreadPool {
   void Resize(int threads);
   int threads() const { return threads_.load(std::memory_order_relaxed); }
 
+  // Announces a later job whose task n reads `task_bytes` from `data + n * task_bytes` on. From the end of the next job,
+  // a thread that has to wait fetches the start of its own stretch. That is only a hint, so `data` need not stay valid.
+  void Foresee(const uint8_t* data, int task_bytes, int tasks);
+
   // Calls body(task, thread) for each task below `tasks`. The body must not throw.
   template <typename Body>
   void Run(int tasks, const Body& body) {
@@ -41,15 +45,29 @@ class ThreadPool {
     std::atomic<uint64_t> bounds{0};
   };
 
+  // What a thread has yet to fetch of the foreseen job.
+  struct alignas(2 * kCacheLine) Lookahead {
+    uintptr_t data = 0;
+    uintptr_t next = 0;
+    uintptr_t end = 0;
+
+    bool FetchSome();  // False once there is nothing left.
+  };
+
+  Lookahead& LookAhead(int thread);
   void Dispatch(int tasks, const void* context, Call call);
   void Work(int thread);
   void AwaitJob(int thread, uint64_t last_job);
   void Serve(int thread);
 
   Stretch stretches_[kMaxThreads];
+  Lookahead lookaheads_[kMaxThreads];
   alignas(2 * kCacheLine) std::atomic<uint64_t> job_{0};
   const void* context_ = nullptr;
   Call call_ = nullptr;
+  std::atomic<uintptr_t> foreseen_data_{0};
+  std::atomic<int> foreseen_task_bytes_{0};
+  std::atomic<int> foreseen_tasks_{0};
   alignas(2 * kCacheLine) std::atomic<int> unfinished_{0};
   alignas(2 * kCacheLine) std::atomic<int> threads_{1};
   std::atomic<bool> has_sleepers_{false};

@@ -32,7 +32,9 @@ class Pass {
     const Branch& branch = transformer_.layers[layer].branch(kind);
     const bool attention = kind == BranchKind::kAttention;
     if (attention || !shares_input_) StageInput(layer, kind);
+    Foresee(context_, branch.output, rows_);
     const Staged inner = attention ? Attend(layer) : Expand(branch);
+    Foresee(context_, NextInputMatrix(layer, kind), rows_);
     if (gives_sums_) {
       Multiply(context_, {inner, branch.output, Activation::kNone, output_, !attention && shares_input_, {}});
     } else {
@@ -46,6 +48,13 @@ class Pass {
 
  private:
   float* Reserve(Buffer& buffer, size_t width) const { return buffer.Reserve<float>(rows_ * width); }
+
+  // After the last layer comes the next step's first.
+  const Matrix& NextInputMatrix(int layer, BranchKind kind) const {
+    const std::vector<Layer>& layers = transformer_.layers;
+    if (kind == BranchKind::kAttention) return layers[layer].feed_forward.input;
+    return layers[(layer + 1) % layers.size()].attention.input;
+  }
 
   void StageInput(int layer, BranchKind kind) {
     const Branch& branch = NormingBranch(transformer_, layer, kind);
