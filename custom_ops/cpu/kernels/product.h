@@ -102,12 +102,69 @@ void MultiplyAs(const Product& product, Range rows, Range strips) {
   }
 }
 
+// On 8 lanes a row tile is too short to hide the widening of float16 weights. With several row tiles, a few groups of
+// a panel are widened once, into the L1 cache, and serve them all. Each sum keeps its order.
+constexpr bool kWidensOnce = kLanes == 8;
+constexpr int kWidenedGroups = 4;
+constexpr int kWidenedFromRows = 2 * kFloatTileRows + 1;
+constexpr int kWidenedUpToRows = 24 * kFloatTileRows;
+
+// Writes [rows, 32] results.
+inline void MultiplyWidenedPanel(const Staged& input, Range rows, const uint8_t* panel, float* results) {
+  constexpr int kTileBytes = TileBytes(Format::kFloat16);
+  constexpr int kRecordBytes = StagingShapeOf(Format::kFloat16).record_bytes;
+  const int lines = CeilDiv(kTileBytes / kCacheLine, CeilDiv(rows.end - rows.begin, kFloatTileRows));
+  alignas(kCacheLine) float widened[kWidenedGroups * kGroup * kPanel];
+  std::memset(results, 0, sizeof(float) * (rows.end - rows.begin) * kPanel);
+  for (int group = 0; group < input.groups; group += kWidenedGroups) {
+    const int groups = Min(kWidenedGroups, input.groups - group);
+    _Pragma("GCC unroll 8") for (int i = 0; i < groups * kGroup * kPanel; i += kLanes) {
+      Store(widened + i, LoadHalves(panel + i * 2));
+    }
+    panel += groups * kTileBytes;
+    Prefetch prefetch = {panel, lines, false};
+    for (int row = rows.begin; row < rows.end; row += kFloatTileRows) {
+      const int count = Min(kFloatTileRows, rows.end - row);
+      const size_t record = static_cast<size_t>(row) * input.groups + group * count;
+      WithConstant<kFloatTileRows>(count, [&](auto tile_rows) {
+        MultiplyTile<Format::kFloat32, tile_rows.value, true>(input.records + record * kRecordBytes,
+                                                              reinterpret_cast<const uint8_t*>(widened), groups,
+                                                              prefetch, results + (row - rows.begin) * kPanel);
+      });
+      prefetch.next += lines * groups * kCacheLine;
+    }
+  }
+}
+
+inline void MultiplyFloat16(const Product& product, Range rows, Range strips) {
+  const int count = rows.end - rows.begin;
+  if (!kWidensOnce || count < kWidenedFromRows) return MultiplyAs<Format::kFloat16>(product, rows, strips);
+  if (count > kWidenedUpToRows) {
+    const int middle = rows.begin + RoundUp(count / 2, kFloatTileRows);
+    MultiplyFloat16(product, {rows.begin, middle}, strips);
+    return MultiplyFloat16(product, {middle, rows.end}, strips);
+  }
+  const Matrix& matrix = product.matrix;
+  const int panels = PanelsPerStrip(matrix);
+  alignas(kCacheLine) float results[2][kWidenedUpToRows * kPanel];
+  for (int strip = strips.begin; strip < strips.end; ++strip) {
+    for (int panel = 0; panel < panels; ++panel) {
+      MultiplyWidenedPanel(product.input, rows, matrix.tiles + (strip * panels + panel) * PanelBytes(matrix),
+                           results[panel]);
+    }
+    for (int row = rows.begin; row < rows.end; row += kFloatTileRows) {
+      const int first = (row - rows.begin) * kPanel;
+      FinishTile(product, {row, Min(rows.end, row + kFloatTileRows)}, strip, results[0] + first, results[1] + first);
+    }
+  }
+}
+
 inline void Multiply(const Product& product, Range rows, Range strips) {
   switch (product.matrix.format) {
     case Format::kFloat32:
       return MultiplyAs<Format::kFloat32>(product, rows, strips);
     case Format::kFloat16:
-      return MultiplyAs<Format::kFloat16>(product, rows, strips);
+      return MultiplyFloat16(product, rows, strips);
     case Format::kBFloat16:
       return MultiplyAs<Format::kBFloat16>(product, rows, strips);
     case Format::kInt8:

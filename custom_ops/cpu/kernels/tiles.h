@@ -122,8 +122,8 @@ constexpr int VectorsInAPass(Format format, int rows) {
   return wide ? 2 * kTileVectors : kTileVectors;
 }
 
-// Writes [kRows, 32] results.
-template <Format kFormat, int kRows>
+// Writes [kRows, 32] results. With kResumes, its sums go on from those that are there.
+template <Format kFormat, int kRows, bool kResumes = false>
 __attribute__((noinline)) void MultiplyTile(const uint8_t* records, const uint8_t* panel, int groups, Prefetch prefetch,
                                             float* results) {
   constexpr int kVectors = VectorsInAPass(kFormat, kRows);
@@ -131,7 +131,11 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* records, const uint8_
   const int lines = CeilDiv(prefetch.lines, kPanelVectors / kVectors);
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     Floats sums[kRows][kVectors];
-    UNROLL for (int row = 0; row < kRows; ++row) { UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = Floats{}; }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[row][v] = kResumes ? Load(results + row * kPanel + column + v * kLanes) : Floats{};
+      }
+    }
     const uint8_t* inputs = records;
     const uint8_t* tile = panel;
     for (int group = 0; group < groups; ++group, inputs += kGroupBytes, tile += TileBytes(kFormat)) {
