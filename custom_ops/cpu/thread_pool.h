@@ -22,8 +22,9 @@ class ThreadPool {
   void Resize(int threads);
   int threads() const { return threads_.load(std::memory_order_relaxed); }
 
-  // Announces a later job whose task n reads `task_bytes` from `data + n * task_bytes` on. From the end of the next job,
-  // a thread that has to wait fetches the start of its own stretch. That is only a hint, so `data` need not stay valid.
+  // Announces a later job whose task n reads `task_bytes` from `data + n * task_bytes` on. From the end of the next
+  // job, a thread that has to wait fetches the start of its own stretch. That is only a hint, so `data` need not stay
+  // valid.
   void Foresee(const uint8_t* data, int task_bytes, int tasks);
 
   // Calls body(task, thread) for each task below `tasks`. The body must not throw.

@@ -11,7 +11,9 @@
 
 namespace paddle_infer {
 
-constexpr Format kFormats[] = {Format::kFloat32, Format::kFloat16, Format::kBFloat16, Format::kInt8, Format::kInt4};
+// Those that floats can be packed into.
+constexpr Format kFormats[] = {Format::kFloat32, Format::kFloat16, Format::kBFloat16,
+                               Format::kInt8,    Format::kInt4,    Format::kUInt4};
 
 inline std::mt19937 random_engine;
 inline int checks_passed = 0;

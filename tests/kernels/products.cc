@@ -16,6 +16,19 @@ struct Packed {
     matrix.tiles = tiles.data();
   }
 
+  // Tiles whose bytes of levels are all `levels`, or random if that is negative, with random scales and offsets.
+  Packed(Format format, int outputs, int inputs, int levels)
+      : matrix{nullptr, nullptr, format, outputs, inputs}, tiles(MatrixBytes(matrix)), fits(true) {
+    matrix.tiles = tiles.data();
+    for (uint8_t* tile = tiles.data(); tile < tiles.data() + tiles.size(); tile += TileBytes(format)) {
+      for (int i = 0; i < TileScalesAt(format); ++i) tile[i] = levels < 0 ? random_engine() : levels;
+      for (int i = TileScalesAt(format); i < TileBytes(format); i += 2) {
+        const uint16_t half = FloatToHalf(RandomFloats(1)[0]);
+        std::memcpy(tile + i, &half, sizeof half);
+      }
+    }
+  }
+
   std::vector<float> Row(int row) const {
     std::vector<float> values(matrix.inputs);
     UnpackRow(matrix, row, values.data());
@@ -85,7 +98,7 @@ std::vector<float> FastProduct(Context& context, const std::vector<float>& input
 }
 
 void CheckPacking(Context& context, Format format) {
-  constexpr double kStepOfLargest[] = {0, 0x1p-11, 0x1p-8, 0.51 / 127, 0.25};
+  constexpr double kStepOfLargest[] = {0, 0x1p-11, 0x1p-8, 0.51 / 127, 0.25, 0.25};
   std::vector<float> values = RandomFloats(35 * 70);
   const Packed packed(context, values, format, 35, 70, false);
   for (int row = 0; row < 35; ++row) {
@@ -101,8 +114,8 @@ void CheckPacking(Context& context, Format format) {
 
 // Every height of a row tile, with tails in both other dimensions. Each row must equal itself alone.
 void CheckShapes(Context& context, Format format) {
-  for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 25, 301}) {
-    const int inputs = 1 + random_engine() % 140, outputs = 1 + random_engine() % 100;
+  for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 25, 250, 301}) {
+    const int inputs = 1 + random_engine() % 200, outputs = 1 + random_engine() % 100;
     const Packed packed(context, RandomFloats(outputs * inputs), format, outputs, inputs, false);
     const std::vector<float> input = RandomFloats(rows * inputs);
     const std::vector<float> product = FastProduct(context, input, packed.matrix);
@@ -137,6 +150,24 @@ void CheckExtremes(Context& context, Format format) {
   }
 }
 
+// The layouts with a scale for each group, whose levels may come from a file and use all their bits.
+void CheckGivenLevels(Context& context, Format format) {
+  constexpr int kInputs = 70;
+  for (int rows = 1; rows <= 7; ++rows) {
+    for (int levels : {-1, 0x00, 0xff}) {
+      const Packed packed(format, 33, kInputs, levels);
+      std::vector<float> input = RandomFloats(rows * kInputs);
+      // Like magnitudes fill a short sum to its bound: of one sign, and with pairs that cancel.
+      for (int k = 0; k < kInputs && rows > 2; ++k) {
+        input[k] = k < kGroup ? 1 : -1;
+        input[kInputs + k] = (k % 2 ? -1 : 1) * (k % 8 < 4 ? 30.5f : 32.25f);
+      }
+      ExpectClose(FastProduct(context, input, packed.matrix), SlowProduct(context, input, packed), 2e-6,
+                  Name("given levels", packed.matrix, rows));
+    }
+  }
+}
+
 // Bias, activation, gate and residual, and a result that is staged straight away for the next product.
 void CheckEpilogue(Context& context, Format format, Activation activation) {
   constexpr int kRows = 15, kInputs = 40, kOutputs = 77, kCount = kOutputs * kInputs;
@@ -157,14 +188,16 @@ void CheckEpilogue(Context& context, Format format, Activation activation) {
   ExpectClose(FastProduct(context, input, gated.matrix, activation, 5), expected, 2e-6,
               Name("epilogue", gated.matrix, kRows));
 
-  const Packed second(context, RandomFloats(9 * kOutputs), format, 9, kOutputs, false);
-  const Staged next = ReserveStaged(context, context.workspace.staged_intermediate, second.matrix, kRows);
-  Multiply(context,
-           {Stage(context, input.data(), kRows, {}, gated.matrix), gated.matrix, activation, nullptr, false, next});
-  std::vector<float> chained(kRows * 9);
-  Multiply(context, {next, second.matrix, Activation::kNone, chained.data(), false, {}});
-  Expect(chained == FastProduct(context, FastProduct(context, input, gated.matrix, activation), second.matrix),
-         Name("chained", gated.matrix, kRows));
+  for (Format next_format : {format, IsQuantized(format) ? Format::kInt8 : Format::kBFloat16}) {
+    const Packed second(context, RandomFloats(9 * kOutputs), next_format, 9, kOutputs, false);
+    const Staged next = ReserveStaged(context, context.workspace.staged_intermediate, second.matrix, kRows);
+    Multiply(context,
+             {Stage(context, input.data(), kRows, {}, gated.matrix), gated.matrix, activation, nullptr, false, next});
+    std::vector<float> chained(kRows * 9);
+    Multiply(context, {next, second.matrix, Activation::kNone, chained.data(), false, {}});
+    Expect(chained == FastProduct(context, FastProduct(context, input, gated.matrix, activation), second.matrix),
+           Name("chained", gated.matrix, kRows));
+  }
 }
 
 void CheckActivationRange(Context& context, Activation activation) {
@@ -217,6 +250,8 @@ void CheckProducts(Context& context) {
     CheckExtremes(context, format);
     CheckEpilogue(context, format, Activation::kSilu);
   }
+  for (Format format : {Format::kInt4, Format::kUInt4, Format::kGroupedInt8, Format::kUInt8})
+    CheckGivenLevels(context, format);
   for (int activation = 0; activation <= static_cast<int>(Activation::kSilu); ++activation) {
     CheckEpilogue(context, Format::kFloat32, static_cast<Activation>(activation));
     CheckActivationRange(context, static_cast<Activation>(activation));
