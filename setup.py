@@ -103,6 +103,7 @@ setup(
         "safetensors>=0.6",
         "sentencepiece>=0.2",
         "setuptools",  # Paddle imports it without declaring it.
+        "threadpoolctl>=3.5",  # It finds the OpenBLAS of NumPy 2.
         "tokenizers>=0.20,<1",
         "typer>=0.15",
         "xxhash>=3.0",

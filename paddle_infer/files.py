@@ -1,10 +1,11 @@
-"""The small files beside a model's weights."""
+"""The small files beside a model's weights, and the files of prose that it is measured or calibrated on."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
 
-from paddle_infer.errors import CheckpointError
+from paddle_infer.errors import CheckpointError, RequestError
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -41,3 +42,18 @@ def parse_json(content: bytes, name: object) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_bytes(path), path)
+
+
+def read_prose(path: str | Path, most_characters: int, remedy: str) -> tuple[str, bool]:
+    """The start of a Unicode text file, and whether that is all of it. `remedy` is for one that does not open."""
+    try:
+        with open(path, "rb") as file:
+            reader = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
+            text, is_whole = reader.read(most_characters), not reader.read(1)
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}. {remedy}") from None
+    except UnicodeError:
+        raise RequestError(f"{path} is neither UTF-8 nor UTF-16. Save it again as UTF-8 text.") from None
+    if not text.strip() or "\0" in text:
+        raise RequestError(f"{path} is empty or is not text. Give a file of prose in UTF-8.")
+    return text, is_whole

@@ -1,17 +1,24 @@
 """The options of an engine, declared once. The command line's flags are derived from them."""
 
+import hashlib
 import inspect
+import os
 import re
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from paddle_infer.errors import RequestError
+from paddle_infer.files import read_prose
 from paddle_infer.machine import checked_threads
 from paddle_infer.specs import BACKENDS, checked_format
 from paddle_infer.validation import check_choice, check_flag, check_integer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CALIBRATED_FORMATS = ("int4", "uint4")
+_MOST_CALIBRATION_CHARACTERS = 50_000_000
 
 
 def _option(
@@ -78,6 +85,11 @@ class EngineOptions:
     special_tokens_in_messages: bool = _option(
         False, "Read text such as <|im_end|> in a chat message as that token. By default it stays text."
     )
+    # Once checked, it is None, "auto" or a tuple of texts: a file is read here and only here, as it may be a pipe,
+    # and a cluster's nodes may lack it.
+    calibration: str | os.PathLike[str] | list[str] | tuple[str, ...] | None = _option(
+        None, "Round int4 or uint4 weights to suit a text: auto (the model writes it), or a text file.", scope="model"
+    )
 
     def __post_init__(self) -> None:
         checked_format(self.weights)
@@ -90,6 +102,45 @@ class EngineOptions:
                 object.__setattr__(self, name, check_integer(name, value, 1))
         for name in ("prefix_caching", "special_tokens_in_messages"):
             check_flag(name, getattr(self, name))
+        if self.calibration is not None:
+            if self.weights not in _CALIBRATED_FORMATS:
+                raise RequestError(
+                    f"calibration is for quantising a checkpoint to four bits, but weights is {self.weights!r}. "
+                    "Set weights to int4 or uint4, or leave calibration out."
+                )
+            object.__setattr__(self, "calibration", _checked_calibration(self.calibration))
+
+    @property
+    def calibration_text(self) -> str | None:
+        """None unless the user gave one."""
+        return "\n\n".join(self.calibration) if isinstance(self.calibration, tuple) else None
+
+    @property
+    def calibration_name(self) -> str | None:
+        """How results, exports and `info` name it: "auto", or "text" and a checksum."""
+        if (text := self.calibration_text) is None:
+            return "auto" if self.calibration else None
+        return f"text {hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}"
+
+
+def _checked_calibration(value: object) -> str | tuple[str, ...]:
+    if isinstance(value, str) and value == "auto":
+        return value
+    if isinstance(value, str | os.PathLike) and (path := os.fsdecode(value)) and "\0" not in path:
+        remedy = "calibration takes auto, a text file's path or, in Python, a list of strings."
+        text, is_whole = read_prose(os.path.expanduser(path), _MOST_CALIBRATION_CHARACTERS, remedy)
+        if not is_whole:
+            raise RequestError(
+                f"{path} has more than {_MOST_CALIBRATION_CHARACTERS:,} characters. Calibrate on a part of it."
+            )
+        return (text,)
+    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        raise RequestError(
+            f"calibration must be 'auto', a text file's path or a list of strings, not {reprlib.repr(value)}."
+        )
+    if not any(each.strip() for each in value):
+        raise RequestError("The calibration text is empty. Give a few pages of text, or 'auto'.")
+    return tuple(value)
 
 
 def takes_options(function: Function) -> Function:

@@ -47,6 +47,8 @@ def info(
     if loaded:
         facts["model"] = f"{loaded.family}, {'exported' if loaded.exported else 'checkpoint'}"
         facts["weights"] = f"{loaded.weights}, {loaded.weight_bytes / 1e6:.0f} MB"
+        if loaded.calibration:
+            facts["calibration"] = loaded.calibration
         facts["products"] = loaded.products
         facts["context"] = f"{loaded.context_length} tokens"
     for name, value in facts.items():

@@ -12,7 +12,6 @@ from paddle_infer.cli.flags import MODEL_FLAGS
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.engine.startup import import_paddle_quietly
 from paddle_infer.errors import RequestError
-from paddle_infer.machine import checked_threads
 from paddle_infer.validation import check_choice, check_integer
 
 _CHECK_FAILED = 1
@@ -29,7 +28,6 @@ def verify(
 ) -> None:
     """Check a model's tensors, backends and export, and measure what quantising costs."""
     chosen = factory.options
-    threads = checked_threads(chosen.threads)
     if chosen.tensor_parallel not in (None, 1):
         raise RequestError(
             "verify looks inside a model in one process, so it cannot take --tensor-parallel. Leave it out."
@@ -44,9 +42,7 @@ def verify(
     import_paddle_quietly()
     from paddle_infer.verification.plan import Options, Verification
 
-    options = Options(
-        factory.model, chosen.weights, chosen.backend, threads, export, text, tokens, skip or (), chosen.device
-    )
+    options = Options(factory.model, chosen, export, text, tokens, skip or ())
     failed, skipped = [], []
     for finding in Verification(options, lambda work: print(f"{work}...", file=sys.stderr)).findings():
         lines = [f"{finding.check:<10}{finding.status:<10}{finding.summary}", *finding.details]

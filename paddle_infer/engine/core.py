@@ -109,6 +109,7 @@ class EngineCore:
             device=device_name(runner.backend.place),
             tensor_parallel=runner.ranks,
             products=product_type(card.weights, runner.backend),
+            calibration=card.calibration,
         )
 
     def _announce_end_of_turn(self) -> None:

@@ -26,3 +26,4 @@ class EngineInfo:
     device: str = "cpu"  # Or "gpu:N". With several ranks, the first one's.
     tensor_parallel: int = 1  # Threads and bytes are totals over these ranks.
     products: str = "float32"  # The type in which the layers' matrices are multiplied.
+    calibration: str | None = None  # What the weights were calibrated on: "auto", or "text" and its checksum.

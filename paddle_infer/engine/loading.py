@@ -2,17 +2,22 @@
 
 import os
 import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from paddle_infer.calibration.calibrate import calibrate, refuse_export
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
 from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.checkpoint.paddlenlp import live_checkpoint
 from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.errors import RequestError
+from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.machine import checked_threads
 from paddle_infer.models.loader import check_divides
 from paddle_infer.models.source import find_model
+from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.selection import select_backend, select_place
 from paddle_infer.options import EngineOptions
 from paddle_infer.processing.image_prompts import ImageProcessor, load_image_processor
@@ -22,7 +27,7 @@ from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export.manifest import read_manifest
 from paddle_infer.runtime.export.predictor import PredictorRunner, open_export
 from paddle_infer.runtime.interface import RunnerLike
-from paddle_infer.runtime.parallel.runner import start_runner
+from paddle_infer.runtime.parallel.runner import first_rank_gpu, start_runner
 from paddle_infer.specs import checked_format
 
 Parts = tuple[RunnerLike, Tokenizer | None, ImageProcessor | None, Scheduler]
@@ -41,6 +46,8 @@ class Loader:
 
     def from_source(self, source: str | os.PathLike[str]) -> Parts:
         folder = find_model(source)
+        if is_export(folder):
+            refuse_export(folder, self._options)
         ranks = self._options.tensor_parallel or (read_manifest(folder).ranks if is_export(folder) else 1)
         if ranks > 1:
             return self._sharded_parts(folder, ranks)
@@ -49,7 +56,7 @@ class Loader:
                 folder, self._threads, self._options.weights, self._options.backend, self._options.device
             )
             return self._parts(runner, folder)
-        return self._parts(self._dynamic_runner(read_checkpoint(folder)), folder)
+        return self._parts(self._dynamic_runner(lambda: read_checkpoint(folder), folder), folder)
 
     def from_model(self, model: object, tokenizer: object) -> Parts:
         if self._options.tensor_parallel not in (None, 1):
@@ -57,11 +64,11 @@ class Loader:
                 "from_model cannot take tensor_parallel, as each rank reads its shard from files. "
                 "Call the model's save_pretrained, and give that folder to from_pretrained."
             )
-        checkpoint = live_checkpoint(model)
+        live_checkpoint(model)  # A wrong model is named before a wrong tokenizer.
         with tempfile.TemporaryDirectory(prefix="paddle_infer.") as folder:
             if tokenizer is not None:
                 save_preprocessing(tokenizer, Path(folder))
-            return self._parts(self._dynamic_runner(checkpoint), Path(folder))
+            return self._parts(self._dynamic_runner(lambda: live_checkpoint(model), Path(folder)), Path(folder))
 
     def _sharded_parts(self, folder: Path, ranks: int) -> Parts:
         if is_export(folder):
@@ -69,17 +76,26 @@ class Loader:
         else:
             check_divides(read_checkpoint(folder), ranks)
             backend = select_backend(self._options.backend, self._options.device)
-        runner = start_runner(folder, ranks, backend, self._format, self._threads)
+        first_rank_gpu(backend, ranks)  # Too few GPUs are refused before minutes of calibration.
+        with self._calibrate(lambda: read_checkpoint(folder), folder, backend) as calibrated:
+            runner = start_runner(folder, ranks, backend, self._format, self._threads, calibrated)
         try:
             return self._parts(runner, folder)
         except BaseException:
             runner.close()  # The traceback would keep the ranks alive.
             raise
 
-    def _dynamic_runner(self, checkpoint: Checkpoint) -> DynamicRunner:
-        return DynamicRunner(
-            checkpoint, select_backend(self._options.backend, self._options.device), self._format, self._threads
-        )
+    def _dynamic_runner(self, open_checkpoint: Callable[[], Checkpoint], folder: Path) -> DynamicRunner:
+        backend = select_backend(self._options.backend, self._options.device)
+        with self._calibrate(open_checkpoint, folder, backend) as calibrated:
+            return DynamicRunner(open_checkpoint(), backend, self._format, self._threads, calibrated=calibrated)
+
+    def _calibrate(
+        self, open_checkpoint: Callable[[], Checkpoint], folder: Path, backend: Backend
+    ) -> AbstractContextManager[CalibratedMatrices | None]:
+        if self._options.calibration is None:
+            return nullcontext()
+        return calibrate(open_checkpoint, load_tokenizer(folder), self._options, backend)
 
     def _parts(self, runner: RunnerLike, folder: Path) -> Parts:
         tokenizer = load_tokenizer(folder)

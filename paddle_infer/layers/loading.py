@@ -7,27 +7,44 @@ import numpy as np
 from paddle_infer.checkpoint.remap import Remapped, Rule, Slot, check_tensors, remap
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import TensorError
+from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.layers.fused import FusedLayer
 from paddle_infer.ops.backend import UnfitWeightsError
 from paddle_infer.progress import progress_bar
 
 
-def load_layers(layers: Mapping[str, FusedLayer], tensors: Tensors, rules: Sequence[Rule], ignored: str) -> None:
+def slots_by_target(layers: Mapping[str, FusedLayer]) -> dict[str, Slot]:
     """A rule's target is a layer's name, a dot, and one of its slots."""
-    owners = {
-        f"{name}.{key}": (layer, key, slot) for name, layer in layers.items() for key, slot in layer.slots().items()
-    }
-    slots = {target: slot for target, (_, _, slot) in owners.items()}
+    return {f"{name}.{key}": slot for name, layer in layers.items() for key, slot in layer.slots().items()}
+
+
+def load_layers(
+    layers: Mapping[str, FusedLayer],
+    tensors: Tensors,
+    rules: Sequence[Rule],
+    ignored: str,
+    calibrated: CalibratedMatrices | None = None,
+) -> None:
+    """The calibrated matrices take the place of the checkpoint's."""
+    owners = {f"{name}.{key}": (layer, key) for name, layer in layers.items() for key in layer.slots()}
+    slots = slots_by_target(layers)
     check_tensors(tensors, rules, slots, ignored)
 
     # After the vectors, the largest matrices go first, while the packed weights do not yet take up their memory.
     ordered = sorted(rules, key=lambda rule: (slots[rule.target].inputs is not None, -slots[rule.target].held_values))
     total = sum(slots[rule.target].held_values * slots[rule.target].layers for rule in rules)
     with progress_bar("Loading", total) as advance:
-        for tensor in remap(tensors, ordered, slots):
-            _store(*owners[tensor.target], tensor)
-            advance(tensor.values.size)
-            del tensor  # Freed before the next one is read.
+        for rule in ordered:
+            (layer, key), slot = owners[rule.target], slots[rule.target]
+            if calibrated and rule.target in calibrated:
+                for index in range(slot.layers):
+                    layer.store(key, index, calibrated.read(rule.target, index, slot.share), slot)
+                    advance(slot.held_values)
+                continue
+            for tensor in remap(tensors, [rule], slots):
+                _store(layer, key, slot, tensor)
+                advance(tensor.values.size)
+                del tensor  # Freed before the next one is read.
     for layer in layers.values():
         layer.bind()
 
@@ -38,11 +55,15 @@ def _store(layer: FusedLayer, key: str, slot: Slot, tensor: Remapped) -> None:
     try:
         layer.store(key, tensor.layer, tensor.values, slot)
     except UnfitWeightsError:
-        _check_finite(tensor)
-        raise TensorError(
-            f"The tensor {' or '.join(tensor.keys)} has values too large for {layer.weights.weight_format}. "
-            "Load the model with bfloat16 or float32 weights."
-        ) from None
+        raise unfit_error(tensor, layer.weights.weight_format) from None
+
+
+def unfit_error(tensor: Remapped, weight_format: str) -> TensorError:
+    _check_finite(tensor)
+    return TensorError(
+        f"The tensor {' or '.join(tensor.keys)} has values too large for {weight_format}. "
+        "Load the model with bfloat16 or float32 weights."
+    )
 
 
 def _check_finite(tensor: Remapped) -> None:

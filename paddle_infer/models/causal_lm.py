@@ -55,19 +55,23 @@ class CausalLM(paddle.nn.Layer):
         self, step: Step[Tensor], cache: Tensor, memory: Tensor | None = None, spans: Tensor | None = None
     ) -> Tensor:
         """With cross-attention, `memory` holds each cross layer's keys and values side by side."""
-        table = self.head if self.embedding is None else self.embedding
-        hidden = table.look_up(step.token_ids, step.embeds)
-        if self.project_in is not None:
-            hidden = self.project_in(hidden)
-        if self.positions is not None:
-            hidden = hidden + self.positions.look_up(step.positions)
-        hidden = self._run_layers(hidden, step, cache, memory, spans)
+        hidden = self.hidden_states(step, cache, memory, spans)
         if self.project_out is not None:
             hidden = self.project_out(hidden)
         logits = self.head(hidden)
         cap = self.spec.logit_soft_cap
         # Tracing turns a division into this product, so an export would differ from it in the last bit.
         return paddle.tanh(logits * (1 / cap)) * cap if cap else logits
+
+    def hidden_states(self, step: Step[Tensor], cache: Tensor, memory: Tensor | None, spans: Tensor | None) -> Tensor:
+        """The wanted rows after the last layer."""
+        table = self.head if self.embedding is None else self.embedding
+        hidden = table.look_up(step.token_ids, step.embeds)
+        if self.project_in is not None:
+            hidden = self.project_in(hidden)
+        if self.positions is not None:
+            hidden = hidden + self.positions.look_up(step.positions)
+        return self._run_layers(hidden, step, cache, memory, spans)
 
     def _run_layers(
         self, hidden: Tensor, step: Step[Tensor], cache: Tensor, memory: Tensor | None, spans: Tensor | None

@@ -13,7 +13,8 @@ from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.remap import Rule
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import RequestError
-from paddle_infer.layers.fused import fused_layers, size_in_bytes
+from paddle_infer.layers.calibrated import CalibratedMatrices
+from paddle_infer.layers.fused import FusedLayer, fused_layers, other_formats, size_in_bytes
 from paddle_infer.layers.loading import load_layers
 from paddle_infer.layers.sharding import can_share
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
@@ -51,6 +52,19 @@ FAMILIES: dict[str, Family] = {
 _Keys = tuple[str, ...]
 
 
+class ModelPlan(NamedTuple):
+    """A model whose layers are still empty, and the rules that fill them."""
+
+    checkpoint: Checkpoint  # In Transformers' spelling.
+    blueprint: Blueprint
+    weight_format: WeightFormat
+    decoder: CausalLM
+    image_encoder: paddle.nn.Layer | None
+    layers: dict[str, FusedLayer]
+    rules: list[Rule]
+    ignored: str  # A pattern for the keys that hold no weights.
+
+
 class LoadedModel(NamedTuple):
     card: ModelCard
     decoder: CausalLM
@@ -62,13 +76,12 @@ def check_divides(checkpoint: Checkpoint, ranks: int) -> None:
     _check_heads(_read_blueprint(in_transformers_spelling(checkpoint)), ranks)
 
 
-def load_model(
+def plan_model(
     checkpoint: Checkpoint, backend: Backend, weight_format: WeightFormat | None, shard: Shard = WHOLE
-) -> LoadedModel:
-    """With no format given, `auto_format` chooses one. The card's cache and bytes are the shard's own."""
+) -> ModelPlan:
+    """With no format given, `auto_format` chooses one."""
     checkpoint = in_transformers_spelling(checkpoint)
-    config, tensors = checkpoint.config, checkpoint.tensors
-    blueprint = _read_blueprint(checkpoint)
+    tensors, blueprint = checkpoint.tensors, _read_blueprint(checkpoint)
     _check_heads(blueprint, shard.size)
     weight_format = weight_format or auto_format(tensors.stored_format(), backend)
 
@@ -80,11 +93,25 @@ def load_model(
         encoder = vision.build(backend, at_least_8_bits(weight_format), shard)
         layers, rules = layers | fused_layers(encoder), rules + vision.rules
     spare_heads = [blueprint.head_key, *([blueprint.added_vocabulary.head_key] if blueprint.added_vocabulary else [])]
-    load_layers(layers, tensors, rules, "|".join([blueprint.ignored, *map(re.escape, spare_heads)]))
+    ignored = "|".join([blueprint.ignored, *map(re.escape, spare_heads)])
+    return ModelPlan(checkpoint, blueprint, weight_format, model, encoder, layers, rules, ignored)
 
-    spec = blueprint.spec
+
+def load_model(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    weight_format: WeightFormat | None,
+    shard: Shard = WHOLE,
+    calibrated: CalibratedMatrices | None = None,
+) -> LoadedModel:
+    """The card's cache and bytes are the shard's own."""
+    plan = plan_model(checkpoint, backend, weight_format, shard)
+    checkpoint, blueprint, weight_format, model, encoder, layers, rules, ignored = plan
+    load_layers(layers, checkpoint.tensors, rules, ignored, calibrated)
+
+    spec, vision = blueprint.spec, blueprint.vision
     card = ModelCard(
-        family=config.values["model_type"],
+        family=checkpoint.config.values["model_type"],
         backend=backend.name,
         weights=weight_format,
         vocab_size=spec.vocab_size,
@@ -95,6 +122,8 @@ def load_model(
         weight_bytes=size_in_bytes(model) + (0 if encoder is None else size_in_bytes(encoder)),
         streamed_bytes=model.streamed_bytes(),
         vision=vision.card if vision else None,
+        other_formats=other_formats(layers.values()),
+        calibration=calibrated.name if calibrated else None,
     )
     return LoadedModel(card, model, encoder)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from paddle import Tensor
 
 from paddle_infer.checkpoint.contents import Checkpoint
+from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.models.loader import load_model
 from paddle_infer.ops.backend import Backend, computing_on
 from paddle_infer.runtime.inputs import forward_step, step_inputs
@@ -20,10 +21,11 @@ class DynamicRunner(Runner):
         weight_format: WeightFormat | None,
         threads: int,
         shard: Shard = WHOLE,
+        calibrated: CalibratedMatrices | None = None,
     ) -> None:
         backend.use_threads(threads)
         self.shard = shard
-        card, self.model, self.image_encoder = load_model(checkpoint, backend, weight_format, shard)
+        card, self.model, self.image_encoder = load_model(checkpoint, backend, weight_format, shard, calibrated)
         super().__init__(card, backend, threads, step_inputs(card))
 
     def _forward(self, inputs: Mapping[str, Tensor]) -> Tensor:

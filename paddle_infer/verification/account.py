@@ -29,6 +29,10 @@ class TensorAccount:
         """Call this before the load."""
         self._shapes = {entry.stored_key: entry.shape for entry in tensors.entries.values()}
         self._read: set[str] = set()
+        self.watch(tensors)
+
+    def watch(self, tensors: Tensors) -> None:
+        """Also notes what is read from these, which are the same checkpoint's."""
         read = tensors.read
 
         def read_and_note(key: str, window: Window | None = None) -> Array:

@@ -1,7 +1,5 @@
 """The tokens that a model is checked and measured on."""
 
-import io
-import json
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.files import read_prose
 from paddle_infer.processing.tokenizer import Tokenizer
 
 _LONGEST_WINDOW = 1024
@@ -56,17 +55,7 @@ class Text:
 def read_text(path: Path | None, most_tokens: int) -> Text:
     if path is None:
         return Text("the built-in prose", built_in_prose())
-    try:
-        with path.open("rb") as file:
-            reader = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
-            text = Text(str(path), reader.read(most_tokens * _CHARACTERS_PER_TOKEN), is_whole=not reader.read(1))
-    except OSError as error:
-        raise RequestError(f"Cannot read {path}: {error.strerror}. Check the --text path.") from None
-    except UnicodeError:
-        raise RequestError(f"{path} is neither UTF-8 nor UTF-16. Save it again as UTF-8 text.") from None
-    if not text.content.strip() or "\0" in text.content:
-        raise RequestError(f"{path} is empty or is not text. Give a file of prose in UTF-8.")
-    return text
+    return Text(str(path), *read_prose(path, most_tokens * _CHARACTERS_PER_TOKEN, "Check the --text path."))
 
 
 def fit_to_vocabulary(passage: Passage | None, vocab_size: int, most_tokens: int) -> Passage:

@@ -3,17 +3,22 @@
 import gc
 import tempfile
 from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from paddle_infer.calibration.calibrate import calibrate, refuse_export
 from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
 from paddle_infer.checkpoint.folder import MANIFEST_FILE, is_export
 from paddle_infer.errors import CheckpointError, RequestError, TensorError
+from paddle_infer.layers.calibrated import CalibratedMatrices
+from paddle_infer.machine import checked_threads
 from paddle_infer.models.source import find_model
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.portable.backend import PortableBackend
 from paddle_infer.ops.selection import select_backend, select_place
+from paddle_infer.options import EngineOptions
 from paddle_infer.processing.tokenizer import load_tokenizer
 from paddle_infer.quantization import QUANTIZED_FORMATS
 from paddle_infer.runtime.dynamic import DynamicRunner
@@ -32,27 +37,41 @@ from paddle_infer.verification.trace import record
 @dataclass(frozen=True)
 class Options:
     model: str
-    weights: str
-    backend: str
-    threads: int
+    engine: EngineOptions
     export: Path | None
     text: Path | None
     tokens: int
     skip: Collection[str]
-    device: str = "auto"
+
+
+def _check_same_calibration(export: Path, card: ModelCard, asked: str | None) -> None:
+    """Or else every matrix would differ from the export's."""
+    if card.calibration == asked:
+        return
+    if card.calibration is None:
+        raise RequestError(f"{export} was exported without calibration. Leave out --calibration.")
+    same = "auto" if card.calibration == "auto" else "with the same text"
+    raise RequestError(
+        f"{export} was exported with calibration ({card.calibration}). Give --weights {card.weights} and "
+        f"--calibration {same}, or give the export as --model to check it by itself."
+    )
 
 
 class Verification:
     def __init__(self, options: Options, announce: Callable[[str], None]) -> None:
         """Refuses what it can before a model is loaded. `announce` is told of each slow piece of work."""
         self._options, self._announce = options, announce
-        select_place(options.backend, options.device)
+        self._threads = checked_threads(options.engine.threads)
+        self._calibrated: CalibratedMatrices | None = None
+        select_place(options.engine.backend, options.engine.device)
         text = read_text(options.text, options.tokens)
         if options.export and not is_export(options.export):
             raise RequestError(f"{options.export} has no {MANIFEST_FILE}. Give --export a folder that `export` wrote.")
         self._folder = find_model(options.model)
         if options.export and is_export(self._folder):
             raise RequestError("With --export, --model must be the checkpoint that it was made from, not an export.")
+        if is_export(self._folder):
+            refuse_export(self._folder, options.engine)
         export = options.export or self._folder
         if is_export(export) and read_manifest(export).ranks > 1:
             raise RequestError(
@@ -67,29 +86,34 @@ class Verification:
         if self._tokenizer and (options.text or len(self._tokenizer.encode(text.content)) > 1):
             self._text = text.tokenize(self._tokenizer, options.tokens)
 
-        weights, backend = options.weights, options.backend
+        weights, backend = options.engine.weights, options.engine.backend
         if options.export:
             card = read_manifest(options.export).card
             for option, asked, fixed in (("weights", weights, card.weights), ("backend", backend, card.backend)):
                 if asked not in ("auto", fixed):
                     raise RequestError(f"{options.export} was exported with {option} '{fixed}'. Leave out --{option}.")
-            if (card.backend, options.device[:3]) in (("cpu", "gpu"), ("cuda", "cpu")):
+            if (card.backend, options.engine.device[:3]) in (("cpu", "gpu"), ("cuda", "cpu")):
                 raise RequestError(
                     f"{options.export} was exported with backend '{card.backend}', and is compared with the checkpoint "
                     "on that backend. Leave out --device, or give the export as --model to check it by itself."
                 )
+            _check_same_calibration(options.export, card, options.engine.calibration_name)
             weights, backend = card.weights, card.backend
         self._weights = checked_format(weights)
         self._backend_name = backend
 
     def findings(self) -> Iterator[Finding]:
-        return self._of_export() if is_export(self._folder) else self._of_checkpoint()
+        if is_export(self._folder):
+            yield from self._of_export()
+            return
+        with ExitStack() as cleanup:
+            yield from self._of_checkpoint(cleanup)
 
     def _of_export(self) -> Iterator[Finding]:
-        options = self._options
+        options, engine = self._options, self._options.engine
         self._announce("Loading the export")
         try:
-            runner = PredictorRunner(self._folder, options.threads, options.weights, options.backend, options.device)
+            runner = PredictorRunner(self._folder, self._threads, engine.weights, engine.backend, engine.device)
         except CheckpointError as error:
             yield Finding(exports.CHECK, "FAILED", str(error))
             return
@@ -101,10 +125,10 @@ class Verification:
         yield self._skipped(exports.CHECK) or exports.check_alone(runner, self._folder, self._probe)
         yield self._skipped(quality.CHECK) or quality.measure_alone(runner, self._passage)
 
-    def _of_checkpoint(self) -> Iterator[Finding]:
-        backend = select_backend(self._backend_name, self._options.device)
+    def _of_checkpoint(self, cleanup: ExitStack) -> Iterator[Finding]:
+        backend = select_backend(self._backend_name, self._options.engine.device)
         with scratch_folder(Path(tempfile.gettempdir())) as scratch:
-            loads, original = yield from self._check_loaded(backend, scratch)
+            loads, original = yield from self._check_loaded(backend, scratch, cleanup)
             if not loads:
                 for check in (backends.CHECK, exports.CHECK, quality.CHECK):
                     yield Finding(check, "skipped", "the checkpoint does not load")
@@ -114,7 +138,7 @@ class Verification:
                 self._announce("Running the export")
                 given = self._options.export
                 folder, name = given or scratch, str(given or "a new export")
-                yield exports.compare_export(folder, name, original, self._probe, backend, self._options.threads)
+                yield exports.compare_export(folder, name, original, self._probe, backend, self._threads)
             elif skipped := self._skipped(exports.CHECK):
                 yield skipped
         formats = (self._weights,) if self._weights else QUANTIZED_FORMATS
@@ -123,13 +147,15 @@ class Verification:
         )
 
     def _check_loaded(
-        self, backend: Backend, scratch: Path
+        self, backend: Backend, scratch: Path, cleanup: ExitStack
     ) -> Generator[Finding, None, tuple[bool, exports.Original | None]]:
         """Returns whether the checkpoint loads, and what its export is to be compared with."""
         no_comparison = self._skipped(backends.CHECK) or self._no_native_ops(backend)
         checkpoint = read_checkpoint(self._folder)
         tensors = account.TensorAccount(checkpoint.tensors)
         try:
+            if self._options.engine.calibration:  # Once, for all the loads.
+                self._calibrated = cleanup.enter_context(self._calibrate(backend, tensors))
             runner = self._load(backend if no_comparison else PortableBackend(backend.place), self._weights, checkpoint)
         except TensorError as error:  # With any other fault, such as the config's, nothing can be checked.
             yield Finding(account.CHECK, "FAILED", str(error))
@@ -177,8 +203,21 @@ class Verification:
         self, backend: Backend, weights: WeightFormat | None, checkpoint: Checkpoint | None = None
     ) -> DynamicRunner:
         gc.collect()  # A model that was traced or loaded as a program is kept alive by cycles.
+        calibrated = self._calibrated if weights == self._weights else None
         self._announce(f"Loading {weights or 'the stored'} weights on the backend {backend.name}")
-        return DynamicRunner(checkpoint or read_checkpoint(self._folder), backend, weights, self._options.threads)
+        checkpoint = checkpoint or read_checkpoint(self._folder)
+        return DynamicRunner(checkpoint, backend, weights, self._threads, calibrated=calibrated)
+
+    def _calibrate(
+        self, backend: Backend, tensors: account.TensorAccount
+    ) -> AbstractContextManager[CalibratedMatrices]:
+        def open_checkpoint() -> Checkpoint:
+            checkpoint = read_checkpoint(self._folder)
+            tensors.watch(checkpoint.tensors)  # The load itself will not read the matrices that are calibrated.
+            return checkpoint
+
+        self._announce("Calibrating")
+        return calibrate(open_checkpoint, self._tokenizer, self._options.engine, backend)
 
     def _skipped(self, check: str) -> Finding | None:
         return Finding(check, "skipped", "as --skip asks") if check in self._options.skip else None

@@ -50,9 +50,9 @@ def test_each_rank_needs_a_gpu(monkeypatch):
     backend = mock.Mock(**{"place.get_device_id.return_value": 1})
     monkeypatch.setattr(gpu, "is_gpu", lambda place: True)
     monkeypatch.setattr(gpu, "gpu_count", lambda: 3)
-    assert runner._first_gpu(backend, 2) == 1
+    assert runner.first_rank_gpu(backend, 2) == 1
     with pytest.raises(BackendError, match="from gpu:1 up, but Paddle sees 3"):
-        runner._first_gpu(backend, 3)
+        runner.first_rank_gpu(backend, 3)
 
 
 @pytest.mark.parametrize("first_gpu", [None, 0])

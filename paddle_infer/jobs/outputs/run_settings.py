@@ -26,6 +26,7 @@ def run_settings(factory: EngineFactory, task_settings: Settings) -> Settings:
     return {
         "model": f"{Path(os.path.abspath(factory.model)).name}@{sampled_checksum(folder)}",
         **answer_settings(factory.options),
+        **({"calibration": name} if (name := factory.options.calibration_name) else {}),  # In place of the text.
         **{name: value for name, value in task_settings.items() if value is not None},
         "checksums": model_checksums(folder),
     }

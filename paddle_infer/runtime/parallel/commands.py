@@ -12,6 +12,7 @@ from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.errors import BackendError
 from paddle_infer.layers.cache import KVCache
+from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.query import Answers, Query
@@ -32,6 +33,7 @@ class Source(NamedTuple):
     backend: str
     first_gpu: int | None
     threads: int  # Of one rank.
+    calibrated: CalibratedMatrices | None = None
 
 
 class ArrayKey(int):
@@ -81,7 +83,9 @@ def load(rank: Rank, key: int, source: Source) -> ModelCard:
     rank.held[key] = runner = (
         PredictorRunner(source.folder, source.threads, backend=backend, shard=shard)
         if source.exported
-        else DynamicRunner(read_checkpoint(source.folder), backend, source.weight_format, source.threads, shard)
+        else DynamicRunner(
+            read_checkpoint(source.folder), backend, source.weight_format, source.threads, shard, source.calibrated
+        )
     )
     return runner.card
 

@@ -13,6 +13,7 @@ from paddle_infer.batch import Array, Run
 from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.errors import BackendError, RankError
 from paddle_infer.layers.cache import block_bytes
+from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.machine import threads_of_a_rank
 from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import Backend
@@ -122,12 +123,23 @@ class ParallelRunner:
 
 
 def start_runner(
-    folder: Path, ranks: int, backend: Backend, weight_format: WeightFormat | None, threads: int
+    folder: Path,
+    ranks: int,
+    backend: Backend,
+    weight_format: WeightFormat | None,
+    threads: int,
+    calibrated: CalibratedMatrices | None = None,
 ) -> ParallelRunner:
     """Its ranks end when it is closed or dropped, and with this process. They share the `threads`."""
-    first_gpu = _first_gpu(backend, ranks)
+    first_gpu = first_rank_gpu(backend, ranks)
     source = Source(
-        folder.absolute(), is_export(folder), weight_format, backend.name, first_gpu, threads_of_a_rank(threads, ranks)
+        folder.absolute(),
+        is_export(folder),
+        weight_format,
+        backend.name,
+        first_gpu,
+        threads_of_a_rank(threads, ranks),
+        calibrated,
     )
     with progress_bar(f"Loading on {ranks} ranks", None):
         group = start_group(ranks, first_gpu)
@@ -151,7 +163,7 @@ def start_group(ranks: int, first_gpu: int | None) -> RankGroup:
     return group
 
 
-def _first_gpu(backend: Backend, ranks: int) -> int | None:
+def first_rank_gpu(backend: Backend, ranks: int) -> int | None:
     """Each rank takes a GPU, counting up from the backend's. Ranks on GPUs have never run."""
     if backend.place is CPU:
         return None

@@ -1,0 +1,1 @@
+"""Rounds a model's matrices to four bits so that their outputs on a text change least."""

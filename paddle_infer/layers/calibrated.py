@@ -1,0 +1,33 @@
+"""The matrices that calibration has rounded. They wait in files, from which each load, or each rank, takes its own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from paddle_infer.checkpoint.remap import Share
+from paddle_infer.quantization import QuantizedMatrix
+
+
+@dataclass(frozen=True)
+class CalibratedMatrices:
+    folder: Path
+    name: str  # Of the calibration, for the model's card.
+
+    def __contains__(self, target: str) -> bool:
+        return self._path(target, 0).exists()
+
+    def write(self, target: str, layer: int, matrix: QuantizedMatrix) -> None:
+        offsets = [] if matrix.offsets is None else [matrix.offsets]
+        np.savez(self._path(target, layer), matrix.levels, matrix.scales, *offsets)
+
+    def read(self, target: str, layer: int, share: Share | None = None) -> QuantizedMatrix:
+        with np.load(self._path(target, layer)) as arrays:
+            matrix = QuantizedMatrix(*arrays.values())
+        if share is None:
+            return matrix
+        matrix = matrix.take_rows(np.concatenate([np.arange(run.start, run.stop) for run in share.outputs]))
+        return matrix.take_inputs(share.inputs) if share.inputs else matrix
+
+    def _path(self, target: str, layer: int) -> Path:
+        return self.folder / f"{target}.{layer}.npz"
