@@ -59,15 +59,15 @@ std::vector<double> AsStaged(const Context& context, const float* row, const Mat
     float largest = 0;
     const int first = i - i % kGroup;
     const auto at = [&](int k) { return k < matrix.inputs ? row[k] : 0.0f; };
-    // Of the four inputs that the same byte of a span's quads multiplies.
+    // Of the inputs that the same byte of a span's three quads multiplies. The last span has two.
     const auto byte_sum = [&](int k) {
-      return (std::fabs(at(k)) + std::fabs(at(k + 4))) + (std::fabs(at(k + 8)) + std::fabs(at(k + 12)));
+      return std::fabs(at(k)) + std::fabs(at(k + 4)) + (k - first < 24 ? std::fabs(at(k + 8)) : 0);
     };
     for (int k = first; k < first + kGroup; ++k) {
       largest = std::fmax(largest, std::fabs(at(k)));
       if (!short_sums || k % 2) continue;
       largest = std::fmax(largest, std::fabs(at(k) + at(k + 1)));
-      if (k % 16 < 4) largest = std::fmax(largest, (byte_sum(k) + byte_sum(k + 1)) * (127.0f / 251));
+      if ((k - first) % 12 < 4) largest = std::fmax(largest, (byte_sum(k) + byte_sum(k + 1)) * (127.0f / 252));
     }
     staged[i] = largest > 0 ? std::nearbyint(row[i] * (127 / largest)) * (largest / 127.0) : 0;
   }
@@ -160,7 +160,7 @@ void CheckGivenLevels(Context& context, Format format) {
       // Like magnitudes fill a short sum to its bound: of one sign, and with pairs that cancel.
       for (int k = 0; k < kInputs && rows > 2; ++k) {
         input[k] = k < kGroup ? 1 : -1;
-        input[kInputs + k] = (k % 2 ? -1 : 1) * (k % 8 < 4 ? 30.5f : 32.25f);
+        input[kInputs + k] = (k % 2 ? -1 : 1) * (k % 12 < 4 ? 41.0f : 42.5f);
       }
       ExpectClose(FastProduct(context, input, packed.matrix), SlowProduct(context, input, packed), 2e-6,
                   Name("given levels", packed.matrix, rows));

@@ -14,8 +14,10 @@ constexpr bool kStagesBFloat16 = false;
 
 constexpr bool kShortSums = kDotStyle == DotStyle::kShortSums;
 
-// A span is the inputs of a group whose products are added up before the sums are widened.
-constexpr int SpansInGroup(int weight_bits) { return kShortSums && weight_bits == 8 ? 2 : 1; }
+// A span is the quads of a group whose products are added up before the sums are widened.
+constexpr int kGroupQuads = kGroup / 4;
+constexpr int SpanQuads(int weight_bits) { return kShortSums && weight_bits == 8 ? 3 : kGroupQuads; }
+constexpr int SpansInGroup(int weight_bits) { return CeilDiv(kGroupQuads, SpanQuads(weight_bits)); }
 
 struct IntegerRecord {
   int8_t values[kGroup];
@@ -32,18 +34,23 @@ constexpr StagingShape StagingShapeOf(Format format) {
 constexpr int kMostGroupsAtOnce = 16;
 static_assert(kIntegerTileRows <= kMostGroupsAtOnce);
 
-// The value that may become 127 if no short sum of a span of 8-bit weights is to overflow. Its 8 inputs may add up
-// to 255 in magnitude, of which rounding can take 4.
-INLINE float ShortSumBound(const float* span) {
-  typedef float Quad __attribute__((vector_size(16)));
-  typedef int32_t QuadBits __attribute__((vector_size(16)));
-  const auto magnitudes = [&](int quad) { return (Quad)(Load<QuadBits>(span + 4 * quad) & 0x7fffffff); };
-  const Quad sums = (magnitudes(0) + magnitudes(1)) + (magnitudes(2) + magnitudes(3));
-  return Max(sums[0] + sums[1], sums[2] + sums[3]) * (127.0f / 251);
+typedef float Quad __attribute__((vector_size(16)));
+typedef int32_t IntQuad __attribute__((vector_size(16)));
+
+// The least value that may become 127 if no short sum of 8-bit weights is to overflow. The 6 inputs of a sum may add
+// up to 255 in magnitude, of which rounding can take 3.
+INLINE float ShortSumBound(const float* values) {
+  constexpr int kSpans = SpansInGroup(8);
+  Quad sums[kSpans] = {}, most = {};
+  UNROLL for (int quad = 0; quad < kGroupQuads; ++quad) {
+    sums[quad / SpanQuads(8)] += (Quad)(Load<IntQuad>(values + 4 * quad) & 0x7fffffff);
+  }
+  UNROLL for (const Quad& sum : sums) most = Larger(most, sum + Quad{sum[1], sum[0], sum[3], sum[2]});
+  return Max(most[0], most[2]) * (127.0f / 252);
 }
 
-// The magnitude that becomes 127. For short sums it makes the steps a third coarser in a group of like values, but
-// changes nothing in a group with an outlier, where most of the error is.
+// The magnitude that becomes 127. Short sums make the steps coarser in a group of like values, but change nothing in a
+// group with an outlier, where most of the error is.
 template <int kWeightBits>
 INLINE float FullScale(const float* values) {
   constexpr bool kBounded = SpansInGroup(kWeightBits) > 1;
@@ -55,33 +62,36 @@ INLINE float FullScale(const float* values) {
     if (kBounded) magnitudes = Larger(magnitudes, MagnitudeBits(PairSums(some)));
   }
   const float largest = BitCast<float>(MaxLane(magnitudes));  // NaN, if any value is.
-  return kBounded ? Max(largest, Max(ShortSumBound(values), ShortSumBound(values + kGroup / 2))) : largest;
+  return kBounded ? Max(largest, ShortSumBound(values)) : largest;
 }
 
 // Each step is taken for all groups before the next, so that their long reductions overlap.
 template <int kWeightBits>
 INLINE void QuantizeGroups(const float* values, int count, uint8_t* records, size_t stride) {
-  constexpr int kSpan = kGroup / SpansInGroup(kWeightBits);
+  constexpr int kSpans = SpansInGroup(kWeightBits);
   constexpr int kBias = kWeightBits == 4 ? 8 : kDotStyle == DotStyle::kSigned ? 0 : 128;
   float largest[kMostGroupsAtOnce];
   for (int group = 0; group < count; ++group) largest[group] = FullScale<kWeightBits>(values + group * kGroup);
   for (int group = 0; group < count; ++group) {
     IntegerRecord* record = reinterpret_cast<IntegerRecord*>(records + group * stride);
     const float inverse = largest[group] > 1e-30f ? 127 / largest[group] : 0;
+    alignas(kCacheLine) int32_t levels[kGroup];
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      const Ints rounded = RoundToInts(Load(values + group * kGroup + i) * inverse);
+      StoreBytes(record->values + i, rounded);
+      Store(levels + i, rounded & 0xffff);  // The level of a value that is not finite must not overflow a sum.
+    }
+    IntQuad sums[kSpans] = {};
+    UNROLL for (int quad = 0; quad < kGroupQuads; ++quad) {
+      sums[quad / SpanQuads(kWeightBits)] += Load<IntQuad>(levels + 4 * quad);
+    }
     int total = 0;
-    UNROLL for (int start = 0; start < kGroup; start += kSpan) {
-      Bits sums = {};
-      UNROLL for (int i = start; i < start + kSpan; i += kLanes) {
-        const Ints rounded = RoundToInts(Load(values + group * kGroup + i) * inverse);
-        StoreBytes(record->values + i, rounded);
-        sums += (Bits)rounded;
-      }
-      // Each quad's second pair has a short sum of its own, in the high half of the word.
-      if (kShortSums) sums = (LaneIndices(0) & 2) != 0 ? sums << 16 : sums;
-      const uint32_t both = SumLanes((Ints)sums);
-      const int low = static_cast<int16_t>(both), high = static_cast<int16_t>((both - low) >> 16);
-      record->corrections[start / kSpan] =
-          kShortSums ? static_cast<uint16_t>(-kBias * low) | static_cast<uint32_t>(-kBias * high) << 16 : -kBias * low;
+    UNROLL for (int span = 0; span < kSpans; ++span) {
+      // With short sums, each pair of a quad has its own half of the word.
+      const int16_t low = sums[span][0] + sums[span][1], high = sums[span][2] + sums[span][3];
+      record->corrections[span] = kShortSums
+                                      ? static_cast<uint16_t>(-kBias * low) | static_cast<uint32_t>(-kBias * high) << 16
+                                      : -kBias * (low + high);
       total += low + high;
     }
     record->scale = largest[group] * (1.0f / 127);

@@ -67,13 +67,15 @@ INLINE void AddBFloat16Group(const uint8_t* records, const uint8_t* tile, int co
 template <int kWeightBits, int kRows, int kVectors>
 INLINE void DotSpan(const IntegerRecord* records, const uint8_t* words, int span, Ints (&dots)[kRows][kVectors]) {
   constexpr bool kNibbles = kWeightBits == 4;
-  constexpr int kSteps = kGroup / 4 / SpansInGroup(kWeightBits);
+  constexpr int kSteps = SpanQuads(kWeightBits);
   UNROLL for (int row = 0; row < kRows; ++row) {
     const Ints correction =
         kNibbles || kDotStyle != DotStyle::kSigned ? SplatInt(records[row].corrections[span]) : Ints{};
     UNROLL for (int v = 0; v < kVectors; ++v) dots[row][v] = correction;
   }
-  UNROLL for (int step = span * kSteps; step < (span + 1) * kSteps; ++step) {
+  UNROLL for (int i = 0; i < kSteps; ++i) {
+    const int step = span * kSteps + i;
+    if (step == kGroupQuads) break;
     const int quad = kNibbles ? step / 2 + step % 2 * 4 : step;
     Ints weights[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -91,14 +93,15 @@ INLINE void DotSpan(const IntegerRecord* records, const uint8_t* words, int span
 template <Format kFormat, int kRows, int kVectors>
 INLINE void AddIntegerGroup(const uint8_t* bytes, const uint8_t* tile, int column, Floats (&sums)[kRows][kVectors]) {
   const IntegerRecord* records = reinterpret_cast<const IntegerRecord*>(bytes);
+  constexpr int kSpans = SpansInGroup(ValueBits(kFormat));
   Ints dots[kRows][kVectors];
   Ints earlier[kRows][kVectors] = {};
   DotSpan<ValueBits(kFormat)>(records, tile + column * 4, 0, dots);
-  if constexpr (SpansInGroup(ValueBits(kFormat)) > 1) {
+  UNROLL for (int span = 1; span < kSpans; ++span) {
     UNROLL for (int row = 0; row < kRows; ++row) {
-      UNROLL for (int v = 0; v < kVectors; ++v) earlier[row][v] = WidenSums(dots[row][v]);
+      UNROLL for (int v = 0; v < kVectors; ++v) earlier[row][v] += WidenSums(dots[row][v]);
     }
-    DotSpan<ValueBits(kFormat)>(records, tile + column * 4, 1, dots);
+    DotSpan<ValueBits(kFormat)>(records, tile + column * 4, span, dots);
   }
   const auto halves = [&](int start, int v) { return LoadHalves(tile + start + (column + v * kLanes) * 2); };
   Floats scales[kVectors], offsets[kVectors];

@@ -5,7 +5,7 @@
 namespace paddle_infer::ISA {
 
 // Widening takes a multiplier, as the products do, so sums stay in 16 bits for as long as they can: for a group of
-// 4-bit weights, and for half a group of 8-bit ones. Staging scales the inputs so that they fit.
+// 4-bit weights, and for a third of a group of 8-bit ones. Staging scales the inputs so that they fit.
 constexpr DotStyle kDotStyle = DotStyle::kShortSums;
 
 INLINE Ints LoadInt8(const void* address) { return Load<Ints>(address); }
