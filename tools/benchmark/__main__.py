@@ -1,29 +1,24 @@
-"""The command line: chooses what to measure, then writes the report."""
+"""The command line: chooses what to measure, adds it to the stored results, then writes the report."""
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .chart import draw_chart
-from .comparison import Settings, compare
-from .contenders import CONTENDERS, ENGINES, REFERENCE, Contender
+from .checkouts import find_checkout
+from .comparison import Settings, score_quality, time_speeds
+from .contenders import CONTENDERS, ENGINES
 from .environments import EngineError
 from .machine import measure_machine
-from .measuring import Repeats, Threads, publish
-from .models import MODELS, PRECISIONS, Model
-from .quality import QualityJudge
-from .results import Comparison, Results
+from .measuring import AGAINST, Repeats, Threads, publish
+from .models import MODELS, PRECISIONS
+from .plan import MEASUREMENTS, Cell, Selection, Skip
+from .results import Comparison, Results, ResultsError
 from .storage import scratch_folder
 from .table import render_table
-from .workloads import WORKLOADS
-
-QUALITY = "quality"
-MEASUREMENTS = (*WORKLOADS, QUALITY)
-
-Plan = dict[Model, dict[str, list[Contender]]]  # model -> precision class -> contenders
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -34,9 +29,18 @@ def main(
     precisions: Annotated[str, typer.Option(help=f"Any of {', '.join(PRECISIONS)}.")] = "all",
     engines: Annotated[str, typer.Option(help=f"Any of {', '.join(ENGINES)}.")] = "all",
     workloads: Annotated[str, typer.Option(help=f"Any of {', '.join(MEASUREMENTS)}.")] = "all",
+    skip: Annotated[
+        str, typer.Option(help="Rows to leave out, by words of their label: 'f32 hint', or 'CTranslate2:batch'.")
+    ] = "",
+    against: Annotated[str | None, AGAINST] = None,
+    calibrated: Annotated[
+        Path | None, typer.Option(help="Folder that keeps the calibrated exports for later runs.")
+    ] = None,
     repeats: Repeats = 3,
     threads: Threads = 2,
-    output: Annotated[Path, typer.Option(help="Folder for the report.")] = Path("build/benchmark"),
+    output: Annotated[
+        Path, typer.Option(help="Folder for the report. A run adds to the results that are there.")
+    ] = Path("build/benchmark"),
     repeat_slow_peers: Annotated[
         bool, typer.Option("--repeat-slow-peers", help="Give every repeat even to peers far behind the best.")
     ] = False,
@@ -52,31 +56,39 @@ def main(
     if report_only:
         if not results_file.exists():
             raise typer.BadParameter(f"{results_file} does not exist", param_hint="--output")
-        _report(Results.load(results_file), output)
+        _report(results_file)
         return
 
-    measurements = _choose("--workloads", workloads, MEASUREMENTS)
-    plan = _plan(
+    selection = Selection(
         [MODELS[name] for name in _choose("--models", models, MODELS)],
         _choose("--precisions", precisions, PRECISIONS),
         _choose("--engines", engines, ENGINES),
-        measurements,
+        _choose("--workloads", workloads, MEASUREMENTS),
+        _skips(skip),
+        find_checkout(against) if against else None,
     )
-    if not plan:
+    if not (cells := list(selection.cells())):
         raise typer.BadParameter("these models, precisions, engines and workloads leave nothing to measure")
     if prepare_only:
-        _prepare_peers(plan)
+        _prepare_peers(cells)
         return
 
     output.mkdir(parents=True, exist_ok=True)
-    timed = [WORKLOADS[name] for name in measurements if name != QUALITY]
-    settings = Settings(measure_machine(threads), timed, repeats, repeat_slow_peers)
-    results = Results(settings.machine, repeats)
-    for comparison in _run(plan, settings, with_quality=QUALITY in measurements):
-        results.comparisons.append(comparison)
-        results.save(results_file)  # an interrupted run keeps what it finished
-    _report(results, output)
-    if any(row.error for comparison in results.comparisons for row in comparison.rows):
+    machine = measure_machine(threads) if any(cell.is_timed for cell in cells) else None
+    with Results.editing(results_file) as results:
+        if machine:
+            results.add_probe(machine)
+    has_failed = False
+    for cell in cells:
+        with scratch_folder() as scratch:
+            exports = Path(scratch)
+            settings = Settings(threads, repeats, repeat_slow_peers, exports, (calibrated or exports).resolve())
+            for comparison in _measure(cell, settings):
+                has_failed |= any(row.error for row in comparison.rows)
+                with Results.editing(results_file) as results:  # an interrupted run keeps what it finished
+                    results.add(comparison)
+    _report(results_file)
+    if has_failed:
         raise typer.Exit(1)
 
 
@@ -87,47 +99,42 @@ def _choose(flag: str, value: str, known: Collection[str]) -> list[str]:
     return [name for name in known if name in chosen]
 
 
-def _plan(models: list[Model], precisions: list[str], engines: list[str], measurements: list[str]) -> Plan:
-    plan: Plan = {}
-    for model in models:
-        if not set(measurements) & set(model.workloads) and not (model.is_trained and QUALITY in measurements):
-            continue
-        for precision in precisions:
-            contenders = [each for each in CONTENDERS[precision] if each.engine.name in engines]
-            if not model.workloads:  # there only to check our own quantisation
-                contenders = [each for each in contenders if each.engine.is_ours or each is REFERENCE]
-            if contenders and precision in model.precisions:
-                plan.setdefault(model, {})[precision] = contenders
-    return plan
+def _skips(value: str) -> list[Skip]:
+    try:
+        return [Skip.parse(text) for text in value.split(",") if text]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--skip") from None
 
 
-def _prepare_peers(plan: Plan) -> None:
+def _prepare_peers(cells: Sequence[Cell]) -> None:
     with scratch_folder() as scratch:
-        for model, classes in plan.items():
-            for contender in (each for contenders in classes.values() for each in contenders):
-                if not contender.engine.is_ours and model.name not in contender.engine.unsupported:
-                    print(f"{model.name}: preparing {contender.label}", file=sys.stderr)
-                    contender.prepare(model, Path(scratch))
+        for cell in cells:
+            for contender, _ in cell.entries:
+                if not contender.engine.is_ours and cell.model.name not in contender.engine.unsupported:
+                    print(f"{cell.model.name}: preparing {contender.label}", file=sys.stderr)
+                    contender.prepare(cell.model, Path(scratch))
 
 
-def _run(plan: Plan, settings: Settings, with_quality: bool) -> Iterator[Comparison]:
-    """One model and class at a time: all of its contenders are in memory together."""
-    for model, classes in plan.items():
-        with scratch_folder() as scratch:
-            judged = with_quality and model.is_trained
-            judge = QualityJudge(model, settings.machine.threads, Path(scratch)) if judged else None
-            for precision, contenders in classes.items():
-                yield compare(model, precision, contenders, settings, judge)
+def _measure(cell: Cell, settings: Settings) -> Iterator[Comparison]:
+    if cell.is_timed:
+        yield time_speeds(cell, settings)
+    yield from score_quality(cell, settings)
 
 
-def _report(results: Results, output: Path) -> None:
-    publish(output / "results.md", render_table(results))
-    draw_chart(results, output / "results.svg")
+def _report(results_file: Path) -> None:
+    results = Results.load(results_file)
+    # The report's order does not depend on that of the runs.
+    results.comparisons.sort(key=lambda each: (list(MODELS).index(each.model), PRECISIONS.index(each.precision)))
+    for comparison in results.comparisons:
+        places = {each.label: place for place, each in enumerate(CONTENDERS[comparison.precision])}
+        comparison.rows.sort(key=lambda row: (row.is_peer, places.get(row.label, len(places))))
+    publish(results_file.with_suffix(".md"), render_table(results))
+    draw_chart(results, results_file.with_suffix(".svg"))
 
 
 if __name__ == "__main__":
     try:
         app(prog_name="python -m tools.benchmark")
-    except EngineError as error:
+    except (EngineError, ResultsError) as error:
         print(f"The benchmark could not be set up: {error}", file=sys.stderr)
         sys.exit(2)

@@ -6,10 +6,12 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .limits import limits_of
+from .measuring import format_speed
 from .results import Comparison, Results, Row
 from .workloads import WORKLOADS
 
-OUR_COLOUR, PEER_COLOUR, LIMIT_COLOUR = "#1f62c4", "#aab2bd", "#b4472f"
+OUR_COLOUR, BASELINE_COLOUR, PEER_COLOUR, LIMIT_COLOUR = "#1f62c4", "#8fb4ea", "#aab2bd", "#b4472f"
 STYLE = {
     "font.size": 9,
     "svg.fonttype": "none",  # text stays text: small, and searchable
@@ -20,10 +22,10 @@ STYLE = {
 def draw_chart(results: Results, path: Path) -> None:
     """Writes the format that the path's suffix names; nothing, if no engine was timed."""
     timed = [each for each in results.comparisons if _timed_rows(each)]
-    if not timed:
+    if not timed or not results.machine:
         path.unlink(missing_ok=True)
         return
-    workloads = [name for name in WORKLOADS if any(name in each.limits for each in timed)]
+    workloads = [name for name in WORKLOADS if any(name in each.workloads for each in timed)]
     heights = [len(_timed_rows(each)) for each in timed]
     with matplotlib.rc_context(STYLE):
         size = (3 + 2.7 * len(workloads), 0.5 + 0.2 * sum(heights) + 0.4 * len(timed))
@@ -31,25 +33,32 @@ def draw_chart(results: Results, path: Path) -> None:
         figure.suptitle(f"Tokens/s, threads: {results.machine.threads}\n{results.machine.processor}")
         grid = figure.subplots(len(timed), len(workloads), squeeze=False, height_ratios=heights)
         for comparison, panels in zip(timed, grid, strict=True):
+            limits = limits_of(comparison, results.machine)
             for workload, panel in zip(workloads, panels, strict=True):
                 panel.set_axis_off()
-                if workload in comparison.limits:
-                    _draw_panel(panel, comparison, workload, with_names=panel is panels[0])
+                if workload in limits:
+                    _draw_panel(
+                        panel, comparison, workload, limits[workload], with_names=workload == next(iter(limits))
+                    )
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def _timed_rows(comparison: Comparison) -> list[Row]:
-    return [row for row in comparison.rows if row.samples]
+    return [row for row in comparison.rows if row.timings]
 
 
-def _draw_panel(panel: Axes, comparison: Comparison, workload: str, with_names: bool) -> None:
-    rows, limit = _timed_rows(comparison), comparison.limits[workload]
+def _colour(row: Row) -> str:
+    return OUR_COLOUR if row.is_ours else BASELINE_COLOUR if row.is_baseline else PEER_COLOUR
+
+
+def _draw_panel(panel: Axes, comparison: Comparison, workload: str, limit: float, with_names: bool) -> None:
+    rows = _timed_rows(comparison)
     speeds = [row.speed(workload) or 0 for row in rows]
     best_peer = comparison.best_peer_speed(workload)
-    panel.barh(range(len(rows)), speeds, color=[OUR_COLOUR if row.is_ours else PEER_COLOUR for row in rows])
+    panel.barh(range(len(rows)), speeds, color=[_colour(row) for row in rows])
     panel.axvline(limit, color=LIMIT_COLOUR, linestyle=":", linewidth=1, zorder=0)
     for position, (row, speed) in enumerate(zip(rows, speeds, strict=True)):
-        label = f"{speed:,.0f}" if speed else "failed"
+        label = format_speed(speed) if speed else "failed" if row.error else "not run"
         if speed and row.is_ours and best_peer:
             label += f" ({speed / best_peer:.2f}x)"
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}  # hides the limit's line

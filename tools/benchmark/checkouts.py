@@ -6,9 +6,9 @@ from pathlib import Path
 
 from .environments import EngineError, run_checked
 from .processes import mapped_files
-from .storage import REPOSITORY, build_once
+from .storage import CACHE, REPOSITORY, build_once
 
-COMMITS = REPOSITORY / "build" / "benchmark" / "commits"
+COMMITS = CACHE / "commits"
 OP_LIBRARY = "paddle_infer/ops/libpaddle_infer_ops-*.so"
 
 

@@ -1,91 +1,109 @@
-"""Runs the contenders of one model and precision class in turns."""
+"""Runs the contenders of one model and precision class: in turns for speed, and one at a time for quality."""
 
 import random
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from .contenders import Contender
+from .checkouts import THIS_CHECKOUT
+from .contenders import CALIBRATED, REFERENCE, Contender
 from .environments import EngineError
-from .limits import limit_tokens_per_second
 from .models import Model
+from .plan import QUALITY, Cell
 from .quality import QualityJudge
-from .results import Comparison, Machine, Row
-from .storage import scratch_folder
+from .results import Comparison, Row, Timing
 from .worker import Worker
-from .workloads import Workload
+from .workloads import WORKLOADS, Workload
 
 # A peer is not timed again once its best repeat is both this long and this far behind the best peer.
 SLOW_SECONDS = 3.0
 FAR_BEHIND = 1.5
+# A large model's prompt takes seconds: a short one warms it up, and one turn of a long one is steady enough.
+LARGE_WARM_UP_TOKENS = 64
+
+START = time.monotonic()
 
 
 @dataclass(frozen=True)
 class Settings:
-    machine: Machine
-    workloads: Sequence[Workload]
+    threads: int
     repeats: int
     repeat_slow_peers: bool
+    exports: Path
+    calibrated_exports: Path
 
 
-def compare(
-    model: Model,
-    precision: str,
-    contenders: Sequence[Contender],
-    settings: Settings,
-    judge: QualityJudge | None,
-) -> Comparison:
-    workloads = [workload for workload in settings.workloads if workload.name in model.workloads]
-    limits = {
-        workload.name: limit_tokens_per_second(settings.machine, model.shape, precision, workload)
-        for workload in workloads
-    }
-    rows = [
-        Row(
-            each.label,
-            each.engine.name,
-            each.engine.is_ours,
-            unsupported=each.engine.unsupported.get(model.name),
-        )
-        for each in contenders
-    ]
-    comparison = Comparison(model.name, precision, limits, rows)
+def time_speeds(cell: Cell, settings: Settings) -> Comparison:
+    """All its contenders are in memory together."""
+    comparison = Comparison(cell.model.name, cell.precision, [])
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(scratch_folder()))
         entrants = []
-        for contender, row in zip(contenders, rows, strict=True):
-            if row.unsupported:
+        for contender, measurements in cell.entries:
+            if not measurements - {QUALITY}:
                 continue
-            _progress(comparison, f"loading {row.label}")
-            with _recording_failure(row):
-                worker = Worker(contender, contender.prepare(model, scratch), settings.machine.threads)
-                entrants.append((row, stack.enter_context(closing(worker))))
-        for workload in workloads:
-            _time_in_turns(comparison, entrants, workload, settings)
-        for row, worker in entrants:
-            if row.error:
-                continue
-            with _recording_failure(row):
-                # Before the quality pass, whose logits alone take 200 MB.
-                row.peak_memory = worker.call("peak_memory") if workloads else None
-                row.details = worker.call("describe")
-                if judge:
-                    _progress(comparison, f"scoring {row.label}")
-                    row.kl, row.perplexity = judge.judge(worker)
-            worker.close()
+            comparison.rows.append(row := _empty_row(contender, cell.model))
+            if not row.unsupported:
+                _progress(comparison, f"loading {row.label}")
+                with _recording_failure(row):
+                    worker = stack.enter_context(closing(_start(contender, cell.model, settings)))
+                    entrants.append((row, worker, measurements))
+        for workload in WORKLOADS.values():
+            runners = [(row, worker) for row, worker, measurements in entrants if workload.name in measurements]
+            _time_in_turns(comparison, runners, workload, cell.model, settings)
+            for row, worker in runners:
+                if not row.error:
+                    with _recording_failure(row):
+                        _record_memory(row, worker, workload)
     return comparison
 
 
+def score_quality(cell: Cell, settings: Settings) -> Iterator[Comparison]:
+    """Yields each row as it is scored. Nothing is timed, so the machine may be busy."""
+    for contender in (each for each, measurements in cell.entries if QUALITY in measurements):
+        row = _empty_row(contender, cell.model)
+        comparison = Comparison(cell.model.name, cell.precision, [row])
+        _progress(comparison, f"scoring {row.label}")
+        with _recording_failure(row):
+            judge = QualityJudge(cell.model, settings.threads)
+            if contender is REFERENCE:
+                row.kl, row.perplexity = judge.judge_reference()
+            else:
+                with closing(_start(contender, cell.model, settings)) as worker:
+                    row.details = worker.call("describe")
+                    row.kl, row.perplexity = judge.judge(worker)
+            _progress(comparison, f"{row.label} has a KL of {row.kl:.4f}")
+        yield comparison
+
+
+def _empty_row(contender: Contender, model: Model) -> Row:
+    engine, is_baseline = contender.engine, contender.baseline is not None
+    return Row(
+        contender.label,
+        engine.name,
+        contender.weights,
+        is_ours=engine.is_ours and not is_baseline,
+        is_baseline=is_baseline,
+        unsupported=engine.unsupported.get(model.name),
+    )
+
+
+def _start(contender: Contender, model: Model, settings: Settings) -> Worker:
+    exports = settings.calibrated_exports if contender.engine is CALIBRATED else settings.exports
+    return Worker(contender, contender.prepare(model, exports), settings.threads, contender.baseline or THIS_CHECKOUT)
+
+
 def _time_in_turns(
-    comparison: Comparison, entrants: list[tuple[Row, Worker]], workload: Workload, settings: Settings
+    comparison: Comparison, entrants: Sequence[tuple[Row, Worker]], workload: Workload, model: Model, settings: Settings
 ) -> None:
     """A machine's speed drifts, so each repeat visits every engine, with the same prompts."""
     rng = random.Random(workload.name)
-    repeats = settings.repeats * workload.turns
+    repeats = settings.repeats * (1 if model.is_large else workload.turns)
+    warm_up = workload.warm_up(LARGE_WARM_UP_TOKENS) if model.is_large else workload.warm_up()
     for repeat in range(repeats + 1):
-        work = workload if repeat else workload.warm_up()
+        work = workload if repeat else warm_up
         prompts = work.draw_prompts(rng)
         for row, worker in rng.sample(entrants, len(entrants)):  # nobody always goes first
             if row.error or (not settings.repeat_slow_peers and _is_outclassed(comparison, row, workload)):
@@ -94,16 +112,24 @@ def _time_in_turns(
                 seconds = worker.call("time_generation", prompts=prompts, new_tokens=work.new_tokens)
                 if repeat:
                     speed = workload.counted_tokens / seconds
-                    row.samples.setdefault(workload.name, []).append(speed)
+                    row.timings.setdefault(workload.name, Timing([])).samples.append(speed)
                     turn = f"{workload.name} {repeat}/{repeats}"
-                    _progress(comparison, f"{turn}  {row.label:<26}{speed:8.1f} tokens/s")
+                    _progress(comparison, f"{turn}  {row.label:<28}{speed:8.1f} tokens/s")
+
+
+def _record_memory(row: Row, worker: Worker, workload: Workload) -> None:
+    timing = row.timings[workload.name]
+    timing.peak_memory, row.details = worker.call("peak_memory"), worker.call("describe")
+    if not row.is_peer:
+        timing.held_memory = row.details["weight_bytes"] + row.details["cache_bytes_used"]
 
 
 def _is_outclassed(comparison: Comparison, row: Row, workload: Workload) -> bool:
-    samples, best_peer = row.samples.get(workload.name), comparison.best_peer_speed(workload.name)
-    if row.is_ours or not samples or not best_peer:
+    timing, best_peer = row.timings.get(workload.name), comparison.best_peer_speed(workload.name)
+    if not row.is_peer or not timing or not best_peer:
         return False
-    return workload.counted_tokens / max(samples) > SLOW_SECONDS and max(samples) * FAR_BEHIND < best_peer
+    best = max(timing.samples)
+    return workload.counted_tokens / best > SLOW_SECONDS and best * FAR_BEHIND < best_peer
 
 
 @contextmanager
@@ -117,4 +143,4 @@ def _recording_failure(row: Row) -> Iterator[None]:
 
 
 def _progress(comparison: Comparison, message: str) -> None:
-    print(f"{comparison.model} {comparison.precision}: {message}", file=sys.stderr)
+    print(f"{time.monotonic() - START:5.0f} s  {comparison.model} {comparison.precision}: {message}", file=sys.stderr)

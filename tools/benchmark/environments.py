@@ -84,5 +84,8 @@ OPENVINO = Environment(
 LLAMACPP = Environment(
     "llamacpp",
     ("gguf", "safetensors", "ml_dtypes", "llama-cpp-python"),
-    build_variables={"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"},
+    build_variables={
+        "CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF",
+        "SKBUILD_CMAKE_DEFINE": f"CMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('llamacpp.cmake')}",
+    },
 )

@@ -5,17 +5,27 @@ weights count at their nominal width, without scales and with a head of at least
 holds a good part of the weights can carry an engine past a limit that is set by reads.
 """
 
-from .models import Shape
-from .results import Machine
-from .workloads import Workload
+from .models import MODELS, Shape
+from .results import Comparison, Machine
+from .workloads import WORKLOADS, Workload
 
 BYTES_PER_WEIGHT = {"16-bit": 2.0, "int8": 1.0, "int4": 0.5}
 BYTES_PER_CACHE_VALUE = 2
 
 
+def limits_of(comparison: Comparison, machine: Machine | None) -> dict[str, float]:
+    """For each workload that was timed."""
+    shape = MODELS[comparison.model].shape
+    return {
+        name: limit_tokens_per_second(machine, shape, comparison.precision, workload)
+        for name, workload in WORKLOADS.items()
+        if machine and name in comparison.workloads
+    }
+
+
 def limit_tokens_per_second(machine: Machine, shape: Shape, precision: str, workload: Workload) -> float:
     float_peak = max(machine.float32, machine.bfloat16)
-    linear_peak = float_peak if precision == "16-bit" else machine.int8
+    linear_peak = {"16-bit": float_peak, "int8": machine.int8, "int4": machine.int4}[precision]
 
     key_value_weights = 2 * shape.hidden * shape.key_width
     feed_forward_weights = (3 if shape.gated else 2) * shape.hidden * shape.feed_forward

@@ -50,18 +50,45 @@ inline void Opaque(Vector& value) {
 #endif
 }
 
-// Adds four byte products to each lane, in as few instructions as the processor allows.
-inline Ints DotInt8(Ints sum, Ints a, Ints b) {
+#if defined(__x86_64__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+// With no dot product, a kernel adds up several vectors of paired products in 16 bits and widens them once.
+// The narrower the weights, the more of them fit. These must be at least the numbers of the project's kernels.
+constexpr int kInt8Run = 4, kInt4Run = 8;
+constexpr int kIntegerChains = 4;  // A sum waits only for an addition, and the run needs registers of its own.
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+
+#if defined(__AVX512BW__)
+inline Shorts Pairs(Ints a, Ints b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+inline Ints Widen(Shorts pairs) { return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1)); }
+#elif defined(__AVX2__)
+inline Shorts Pairs(Ints a, Ints b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+inline Ints Widen(Shorts pairs) { return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
+#else
+inline Shorts Pairs(Ints a, Ints b) { return (Shorts)_mm_maddubs_epi16((__m128i)a, (__m128i)b); }
+inline Ints Widen(Shorts pairs) { return (Ints)_mm_madd_epi16((__m128i)pairs, _mm_set1_epi16(1)); }
+#endif
+
+// Adds `4 * kRun` byte products to each lane.
+template <int kRun>
+inline Ints DotBytes(Ints sum, Ints& a, Ints b) {
+  Shorts pairs = Pairs(a, b);
+#pragma GCC unroll 8
+  for (int step = 1; step < kRun; ++step) {
+    Opaque(a);
+    pairs += Pairs(a, b);
+    Opaque(pairs);
+  }
+  return sum + Widen(pairs);
+}
+#else
+constexpr int kInt8Run = 1, kInt4Run = 1, kIntegerChains = kChains;
+
+template <int>
+inline Ints DotBytes(Ints sum, Ints& a, Ints b) {
 #if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-#elif defined(__AVX512BW__)
-  return sum + (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)b), _mm512_set1_epi16(1));
 #elif defined(__AVXVNNI__)
   return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
-#elif defined(__AVX2__)
-  return sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)b), _mm256_set1_epi16(1));
-#elif defined(__x86_64__)
-  return sum + (Ints)_mm_madd_epi16(_mm_maddubs_epi16((__m128i)a, (__m128i)b), _mm_set1_epi16(1));
 #elif defined(__ARM_FEATURE_DOTPROD)
   return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
 #else
@@ -69,6 +96,7 @@ inline Ints DotInt8(Ints sum, Ints a, Ints b) {
   return (Ints)vpadalq_s16((int32x4_t)sum, vmlal_high_s8(low, (int8x16_t)a, (int8x16_t)b));
 #endif
 }
+#endif
 
 // The shortest of several runs of `work(thread)` on all threads at once: noise only ever adds time.
 template <typename Work>
@@ -85,26 +113,32 @@ double BestSeconds(int threads, Work work) {
 }
 
 // Operations a second, where each `step` does a multiply and an add for `products_per_lane` pairs a lane.
-template <typename Vector, typename Step>
+template <typename Vector, int kSums = kChains, typename Step>
 double PeakOperations(int threads, int products_per_lane, Step step) {
-  constexpr long kRounds = 100'000'000 / kChains * 4;
-  const double seconds = BestSeconds(threads, [step](int) {
-    Vector sums[kChains] = {}, a = {}, b = {};
+  const long rounds = 400'000'000 / kSums / products_per_lane;
+  const double seconds = BestSeconds(threads, [step, rounds](int) {
+    Vector sums[kSums] = {}, a = {}, b = {};
     Opaque(b);
-    for (long round = 0; round < kRounds; ++round) {
+    for (long round = 0; round < rounds; ++round) {
 #pragma GCC unroll 24
-      for (int chain = 0; chain < kChains; ++chain) {
+      for (int chain = 0; chain < kSums; ++chain) {
         Opaque(a);  // or one product would serve every chain
         sums[chain] = step(sums[chain], a, b);
       }
     }
 #pragma GCC unroll 24
-    for (int chain = 0; chain < kChains; ++chain) {
+    for (int chain = 0; chain < kSums; ++chain) {
       Vector sum = sums[chain];
       Opaque(sum);
     }
   });
-  return 2.0 * products_per_lane * kLanes * kChains * kRounds * threads / seconds;
+  return 2.0 * products_per_lane * kLanes * kSums * rounds * threads / seconds;
+}
+
+template <int kRun>
+double PeakBytes(int threads) {
+  const auto step = [](Ints sum, Ints& a, Ints b) { return DotBytes<kRun>(sum, a, b); };
+  return PeakOperations<Ints, kIntegerChains>(threads, 4 * kRun, step);
 }
 
 // Each thread reads its share as `kStreams` runs at once, since some prefetchers need several to keep busy.
@@ -162,8 +196,7 @@ int main(int argc, char** argv) {
     return 2;
   }
   const auto multiply_add = [](Floats sum, Floats a, Floats b) { return sum + a * b; };
-  const auto dot_int8 = [](Ints sum, Ints a, Ints b) { return DotInt8(sum, a, b); };
-  std::printf("{\"bandwidth\": %.4g, \"float32\": %.4g, \"bfloat16\": %.4g, \"int8\": %.4g}\n", Bandwidth(threads),
-              PeakOperations<Floats>(threads, 1, multiply_add), PeakBfloat16(threads),
-              PeakOperations<Ints>(threads, 4, dot_int8));
+  std::printf("{\"bandwidth\": %.4g, \"float32\": %.4g, \"bfloat16\": %.4g, \"int8\": %.4g, \"int4\": %.4g}\n",
+              Bandwidth(threads), PeakOperations<Floats>(threads, 1, multiply_add), PeakBfloat16(threads),
+              PeakBytes<kInt8Run>(threads), PeakBytes<kInt4Run>(threads));
 }

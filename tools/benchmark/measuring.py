@@ -42,6 +42,10 @@ def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, alignments, *rows))
 
 
+def format_speed(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:,.0f}" if tokens_per_second >= 100 else f"{tokens_per_second:.1f}"
+
+
 def yes_or_no(is_met: bool) -> str:
     return "yes" if is_met else "no"
 

@@ -24,9 +24,9 @@ class Workload:
         tokens = range(FIRST_ORDINARY_TOKEN, LAST_ORDINARY_TOKEN)
         return [rng.choices(tokens, k=length) for length in self.prompt_lengths]
 
-    def warm_up(self) -> "Workload":
+    def warm_up(self, tokens: int = 512) -> "Workload":
         """A shorter version that still reaches the same kernels: full steps, and as many sequences."""
-        longest = max(16, 512 // len(self.prompt_lengths))
+        longest = max(16, tokens // len(self.prompt_lengths))
         lengths = tuple(min(length, longest) for length in self.prompt_lengths)
         return replace(self, prompt_lengths=lengths, new_tokens=min(self.new_tokens, 4))
 

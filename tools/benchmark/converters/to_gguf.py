@@ -1,4 +1,4 @@
-"""Converts a Llama or Phi checkpoint for llama.cpp. Arguments: CHECKPOINT FILE_TYPE OUTPUT."""
+"""Converts a Llama or Phi checkpoint for llama.cpp, or quantises the result. Arguments: SOURCE FILE_TYPE OUTPUT."""
 
 import ctypes
 import json
@@ -8,11 +8,12 @@ from typing import Any
 
 import gguf
 import llama_cpp
-import ml_dtypes  # noqa: F401 (teaches NumPy the checkpoints' bfloat16)
+import ml_dtypes
 import numpy as np
 from safetensors import safe_open
 
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "phi": gguf.MODEL_ARCH.PHI2}
+HALF_TYPES = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
 def write_hyperparameters(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -25,7 +26,7 @@ def write_hyperparameters(writer: gguf.GGUFWriter, config: dict[str, Any]) -> No
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"] or config["num_attention_heads"])
     writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_rope_dimension_count(int(head_size * rope.get("partial_rotary_factor", 1)))
     if "rms_norm_eps" in config:
@@ -49,15 +50,16 @@ def write_16_bit(checkpoint: Path, file_type: str, output: Path) -> None:
     write_hyperparameters(writer, config)
     with safe_open(checkpoint / "model.safetensors", "numpy") as tensors:
         for key in tensors.keys():  # noqa: SIM118 (not a dict)
-            tensor = tensors.get_tensor(key).astype(np.float32)
+            tensor = tensors.get_tensor(key)
             name = names.get_name(key, try_suffixes=(".weight", ".bias"))
             if architecture == gguf.MODEL_ARCH.LLAMA and key.endswith(("q_proj.weight", "k_proj.weight")):
                 head_size = config["hidden_size"] // config["num_attention_heads"]
                 tensor = interleave_rotary_halves(tensor, head_size)
             if tensor.ndim == 1:
-                writer.add_tensor(name, tensor)
+                writer.add_tensor(name, tensor.astype(np.float32))
             else:
-                writer.add_tensor(name, gguf.quantize(tensor, matrix_type), raw_dtype=matrix_type)
+                stored = tensor.astype(HALF_TYPES[file_type], copy=False).view(np.uint8)
+                writer.add_tensor(name, stored, raw_dtype=matrix_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -72,14 +74,9 @@ def quantize(source: Path, file_type: str, output: Path) -> None:
         raise RuntimeError(f"llama.cpp could not quantise to {file_type}")
 
 
-def main(checkpoint: str, file_type: str, output: str) -> None:
-    if file_type in ("F16", "BF16"):
-        write_16_bit(Path(checkpoint), file_type, Path(output))
-        return
-    unquantized = Path(f"{output}.bf16")
-    write_16_bit(Path(checkpoint), "BF16", unquantized)
-    quantize(unquantized, file_type, Path(output))
-    unquantized.unlink()
+def main(source: str, file_type: str, output: str) -> None:
+    convert = write_16_bit if file_type in HALF_TYPES else quantize
+    convert(Path(source), file_type, Path(output))
 
 
 if __name__ == "__main__":
