@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #if defined(__x86_64__)
@@ -52,8 +53,9 @@ inline void Opaque(Vector& value) {
 
 #if defined(__x86_64__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
 // With no dot product, a kernel adds up several vectors of paired products in 16 bits and widens them once.
-// The narrower the weights, the more of them fit. These must be at least the numbers of the project's kernels.
-constexpr int kInt8Run = 4, kInt4Run = 8;
+// The narrower the weights, the longer a run can be. These are the runs of a group in the project's kernels.
+using Int8Runs = std::integer_sequence<int, 3, 3, 2>;
+using Int4Runs = std::integer_sequence<int, 8>;
 constexpr int kIntegerChains = 4;  // A sum waits only for an addition, and the run needs registers of its own.
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 
@@ -81,7 +83,9 @@ inline Ints DotBytes(Ints sum, Ints& a, Ints b) {
   return sum + Widen(pairs);
 }
 #else
-constexpr int kInt8Run = 1, kInt4Run = 1, kIntegerChains = kChains;
+using Int8Runs = std::integer_sequence<int, 1>;
+using Int4Runs = Int8Runs;
+constexpr int kIntegerChains = kChains;
 
 template <int>
 inline Ints DotBytes(Ints sum, Ints& a, Ints b) {
@@ -135,10 +139,13 @@ double PeakOperations(int threads, int products_per_lane, Step step) {
   return 2.0 * products_per_lane * kLanes * kSums * rounds * threads / seconds;
 }
 
-template <int kRun>
-double PeakBytes(int threads) {
-  const auto step = [](Ints sum, Ints& a, Ints b) { return DotBytes<kRun>(sum, a, b); };
-  return PeakOperations<Ints, kIntegerChains>(threads, 4 * kRun, step);
+template <int... kRuns>
+double PeakBytes(int threads, std::integer_sequence<int, kRuns...>) {
+  const auto step = [](Ints sum, Ints& a, Ints b) {
+    ((sum = DotBytes<kRuns>(sum, a, b), Opaque(sum), Opaque(a)), ...);
+    return sum;
+  };
+  return PeakOperations<Ints, kIntegerChains>(threads, 4 * (kRuns + ...), step);
 }
 
 // Each thread reads its share as `kStreams` runs at once, since some prefetchers need several to keep busy.
@@ -198,5 +205,5 @@ int main(int argc, char** argv) {
   const auto multiply_add = [](Floats sum, Floats a, Floats b) { return sum + a * b; };
   std::printf("{\"bandwidth\": %.4g, \"float32\": %.4g, \"bfloat16\": %.4g, \"int8\": %.4g, \"int4\": %.4g}\n",
               Bandwidth(threads), PeakOperations<Floats>(threads, 1, multiply_add), PeakBfloat16(threads),
-              PeakBytes<kInt8Run>(threads), PeakBytes<kInt4Run>(threads));
+              PeakBytes(threads, Int8Runs{}), PeakBytes(threads, Int4Runs{}));
 }
