@@ -45,7 +45,11 @@ class EngineOptions:
     """Checks its values without importing Paddle. See docs/python.md."""
 
     weights: str = _option(
-        "auto", "auto (as stored), float32, float16, bfloat16, int8, int4 or uint4.", scope="model", positional=True
+        "auto",
+        "auto (as stored, but bfloat16 for float16 where that is faster), float32, float16, bfloat16, int8, int4 or "
+        "uint4.",
+        scope="model",
+        positional=True,
     )
     backend: str = _option(
         "auto",

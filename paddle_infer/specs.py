@@ -18,7 +18,7 @@ BACKENDS = ("auto", "cpu", "cuda", "portable")
 
 
 def checked_format(weights: str) -> WeightFormat | None:
-    """None for "auto": as they are stored."""
+    """None for "auto", which depends on the checkpoint and the backend."""
     check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
     return next((name for name in WEIGHT_FORMATS if name == weights), None)
 

@@ -158,7 +158,9 @@ class FusedCausalLM(paddle.nn.Layer):
         return self._runner
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        new = DynamicRunner(checkpoint, self._backend, self._weight_format, self._threads)
+        # The keys of a saved state dict name the format, so `auto` must not depend on the processor.
+        weight_format = self._weight_format or checkpoint.tensors.stored_format()
+        new = DynamicRunner(checkpoint, self._backend, weight_format, self._threads)
         if new.card.vision:
             raise CheckpointError(
                 f"A {new.card.family} model takes images, and FusedCausalLM is for text models. Use Engine."

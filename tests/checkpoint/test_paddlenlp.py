@@ -96,7 +96,8 @@ def test_every_type_and_kind_of_file(tmp_path, family, options, shard, safetenso
     model = random_model(family, **options).to(dtype=dtype)
     model.save_pretrained(str(tmp_path), safe_serialization=safetensors, max_shard_size=shard)
     assert any(tmp_path.glob("*.index.json")) == (shard == "60KB")
-    assert Engine.from_pretrained(tmp_path).info.weights == Engine.from_model(model).info.weights == dtype
+    as_stored = [Engine.from_pretrained(tmp_path, backend="portable"), Engine.from_model(model, backend="portable")]
+    assert [engine.info.weights for engine in as_stored] == [dtype] * 2
     engines = [Engine.from_pretrained(tmp_path, "float32"), Engine.from_model(model, weights="float32")]
     widened = random_model(family, **options)  # Anew, as `to` has rounded the rotary tables too.
     widened.set_state_dict({key: values.astype("float32") for key, values in model.state_dict().items()})

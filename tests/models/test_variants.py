@@ -187,7 +187,9 @@ def test_sharded_files_of_each_type(tmp_path, family, dtype, tolerance):
     [prompt] = random_prompts([40])
     for backend in (native(), "portable"):
         engine = Engine.from_pretrained(tmp_path, backend=backend)
-        assert engine.info.weights == dtype.replace("64", "32")
+        is_converted = (dtype, engine.info.instruction_set) == ("float16", "avx512bf16")
+        assert engine.info.weights == ("bfloat16" if is_converted else dtype.replace("64", "32"))
+        engine = Engine.from_pretrained(tmp_path, dtype, backend) if is_converted else engine
         # The cache has 16 bits too, and some processors round activations to bfloat16's 8.
         assert relative_error(engine.logits([prompt])[0], reference_logits(reference, prompt)) < tolerance
 
