@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace paddle_infer {
 namespace {
+
+constexpr int kFewestTaskHeads = 3;  // With fewer, a task takes as long to read the cache as to multiply by it.
 
 bool WantsAny(const Step& step, Range rows) {
   const int32_t* end = step.wanted_rows + step.wanted_count;
@@ -12,35 +15,86 @@ bool WantsAny(const Step& step, Range rows) {
   return found != end && *found < rows.end;
 }
 
+Range RowsOf(const Step& step, int sequence) { return {step.offsets[sequence], step.offsets[sequence + 1]}; }
+int TokensOf(const Step& step, int sequence) { return step.offsets[sequence + 1] - step.offsets[sequence]; }
+
+// About how many scores each head of a sequence has.
+int64_t CostOf(const Step& step, int sequence) {
+  const int64_t tokens = TokensOf(step, sequence);
+  return tokens * (step.past_lengths[sequence] + tokens);
+}
+
+// Into how many parts to split the keys of a sequence that has one task for each KV head.
+int KeyParts(const Step& step, int sequence, int64_t step_cost, int kv_heads, int threads) {
+  constexpr int kTasksThatBalance = 4;  // For each thread.
+  if (CostOf(step, sequence) * threads * kTasksThatBalance <= step_cost * kv_heads) return 1;
+  const int even_parts = threads / std::gcd(kv_heads, threads);
+  return Max(1, Min(even_parts, step.past_lengths[sequence] / kChunkKeys));
+}
+
+// Up to `tokens` tokens of a sequence, from `row` on.
+AttentionTask TaskOf(const Step& step, int sequence, int row, int tokens, int kv_head, Range heads) {
+  const Range rows = RowsOf(step, sequence);
+  return {step.block_tables + static_cast<size_t>(sequence) * step.table_width,
+          {row, Min(row + tokens, rows.end)},
+          step.past_lengths[sequence] + row - rows.begin,
+          step.prefix_lengths[sequence],
+          kv_head,
+          heads};
+}
+
 }  // namespace
 
 AttentionPlan::AttentionPlan(const Step& step, const AttentionShape& shape, int threads, bool wanted_only) {
-  // Query heads that share a KV head go together, unless that leaves threads with nothing to do.
   const int shared = shape.heads / shape.kv_heads;
-  const int splits = Max(CeilDiv(shared, kMaxQueryRows), threads / Max(1, step.tokens * shape.kv_heads));
-  const int task_heads = CeilDiv(shared, splits);
-  const int task_tokens = kMaxQueryRows / task_heads;
+  int64_t step_cost = 0;
+  for (int sequence = 0; sequence < step.sequences; ++sequence) step_cost += CostOf(step, sequence);
 
   for (int sequence = 0; sequence < step.sequences; ++sequence) {
-    const Range rows = {step.offsets[sequence], step.offsets[sequence + 1]};
-    const int32_t* blocks = step.block_tables + static_cast<size_t>(sequence) * step.table_width;
-    const auto index_of = [&](int row) { return step.past_lengths[sequence] + row - rows.begin; };
-    const bool single_task =
-        task_heads == shared && rows.end - rows.begin <= task_tokens && (!wanted_only || WantsAny(step, rows));
-    for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-      const auto task_of = [&](int begin, int end, Range heads) {
-        return AttentionTask{
-            blocks, {begin, Min(end, rows.end)}, index_of(begin), step.prefix_lengths[sequence], kv_head, heads};
-      };
-      // One task for each block, as a block's transposed keys share cache lines.
-      for (int row = rows.begin; row < rows.end && !single_task; row = store_tasks_.back().rows.end) {
-        store_tasks_.push_back(task_of(row, row + kBlockTokens - index_of(row) % kBlockTokens, {}));
-      }
-      const int heads_end = (kv_head + 1) * shared;
-      for (int row = rows.begin; row < rows.end; row += task_tokens) {
-        for (int head = kv_head * shared; head < heads_end; head += task_heads) {
-          const AttentionTask task = task_of(row, row + task_tokens, {head, Min(head + task_heads, heads_end)});
-          if (!wanted_only || WantsAny(step, task.rows)) query_tasks_.push_back({task, single_task});
+    // Query heads that share a KV head go together. If that leaves threads with nothing to do, their keys are
+    // split, and if there are too few of those, the heads.
+    const bool one_task =
+        TokensOf(step, sequence) <= kMaxQueryRows / shared && (!wanted_only || WantsAny(step, RowsOf(step, sequence)));
+    const int parts = one_task ? KeyParts(step, sequence, step_cost, shape.kv_heads, threads) : 1;
+    const int head_groups = Min(threads / parts / Max(1, step.tokens) / shape.kv_heads, shared / kFewestTaskHeads);
+    const int heads = CeilDiv(shared, Max(CeilDiv(shared, kMaxQueryRows), head_groups));
+    const bool stores = one_task && heads == shared;
+    if (!stores) AddStoreTasks(step, sequence, shape.kv_heads);
+    AddQueryTasks(step, sequence, shape, {heads, parts, stores}, wanted_only);
+  }
+}
+
+void AttentionPlan::AddStoreTasks(const Step& step, int sequence, int kv_heads) {
+  const Range rows = RowsOf(step, sequence);
+  // One task for each block, as a block's transposed keys share cache lines.
+  for (int row = rows.begin, tokens; row < rows.end; row += tokens) {
+    tokens = kBlockTokens - (step.past_lengths[sequence] + row - rows.begin) % kBlockTokens;
+    for (int head = 0; head < kv_heads; ++head) store_tasks_.push_back(TaskOf(step, sequence, row, tokens, head, {}));
+  }
+}
+
+void AttentionPlan::AddQueryTasks(const Step& step, int sequence, const AttentionShape& shape, Division division,
+                                  bool wanted_only) {
+  const int shared = shape.heads / shape.kv_heads;
+  const int task_tokens = kMaxQueryRows / division.heads;
+  const int tokens = TokensOf(step, sequence);
+  const size_t chunks = CeilDiv(step.past_lengths[sequence] + tokens, kChunkKeys);
+  for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+    const int heads_end = (kv_head + 1) * shared;
+    const bool next_sequence_follows = kv_head == shape.kv_heads - 1 && sequence < step.sequences - 1;
+    // Later tokens see more keys. They go first, so that short tasks are left to even out the threads.
+    for (int tile = CeilDiv(tokens, task_tokens) - 1; tile >= 0; --tile) {
+      for (int head = kv_head * shared; head < heads_end; head += division.heads) {
+        AttentionTask task = TaskOf(step, sequence, step.offsets[sequence] + tile * task_tokens, task_tokens, kv_head,
+                                    {head, Min(head + division.heads, heads_end)});
+        if (wanted_only && !WantsAny(step, task.rows)) continue;
+        if (next_sequence_follows) task.next_blocks = task.blocks + step.table_width;
+        if (division.parts > 1) {
+          const size_t floats = chunks * tokens * division.heads * SummaryFloats(shape.head_size);
+          task.split = &splits_.emplace_back(division.parts, floats);
+        }
+        for (; task.part < division.parts; ++task.part) {
+          query_tasks_.push_back({task, division.stores && task.part == division.parts - 1});
         }
       }
     }

@@ -1,6 +1,7 @@
-// Plans a step's attention once, for all layers: which tokens and heads make a task.
+// Plans a step's attention once, for all layers: which tokens, heads and keys make a task.
 #pragma once
 
+#include <deque>
 #include <vector>
 
 #include "core/step.h"
@@ -22,6 +23,23 @@ class AttentionPlan {
     bool stores;  // No other task reads what it caches, so that needs no earlier pass.
   };
 
+  // A split that owns its summaries.
+  struct Split : AttentionSplit {
+    Split(int parts, size_t floats) : AttentionSplit{parts, 0, nullptr} { summaries = memory.Reserve<float>(floats); }
+    Buffer memory;
+  };
+
+  // How a sequence's work is divided.
+  struct Division {
+    int heads;    // In one task.
+    int parts;    // Of the keys.
+    bool stores;  // The query tasks write the cache.
+  };
+
+  void AddStoreTasks(const Step& step, int sequence, int kv_heads);
+  void AddQueryTasks(const Step& step, int sequence, const AttentionShape& shape, Division division, bool wanted_only);
+
+  std::deque<Split> splits_;  // Tasks point into it.
   std::vector<AttentionTask> store_tasks_;
   std::vector<QueryTask> query_tasks_;
 };

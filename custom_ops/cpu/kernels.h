@@ -32,7 +32,7 @@ struct Product {
 };
 
 // One layer's attention. The cache is [block][kv head][keys, values][32 * padded head size], with the keys
-// of a block transposed, so that neighbouring lanes are neighbouring tokens.
+// of a block transposed a vector's worth at a time, so that neighbouring lanes are neighbouring tokens.
 struct AttentionLayer {
   AttentionShape shape;
   const float* qkv = nullptr;        // [tokens, (heads + 2 * kv heads) * head size]
@@ -47,6 +47,19 @@ struct AttentionLayer {
   int row_width = 0;        // Of `qkv`, if it has only queries, or only keys and values.
 };
 
+// Keys are taken in chunks that start at multiples of this.
+constexpr int kChunkKeys = 4 * kBlockTokens;
+
+// The size of what one query row makes of one chunk.
+static constexpr int SummaryFloats(int head_size) { return RoundUp(head_size, kHeadAlignment) + 2 * kHeadAlignment; }
+
+// Shared by tasks that differ only in their part of the keys. The last of them to finish writes the output.
+struct AttentionSplit {
+  int parts;
+  int finished;
+  float* summaries;  // [chunks of the sequence, query rows, SummaryFloats]
+};
+
 // Some consecutive tokens of one sequence, for some query heads of one KV head.
 struct AttentionTask {
   const int32_t* blocks;
@@ -55,12 +68,17 @@ struct AttentionTask {
   int prefix_length;  // Tokens before this index all see each other.
   int kv_head;
   Range heads;
+  const int32_t* next_blocks = nullptr;  // For the last KV head: the next sequence's, to prefetch from.
+  AttentionSplit* split = nullptr;
+  int part = 0;  // Only the last part reads the keys of `rows`.
 };
 
 constexpr int kMaxQueryRows = 96;  // Tokens times heads in one task.
 
 static constexpr size_t AttentionScratchFloats(int head_size) {
-  return static_cast<size_t>(kMaxQueryRows) * 2 * RoundUp(head_size, kHeadAlignment);
+  // Queries, two sets of summaries, and a chunk of keys and values in float32.
+  return (kMaxQueryRows + 2 * kChunkKeys) * RoundUp(head_size, kHeadAlignment) +
+         2 * kMaxQueryRows * SummaryFloats(head_size);
 }
 
 // How to pick a token. The filters apply in this order, and keep all tokens that tie at their edge.

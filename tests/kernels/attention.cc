@@ -33,8 +33,8 @@ class Sequence {
     if (test.head_norms) norm_ = {norm_weights_.data(), norm_weights_.data() + shape_.head_size, 1e-5f, true};
   }
 
-  // Runs the tokens in steps of at most `chunk`.
-  std::vector<float> Fast(Context& context, int chunk, CacheFormat format) const {
+  // Runs the tokens in steps of at most `chunk`, divided as for `threads`.
+  std::vector<float> Fast(Context& context, int chunk, CacheFormat format, int threads) const {
     const int width = shape_.heads * shape_.head_size;
     const size_t block = shape_.kv_heads * 2 * kBlockTokens * RoundUp(shape_.head_size, kHeadAlignment);
     std::vector<uint8_t> cache(blocks_.size() * block * (format == CacheFormat::kFloat32 ? 4 : 2), 0xff);
@@ -53,9 +53,16 @@ class Sequence {
                          blocks_.data(),
                          static_cast<int>(blocks_.size())};
       ComputeRotations(context, step, frequencies_.data(), frequencies_.size(), 1.1f, rotations.data());
-      AttentionPlan(step, shape_, context.pool.threads(), false)
-          .Run(context, {shape_, &qkv_[past * row_width_], rotations.data(), norm_, norm_, test_.scale, test_.window,
-                         cache.data(), format, &output[past * width]});
+      const AttentionPlan plan(step, shape_, threads, false);
+      const auto run = [&] {
+        plan.Run(context, {shape_, &qkv_[past * row_width_], rotations.data(), norm_, norm_, test_.scale, test_.window,
+                           cache.data(), format, &output[past * width]});
+      };
+      run();
+      if (past + count < test_.length) continue;
+      // A plan serves every layer, so it must run again.
+      std::fill(output.begin() + past * width, output.end(), NAN);
+      run();
     }
     return output;
   }
@@ -131,17 +138,21 @@ void CheckAttention(Context& context, bool brief) {
       {{2, 1, 6, 0, 0}, 400, 150, 170},
       {{200, 1, 4, 0, 0}, 9},
       {{1, 1, 8, 0, 0}, 200, 0, 0, false, 40},  // Scores in the hundreds.
+      {{7, 1, 4, 0, 0}, 390},                   // Keys in three parts, and heads in two groups.
+      {{2, 2, 4, 0, 0}, 390, 20},               // Parts that the window leaves empty.
   };
   for (const Case& test : cases) {
     const std::string name = "attention, case " + std::to_string(&test - cases);
     const Sequence sequence(test);
     const std::vector<double> expected = sequence.Slow();
     for (CacheFormat format : {CacheFormat::kFloat32, CacheFormat::kFloat16, CacheFormat::kEither16}) {
-      const std::vector<float> whole = sequence.Fast(context, test.length, format);
+      const std::vector<float> whole = sequence.Fast(context, test.length, format, 1);
       // A score's rounding error, and so a weight's, grows with the scale.
       ExpectClose(whole, expected, kTolerances[static_cast<int>(format)] * Max(1.f, test.scale), name);
       if (brief && test.length > 100) continue;
-      for (int chunk : {1, 5, 37}) Expect(sequence.Fast(context, chunk, format) == whole, name + ", chunked");
+      for (const auto& [chunk, threads] : {std::pair{1, 16}, {5, 3}, {37, 2}}) {
+        Expect(sequence.Fast(context, chunk, format, threads) == whole, name + ", chunked");
+      }
     }
   }
 }

@@ -1,136 +1,24 @@
-// Tiled attention over the paged cache, with an online softmax. Memory does not grow with length.
+// Attention over the paged cache. Each chunk of keys is summarised on its own, and a row's summaries are merged
+// in order, so its arithmetic depends neither on its tile nor on which thread takes which chunk.
 #pragma once
 
-#include "cpu/kernels/cache.h"
-#include "cpu/kernels/functions.h"
+#include "cpu/kernels/attention_tile.h"
 
 namespace paddle_infer::ISA {
 
-// Keys are taken in chunks that start at fixed indices, so a row's arithmetic does not depend on its tile.
-constexpr int kChunkKeys = 128;
-
-// sums[row] += left[row][k] * right[k], for `depth` values of k. With kPrefetch it also fetches what lies
-// `ahead` of `right`: the values after the keys, and the next head's keys after the values.
-template <bool kPrefetch, typename Coding, int kRows, int kVectors>
-INLINE void AddProducts(const float* left, int left_stride, const typename Coding::Word* const (&right)[kVectors],
-                        int right_stride, int depth, int ahead, Floats (&sums)[kRows][kVectors]) {
-  for (ptrdiff_t k = 0, offset = 0; k < depth; ++k, offset += right_stride) {
-    Floats cached[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      cached[v] = Coding::Read(right[v] + offset);
-      if (kPrefetch && v * kLanes * sizeof(*right[v]) % kCacheLine == 0) {
-        __builtin_prefetch(right[v] + offset + ahead);
-      }
-    }
-    UNROLL for (int row = 0; row < kRows; ++row) {
-      const Floats factor = (Floats)SplatInt(Load<int32_t>(left + row * static_cast<ptrdiff_t>(left_stride) + k));
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = Coding::Add(sums[row][v], cached[v], factor);
-    }
-  }
-}
-
-// Scores of kRows queries against kVectors vectors of keys, from key `first` on.
-template <bool kPrefetch, int kRows, int kVectors, typename Coding>
-__attribute__((noinline)) void ScoreKeys(const float* queries, const HeadCache<Coding>& cache, int head_size, int first,
-                                         float* scores) {
-  const typename Coding::Word* keys[kVectors];
-  Floats sums[kRows][kVectors];
-  UNROLL for (int v = 0; v < kVectors; ++v) {
-    keys[v] = cache.Key(first + v * kLanes);
-    UNROLL for (int row = 0; row < kRows; ++row) sums[row][v] = Floats{};
-  }
-  AddProducts<kPrefetch, Coding>(queries, cache.padded_size, keys, kBlockTokens, CeilDiv(head_size, Coding::kDepth),
-                                 cache.block_words, sums);
-  UNROLL for (int row = 0; row < kRows; ++row) {
-    UNROLL for (int v = 0; v < kVectors; ++v) Store(scores + row * kChunkKeys + v * kLanes, sums[row][v]);
-  }
-}
-
-// outputs = outputs * decay + weights x values, for kVectors vectors of the head from element `column` on.
-template <bool kPrefetch, int kRows, int kVectors, typename Coding>
-__attribute__((noinline)) void WeighValues(const float* weights, const float* decays, const HeadCache<Coding>& cache,
-                                           Range keys, int column, float* outputs) {
-  const int stride = cache.padded_size;
-  Floats sums[kRows][kVectors];
-  UNROLL for (int row = 0; row < kRows; ++row) {
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[row][v] = Load(outputs + row * stride + column + v * kLanes) * decays[row];
-    }
-  }
-  for (int key = keys.begin - keys.begin % Coding::kDepth; key < keys.end;) {
-    const int count = Min(keys.end - key, kBlockTokens - key % kBlockTokens);
-    const typename Coding::Word* values[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) values[v] = cache.Value(key) + column + v * kLanes;
-    AddProducts<kPrefetch, Coding>(weights + key % kChunkKeys / Coding::kDepth, kChunkKeys, values, stride,
-                                   CeilDiv(count, Coding::kDepth), cache.block_words, sums);
-    key += count;
-  }
-  UNROLL for (int row = 0; row < kRows; ++row) {
-    UNROLL for (int v = 0; v < kVectors; ++v) Store(outputs + row * stride + column + v * kLanes, sums[row][v]);
-  }
-}
-
-struct RunningSoftmax {
-  Floats total;
-  float largest;
-  Range visible;
-};
-
-// Turns one row's scores for `keys`, which start on a vector, into weights. Scores are in powers of two.
-// Returns the factor by which earlier chunks shrink.
-template <typename Coding>
-INLINE float UpdateSoftmax(RunningSoftmax& state, Range keys, float soft_cap, float* scores) {
-  const int chunk = keys.begin - keys.begin % kChunkKeys;
-  const Range visible = state.visible;
-  Floats maxima = Splat(state.largest);
-  for (int i = keys.begin - chunk; i < keys.end - chunk; i += kLanes) {
-    Floats values = Load(scores + i);
-    if (soft_cap > 0) values = Tanh(values * (1 / soft_cap)) * soft_cap;
-    const int first = chunk + i;
-    if (first < visible.begin || first + kLanes > visible.end) {
-      values = LaneIndices(first) >= visible.begin ? values : Splat(-kInfinity);
-      values = LaneIndices(first) < visible.end ? values : Splat(-kInfinity);
-    }
-    Store(scores + i, values);
-    maxima = Larger(values, maxima);
-  }
-  const float largest = MaxLane(maxima);
-  const Floats decay = Exp2(Splat(state.largest - largest));
-  Floats total = state.total * decay;
-  for (int i = keys.begin - chunk; i < keys.end - chunk; i += kLanes) {
-    const Floats weights = Exp2(Load(scores + i) - largest);
-    Coding::StoreFactors(scores, i, weights);
-    total += weights;
-  }
-  state.total = total;
-  state.largest = largest;
-  return decay[0];
-}
-
-template <bool kPrefetch, int kRows, typename Coding>
-void AttendToChunk(const AttentionShape& shape, const HeadCache<Coding>& cache, Range keys, const float* queries,
-                   RunningSoftmax* states, float* outputs) {
-  // With few rows there are registers for more vectors, and more sums hide the latency of each.
-  constexpr int kVectors = 2 * kRows <= kAttentionRows ? 4 : kAttentionVectors;
-  alignas(kCacheLine) float scores[kRows * kChunkKeys];
-  const Range scored = {keys.begin - keys.begin % kLanes, keys.end};
-  for (int key = scored.begin; key < scored.end; key += kVectors * kLanes) {
-    WithConstant<kVectors>(CeilDiv(scored.end - key, kLanes), [&](auto vectors) {
-      ScoreKeys<kPrefetch, kRows, vectors.value>(queries, cache, shape.head_size, key, scores + key % kChunkKeys);
-    });
-  }
-  float decays[kRows];
-  for (int row = 0; row < kRows; ++row) {
-    decays[row] = UpdateSoftmax<Coding>(states[row], scored, shape.soft_cap * kLog2E, scores + row * kChunkKeys);
-  }
-  for (int column = 0; column < shape.head_size;) {
-    // Even passes: five vectors go as three and two, not as four and a slow one.
-    const int left = CeilDiv(shape.head_size - column, kLanes);
-    const int count = CeilDiv(left, CeilDiv(left, kVectors));
-    WithConstant<kVectors>(count, [&](auto vectors) {
-      WeighValues<kPrefetch, kRows, vectors.value>(scores, decays, cache, keys, column, outputs);
-    });
-    column += count * kLanes;
+// Adds the summaries of a later chunk to `merged`.
+inline void Merge(Summaries later, int rows, int head_size, Summaries merged) {
+  for (int row = 0; row < rows; ++row) {
+    const float rise = later.largest(row) - merged.largest(row);
+    const Floats decay = Exp2(-Abs(Splat(rise)));
+    const Floats old_share = Splat(rise) > 0.0f ? decay : Splat(1);
+    const Floats new_share = Splat(rise) > 0.0f ? Splat(1) : decay;
+    const auto merge = [&](const float* addend, float* sum) {
+      Store(sum, MulAdd(Load(sum), old_share, Load(addend) * new_share));
+    };
+    merged.largest(row) = Max(merged.largest(row), later.largest(row));
+    merge(later.totals(row), merged.totals(row));
+    for (int i = 0; i < head_size; i += kLanes) merge(later.values(row) + i, merged.values(row) + i);
   }
 }
 
@@ -139,66 +27,146 @@ INLINE Range VisibleKeys(int index, int prefix_length, int window) {
   return {window > 0 ? Max(0, index + 1 - window) : 0, index + 1};
 }
 
-INLINE float* OutputOf(const AttentionLayer& layer, size_t row, int head) {
-  return layer.output + (row * layer.shape.heads + head) * layer.shape.head_size;
-}
-
+// One task's query rows, token by token and within a token head by head.
 template <typename Coding>
-void AttendAs(const AttentionLayer& layer, const AttentionTask& task, float* scratch) {
-  const AttentionShape shape = layer.shape;
-  const HeadCache<Coding> cache(layer, task);
-  const int stride = cache.padded_size;
-  const int heads = task.heads.end - task.heads.begin;
-  const int rows = (task.rows.end - task.rows.begin) * heads;
-  float* const queries = scratch;
-  float* const outputs = scratch + rows * stride;
-  RunningSoftmax states[kMaxQueryRows];
-  // A head's rows lie too far apart for the processor to foresee them.
-  for (int token = task.rows.begin; token < task.rows.end; ++token) {
-    PrefetchFloats(HeadOf(layer, token, task.heads.begin), heads * shape.head_size);
+class QueryRows {
+ public:
+  QueryRows(const AttentionLayer& layer, const AttentionTask& task, float* scratch)
+      : layer_(layer),
+        task_(task),
+        cache_(layer, task),
+        heads_(task.heads.end - task.heads.begin),
+        rows_((task.rows.end - task.rows.begin) * heads_),
+        queries_(scratch),
+        merged_{queries_ + rows_ * cache_.padded_size, SummaryFloats(layer.shape.head_size)},
+        tile_(merged_.From(rows_)),
+        widened_(tile_.values(Min(rows_, kAttentionRows))) {
+    PrepareQueries();
+    // Both ends of the visible range only ever move forward from row to row.
+    keys_ = {visible_[0].begin, visible_[rows_ - 1].end};
+    chunks_ = {keys_.begin / kChunkKeys, CeilDiv(keys_.end, kChunkKeys)};
   }
-  std::memset(outputs, 0, sizeof(float) * rows * stride);
-  for (int token = task.rows.begin, row = 0; token < task.rows.end; ++token) {
-    const Range visible = VisibleKeys(task.first_index + token - task.rows.begin, task.prefix_length, layer.window);
-    PrefetchFloats(OutputOf(layer, token, task.heads.begin), heads * shape.head_size);
-    for (int head = task.heads.begin; head < task.heads.end; ++head, ++row) {
-      PrepareHead(layer, token, head, layer.query_norm, layer.scale * kLog2E, queries + row * stride);
-      for (int i = 0; Coding::kDepth > 1 && i < stride; i += kLanes) {
-        Coding::StoreFactors(queries + row * stride, i, Load(queries + row * stride + i));
+
+  void Attend() {
+    if (!task_.split) {
+      for (int chunk = chunks_.begin; chunk < chunks_.end; ++chunk) Summarize(chunk);
+      return WriteOutputs();
+    }
+    // The last part takes all the step's own keys, so that it alone needs them cached.
+    const int parts = task_.split->parts;
+    const int count = task_.first_index / kChunkKeys + 1 - chunks_.begin;
+    const int end = task_.part == parts - 1 ? chunks_.end : chunks_.begin + count * (task_.part + 1) / parts;
+    for (int chunk = chunks_.begin + count * task_.part / parts; chunk < end; ++chunk) Summarize(chunk);
+    if (__atomic_add_fetch(&task_.split->finished, 1, __ATOMIC_ACQ_REL) < parts) return;
+    task_.split->finished = 0;  // For the next layer.
+    for (int chunk = chunks_.begin; chunk < chunks_.end; ++chunk) {
+      for (int row = 0; row < rows_; row += kAttentionRows) {
+        const Range keys = KeysOfTile(chunk, row);
+        if (keys.begin < keys.end) MergeTile(Kept(chunk, row), row);
       }
-      states[row] = {Floats{}, -1e38f, visible};
+    }
+    WriteOutputs();
+  }
+
+ private:
+  float* OutputOf(size_t token, int head) const {
+    return layer_.output + (token * layer_.shape.heads + head) * layer_.shape.head_size;
+  }
+
+  void PrepareQueries() {
+    const int stride = cache_.padded_size;
+    const int width = heads_ * layer_.shape.head_size;
+    // A head's rows lie too far apart for the processor to foresee them. Fetched all at once, they would evict each
+    // other, as they often fall in the same cache sets.
+    constexpr int kTokensAhead = 6;
+    const auto prefetch = [&](int token) __attribute__((always_inline)) {
+      if (token < task_.rows.end) PrefetchFloats(HeadOf(layer_, token, task_.heads.begin), width);
+    };
+    for (int i = 0; i < kTokensAhead; ++i) prefetch(task_.rows.begin + i);
+    std::memset(merged_.data, 0, sizeof(float) * rows_ * merged_.stride);
+    for (int token = task_.rows.begin, row = 0; token < task_.rows.end; ++token) {
+      const int index = task_.first_index + token - task_.rows.begin;
+      prefetch(token + kTokensAhead);
+      PrefetchFloats(OutputOf(token, task_.heads.begin), width);
+      for (int head = task_.heads.begin; head < task_.heads.end; ++head, ++row) {
+        float* const query = queries_ + row * stride;
+        PrepareHead(layer_, token, head, layer_.query_norm, layer_.scale * kLog2E, query);
+        for (int i = 0; Coding::kDepth > 1 && i < stride; i += kLanes) Coding::StoreFactors(query, i, Load(query + i));
+        visible_[row] = VisibleKeys(index, task_.prefix_length, layer_.window);
+        merged_.largest(row) = kNoScore;
+      }
     }
   }
 
-  // Both ends of the visible range only ever move forward from row to row.
-  const int first_key = states[0].visible.begin;
-  for (int chunk = first_key - first_key % kChunkKeys; chunk < states[rows - 1].visible.end; chunk += kChunkKeys) {
-    for (int row = 0; row < rows; row += kAttentionRows) {
-      const int count = Min(kAttentionRows, rows - row);
-      const Range keys = {Max(chunk, states[row].visible.begin),
-                          Min(chunk + kChunkKeys, states[row + count - 1].visible.end)};
+  int TileRows(int row) const { return Min(kAttentionRows, rows_ - row); }
+
+  // What the tile that starts at `row` sees of a chunk, counted from the chunk's start. It may be nothing.
+  Range KeysOfTile(int chunk, int row) const {
+    const int first = chunk * kChunkKeys;
+    return {Max(0, visible_[row].begin - first), Min(kChunkKeys, visible_[row + TileRows(row) - 1].end - first)};
+  }
+
+  // Where a split task keeps a tile's summaries until all parts are done.
+  Summaries Kept(int chunk, int row) const {
+    return Summaries{task_.split->summaries, merged_.stride}.From(chunk * rows_ + row);
+  }
+
+  void MergeTile(Summaries later, int row) const {
+    Merge(later, TileRows(row), layer_.shape.head_size, merged_.From(row));
+  }
+
+  void Summarize(int index) const {
+    const Chunk<Coding> chunk = cache_.ChunkOf(index, keys_);
+    if constexpr (kAttentionWidensOnce && sizeof(typename Coding::Word) == 2) {
+      // The copy pays for itself from the fourth tile on.
+      if (rows_ > 3 * kAttentionRows) return SummarizeTiles<false>(index, WidenChunk(chunk, keys_, widened_));
+    }
+    SummarizeTiles<true>(index, chunk);
+  }
+
+  template <bool kPrefetch, typename ChunkCoding>
+  void SummarizeTiles(int index, const Chunk<ChunkCoding>& chunk) const {
+    for (int row = 0; row < rows_; row += kAttentionRows) {
+      const Range keys = KeysOfTile(index, row);
       if (keys.begin >= keys.end) continue;
-      WithConstant<kAttentionRows>(count, [&](auto tile_rows) {
-        const auto attend =
-            row == 0 ? AttendToChunk<true, tile_rows.value, Coding> : AttendToChunk<false, tile_rows.value, Coding>;
-        attend(shape, cache, keys, queries + row * stride, states + row, outputs + row * stride);
+      WithConstant<kAttentionRows>(TileRows(row), [&](auto rows) {
+        const auto summarize = row == 0 ? SummarizeTile<kPrefetch, rows.value, ChunkCoding>
+                                        : SummarizeTile<false, rows.value, ChunkCoding>;
+        summarize(layer_.shape, chunk, keys, queries_ + row * cache_.padded_size, visible_ + row,
+                  task_.split ? Kept(index, row) : tile_);
       });
+      if (!task_.split) MergeTile(tile_, row);
     }
   }
 
-  for (int token = task.rows.begin, row = 0; token < task.rows.end; ++token) {
-    for (int head = task.heads.begin; head < task.heads.end; ++head, ++row) {
-      float* output = OutputOf(layer, token, head);
-      const float inverse = 1 / SumLanes(states[row].total);
-      for (int i = 0; i < shape.head_size; i += kLanes) {
-        StoreUpTo(output + i, shape.head_size - i, Load(outputs + row * stride + i) * inverse);
+  void WriteOutputs() const {
+    const int size = layer_.shape.head_size;
+    for (int token = task_.rows.begin, row = 0; token < task_.rows.end; ++token) {
+      for (int head = task_.heads.begin; head < task_.heads.end; ++head, ++row) {
+        float* const output = OutputOf(token, head);
+        const float* const values = merged_.values(row);
+        const float inverse = 1 / SumLanes(Load(merged_.totals(row)));
+        for (int i = 0; i < size; i += kLanes) StoreUpTo(output + i, size - i, Load(values + i) * inverse);
       }
     }
   }
-}
+
+  const AttentionLayer& layer_;
+  const AttentionTask& task_;
+  const HeadCache<Coding> cache_;
+  const int heads_;
+  const int rows_;
+  float* const queries_;
+  const Summaries merged_;
+  const Summaries tile_;
+  float* const widened_;
+  Range visible_[kMaxQueryRows];
+  Range keys_;  // What any row sees.
+  Range chunks_;
+};
 
 inline void Attend(const AttentionLayer& layer, const AttentionTask& task, float* scratch) {
-  WithCoding(layer.cache_format, [&](auto coding) { AttendAs<decltype(coding)>(layer, task, scratch); });
+  WithCoding(layer.cache_format, [&](auto coding) { QueryRows<decltype(coding)>(layer, task, scratch).Attend(); });
 }
 
 }  // namespace paddle_infer::ISA

@@ -6,6 +6,31 @@
 
 namespace paddle_infer::ISA {
 
+constexpr int kChunkBlocks = kChunkKeys / kBlockTokens;
+
+// One KV head's keys and values in the blocks of one chunk. Indices count from the chunk's start.
+template <typename Coding>
+struct Chunk {
+  using Word = typename Coding::Word;
+
+  // Keys are transposed kLanes at a time, so a key's words are kLanes apart.
+  Word* Key(unsigned index) const { return Block(index) + Offset(index - index % kLanes) + index % kLanes; }
+  Word* Value(unsigned index) const { return Block(index) + block_words + Offset(index); }
+
+  Word* Block(unsigned index) const { return blocks[index / kBlockTokens]; }
+  // The words that a block's earlier tokens take up, among its keys or among its values.
+  int Offset(unsigned index) const { return index % kBlockTokens / Coding::kDepth * padded_size; }
+
+  int first;  // Within the sequence.
+  int padded_size;
+  int block_words;
+  Word* blocks[kChunkBlocks];
+  // What a thread likely reads next: the keys that follow this chunk, and then the next KV head's first chunk.
+  int later_keys;
+  const Word* later_blocks[kChunkBlocks];
+  const Word* next_head_blocks[kChunkBlocks];
+};
+
 // One KV head's keys and values within one sequence.
 template <typename Coding>
 class HeadCache {
@@ -17,24 +42,48 @@ class HeadCache {
         block_words(kBlockTokens / Coding::kDepth * padded_size),
         block_stride_(static_cast<size_t>(layer.shape.kv_heads) * 2 * block_words),
         first_(static_cast<Word*>(layer.cache) + static_cast<size_t>(task.kv_head) * 2 * block_words),
-        blocks_(task.blocks) {}
+        blocks_(task.blocks),
+        next_first_(task.next_blocks ? static_cast<Word*>(layer.cache) : first_ + 2 * block_words),
+        next_blocks_(task.next_blocks ? task.next_blocks : blocks_) {}
 
-  // A key's words are kBlockTokens apart.
-  Word* Key(unsigned index) const { return Block(index) + index % kBlockTokens; }
-  Word* Value(unsigned index) const {
-    return Block(index) + block_words + index % kBlockTokens / Coding::kDepth * padded_size;
+  // Only the blocks that hold some of `keys` are looked up, as the table may end there.
+  Chunk<Coding> ChunkOf(int index, Range keys) const {
+    const int first = keys.begin / kBlockTokens, last = (keys.end - 1) / kBlockTokens;
+    Chunk<Coding> chunk = {index * kChunkKeys, padded_size, block_words};
+    chunk.later_keys = RoundUp(keys.end, kLanes) - chunk.first - kChunkKeys;
+    for (int i = 0, block = index * kChunkBlocks; i < kChunkBlocks; ++i, ++block) {
+      chunk.blocks[i] = Block(Min(block, last));
+      chunk.later_blocks[i] = Block(Min(block + kChunkBlocks, last));
+      chunk.next_head_blocks[i] = next_first_ + next_blocks_[Min(first + i, last)] * block_stride_;
+    }
+    return chunk;
   }
 
   const int padded_size;
   const int block_words;
 
  private:
-  Word* Block(unsigned index) const { return first_ + blocks_[index / kBlockTokens] * block_stride_; }
+  Word* Block(int block) const { return first_ + blocks_[block] * block_stride_; }
 
   const size_t block_stride_;
   Word* const first_;
   const int32_t* const blocks_;
+  const Word* const next_first_;
+  const int32_t* const next_blocks_;
 };
+
+// Copies the blocks that hold some of `keys` to `scratch`, in float32.
+inline Chunk<WidenedCoding> WidenChunk(const Chunk<FloatCoding<uint16_t>>& chunk, Range keys, float* scratch) {
+  const int words = 2 * chunk.block_words;
+  Chunk<WidenedCoding> widened = {chunk.first, chunk.padded_size, chunk.block_words};
+  for (int i = 0, first = chunk.first; i < kChunkBlocks && first < keys.end; ++i, first += kBlockTokens) {
+    if (first + kBlockTokens <= keys.begin) continue;
+    const uint16_t* const source = chunk.blocks[i];
+    float* const target = widened.blocks[i] = scratch + i * words;
+    for (int word = 0; word < words; word += kLanes) Store(target + word, LoadHalves(source + word));
+  }
+  return widened;
+}
 
 // `head` counts query heads, then key heads, then value heads.
 INLINE const float* HeadOf(const AttentionLayer& layer, int row, int head) {
@@ -67,6 +116,11 @@ inline void PrepareHead(const AttentionLayer& layer, int row, int head, const No
   }
 }
 
+template <typename Word>
+INLINE void PrefetchWords(const Word* begin, const Word* end) {
+  for (; begin < end; begin += kCacheLine / sizeof(Word)) __builtin_prefetch(begin);
+}
+
 template <typename Coding>
 void StoreKeysAndValuesAs(const AttentionLayer& layer, const AttentionTask& task) {
   using Word = typename Coding::Word;
@@ -74,10 +128,14 @@ void StoreKeysAndValuesAs(const AttentionLayer& layer, const AttentionTask& task
   const HeadCache<Coding> cache(layer, task);
   alignas(kCacheLine) float key[kMaxHeadSize];
   alignas(kCacheLine) Word words[kMaxHeadSize];
-  // Asked for all at once, the lines arrive together rather than one miss after another.
-  for (int i = 0; i < cache.block_words; i += kCacheLine / sizeof(Word)) {
-    __builtin_prefetch(cache.Key(task.first_index) + i);
-  }
+  const Range keys = {task.first_index, task.first_index + task.rows.end - task.rows.begin};
+  Chunk<Coding> chunk = cache.ChunkOf(keys.begin / kChunkKeys, keys);
+  // Asked for all at once, the first block's lines arrive together rather than one miss after another. Its earlier
+  // keys are about to be scored.
+  const int first = keys.begin % kChunkKeys;
+  const int last = Min(keys.end - chunk.first, RoundUp(first + 1, kBlockTokens)) - 1;
+  PrefetchWords(chunk.Block(first), chunk.Key(last - last % kLanes) + chunk.Offset(kLanes));
+  PrefetchWords(chunk.Value(first), chunk.Value(last) + cache.padded_size);
   for (int row = task.rows.begin; row < task.rows.end; ++row) {
     PrefetchFloats(HeadOf(layer, row, shape.heads + task.kv_head), shape.head_size);
     PrefetchFloats(HeadOf(layer, row, shape.heads + shape.kv_heads + task.kv_head), shape.head_size);
@@ -85,13 +143,14 @@ void StoreKeysAndValuesAs(const AttentionLayer& layer, const AttentionTask& task
   for (int row = task.rows.begin, index = task.first_index; row < task.rows.end; ++row, ++index) {
     PrepareHead(layer, row, shape.heads + task.kv_head, layer.key_norm, 1, key);
     const float* value = HeadOf(layer, row, shape.heads + shape.kv_heads + task.kv_head);
-    Word* const cached_key = cache.Key(index);
-    Word* const cached_value = cache.Value(index);
+    if (index == chunk.first + kChunkKeys) chunk = cache.ChunkOf(index / kChunkKeys, keys);
+    Word* const cached_key = chunk.Key(index - chunk.first);
+    Word* const cached_value = chunk.Value(index - chunk.first);
     for (int i = 0; i < cache.padded_size; i += kLanes) {
       Coding::StoreKey(words, i, Load(key + i));
       Coding::StoreValue(cached_value + i, index, LoadUpTo(value + i, shape.head_size - i));
     }
-    for (int i = 0; i < CeilDiv(shape.head_size, Coding::kDepth); ++i) cached_key[i * kBlockTokens] = words[i];
+    for (int i = 0; i < cache.padded_size / Coding::kDepth; ++i) cached_key[i * kLanes] = words[i];
   }
 }
 

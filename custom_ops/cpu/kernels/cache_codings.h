@@ -9,10 +9,11 @@
 
 namespace paddle_infer::ISA {
 
-template <typename Element>
+template <typename Element, bool kHalfPrecision = sizeof(Element) == 2>
 struct FloatCoding {
   using Word = Element;
   static constexpr int kDepth = 1;
+  static constexpr bool kCoarse = kHalfPrecision;  // Its rounding dwarfs that of a coarse exponential.
 
   static INLINE Floats Read(const Word* words) { return sizeof(Word) == 4 ? Load(words) : LoadHalves(words); }
   static INLINE Floats Add(Floats sum, Floats cached, Floats factor) { return MulAdd(cached, factor, sum); }
@@ -24,10 +25,14 @@ struct FloatCoding {
   static INLINE void StoreValue(Word* words, int, Floats elements) { StoreKey(words, 0, elements); }
 };
 
+// A copy of float16 words in float32, which gives the same results.
+using WidenedCoding = FloatCoding<float, true>;
+
 #if defined(ISA_HAS_BFLOAT16_DOT)
 struct PairCoding {
   using Word = uint32_t;
   static constexpr int kDepth = 2;
+  static constexpr bool kCoarse = true;
 
   static INLINE Floats Read(const Word* words) { return Load(words); }
   static INLINE Floats Add(Floats sum, Floats cached, Floats factor) {

@@ -9,20 +9,20 @@ namespace paddle_infer::ISA {
 constexpr float kLog2E = 1.44269504f;
 constexpr float kInfinity = __builtin_inff();
 
-// 2^x for x up to 126. Below -100 it is exactly 0, which keeps slow subnormals out of later products.
+// 2^x for x up to 126, good to 2e-7, or with kCoarse to 3e-6. Below -100 it is exactly 0, which keeps slow
+// subnormals out of later products.
+template <bool kCoarse = false>
 INLINE Floats Exp2(Floats x) {
-  const Floats shifted = x + kRoundingShift;
-  const Floats fraction = x - (shifted - kRoundingShift);
-  // Taylor's series in fraction * ln 2; on [-0.5, 0.5] the first term left out is 1.2e-7.
-  Floats power = Splat(1.5403530e-4f);
-  power = MulAdd(power, fraction, Splat(1.3333558e-3f));
-  power = MulAdd(power, fraction, Splat(9.6181291e-3f));
-  power = MulAdd(power, fraction, Splat(5.5504109e-2f));
-  power = MulAdd(power, fraction, Splat(2.4022651e-1f));
-  power = MulAdd(power, fraction, Splat(6.9314718e-1f));
-  power = MulAdd(power, fraction, Splat(1));
-  const Floats whole = (Floats)(((Bits)shifted << 23) + (Bits)Splat(1));
-  return x < -100.0f ? Floats{} : power * whole;
+  // Minimax fits on [-0.5, 0.5], highest power first. Their constant term is 1, so that 2^0 is exact.
+  constexpr float kFine[] = {1.3264727e-3f, 9.6715130e-3f, 5.5507336e-2f, 2.4022242e-1f, 6.9314700e-1f, 1};
+  constexpr float kRough[] = {9.5828539e-3f, 5.5906426e-2f, 2.4024099e-1f, 6.9312418e-1f, 1};
+  constexpr float kShift = kRoundingShift + 127;  // Leaves the nearest integer in the low bits, as a biased exponent.
+  const Floats shifted = x + kShift;
+  const Floats fraction = x - (shifted - kShift);
+  const float* const terms = kCoarse ? kRough : kFine;
+  Floats power = Splat(terms[0]);
+  UNROLL for (int i = 1; i < (kCoarse ? 5 : 6); ++i) power = MulAdd(power, fraction, Splat(terms[i]));
+  return x < -100.0f ? Floats{} : power * (Floats)((Bits)shifted << 23);
 }
 
 // numerator * sigmoid(x)

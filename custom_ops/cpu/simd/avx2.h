@@ -15,6 +15,7 @@ constexpr int kIntegerTileRows = 4;
 constexpr int kTileVectors = 2;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 2;
+constexpr bool kAttentionWidensOnce = true;  // Converting a float16 chunk again for each tile costs a fifth on Zen 1.
 
 INLINE Floats MulAdd(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 INLINE Floats LoadHalves(const void* address) { return _mm256_cvtph_ps(Load<__m128i>(address)); }

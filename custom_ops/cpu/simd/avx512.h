@@ -16,6 +16,7 @@ constexpr int kTileVectors = 2;
 // Attention: 6 rows x 4 vectors of sums, 4 of keys or values, 1 input.
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 4;
+constexpr bool kAttentionWidensOnce = false;
 
 INLINE Floats MulAdd(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 INLINE Floats LoadHalves(const void* address) { return _mm512_cvtph_ps(Load<__m256i>(address)); }

@@ -12,6 +12,7 @@ constexpr int kIntegerTileRows = 2;
 constexpr int kTileVectors = 2;
 constexpr int kAttentionRows = 4;
 constexpr int kAttentionVectors = 2;
+constexpr bool kAttentionWidensOnce = true;
 
 INLINE Floats MulAdd(Floats a, Floats b, Floats sum) { return a * b + sum; }
 

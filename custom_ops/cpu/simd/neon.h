@@ -15,6 +15,7 @@ constexpr int kIntegerTileRows = 4;
 constexpr int kTileVectors = 4;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 4;
+constexpr bool kAttentionWidensOnce = false;
 
 INLINE Floats MulAdd(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
 INLINE Floats LoadHalves(const void* address) { return vcvt_f32_f16(Load<float16x4_t>(address)); }
