@@ -41,6 +41,7 @@ template <bool kPrefetch, int kRows, int kVectors, typename Coding>
 __attribute__((noinline)) void ScoreKeys(const float* queries, const Chunk<Coding>& chunk, int head_size, int first,
                                          float* scores) {
   constexpr int kLineWords = kCacheLine / sizeof(typename Coding::Word);
+  constexpr int kLineSteps = kLineWords / kLanes;
   constexpr int kTogether = Min(kVectors, kBlockTokens / kLanes);  // Vectors in one block, prefetched as one run.
   const auto* keys = chunk.Key(first);
   const auto* values = keys + chunk.block_words;
@@ -51,14 +52,19 @@ __attribute__((noinline)) void ScoreKeys(const float* queries, const Chunk<Codin
     UNROLL for (int row = 0; row < kRows; ++row) sums[row][v] = Floats{};
   }
   // Queries and keys are padded with zeros to whole lines.
-  for (const float* const end = queries + CeilDiv(head_size, Coding::kDepth); queries < end;) {
+  const float* const end = queries + CeilDiv(head_size, Coding::kDepth);
+  while (queries < end) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
       if (kPrefetch) __builtin_prefetch(values + offsets[v - v % kTogether] + v % kTogether * kLineWords);
     }
     values += kTogether * kLineWords;
-    UNROLL for (int step = 0; step < kLineWords / kLanes; ++step, ++queries, keys += kLanes) {
-      AddProducts<Coding>(queries, chunk.padded_size, keys, offsets, sums);
+    // The first step stands apart, as GCC 12 passes the UNROLL of a one-step loop to the loop around it.
+    AddProducts<Coding>(queries, chunk.padded_size, keys, offsets, sums);
+    UNROLL for (int step = 1; step < kLineSteps; ++step) {
+      AddProducts<Coding>(queries + step, chunk.padded_size, keys + step * kLanes, offsets, sums);
     }
+    queries += kLineSteps;
+    keys += kLineWords;
   }
   UNROLL for (int row = 0; row < kRows; ++row) {
     UNROLL for (int v = 0; v < kVectors; ++v) Store(scores + row * kChunkKeys + first + v * kLanes, sums[row][v]);
