@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import shlex
 from pathlib import Path
 
 from .environments import run_checked
@@ -24,7 +25,8 @@ FLAGS = (
 def measure_machine(threads: int) -> Machine:
     with scratch_folder() as scratch:
         program = Path(scratch, "machine")
-        run_checked([os.environ.get("CXX", "c++"), *FLAGS, Path(__file__).with_suffix(".cc"), "-o", program])
+        compiler = shlex.split(os.environ.get("CXX") or "c++")
+        run_checked([*compiler, *FLAGS, Path(__file__).with_suffix(".cc"), "-o", program])
         rates = json.loads(run_checked([program, str(threads)]))
     return Machine(_processor_name(), threads, **rates)
 

@@ -21,7 +21,9 @@ class Entry(NamedTuple):
 class Adapter(BaseAdapter):
     def __init__(self, path: str, threads: int) -> None:
         llama_cpp.llama_backend_init()
-        self._model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
+        loading = llama_cpp.llama_model_default_params()
+        loading.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # Mapped weights may be evicted while others take turns.
+        self._model = llama_cpp.llama_model_load_from_file(path.encode(), loading)
         if not self._model:
             raise RuntimeError("llama.cpp could not load the model")
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
