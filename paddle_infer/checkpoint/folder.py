@@ -28,6 +28,11 @@ def is_export(folder: Path) -> bool:
     return os.path.exists(folder / MANIFEST_FILE)  # Unlike Path.exists, it takes a name that is too long.
 
 
+def is_gguf(path: Path) -> bool:
+    """Such a file holds a whole model, and goes wherever a model's folder does."""
+    return path.suffix.lower() == ".gguf" and os.path.isfile(path)
+
+
 def check_folder(folder: Path) -> None:
     """Many files are optional, so one that is there but cannot be opened would count as absent."""
     for name in _files_in_use(folder):

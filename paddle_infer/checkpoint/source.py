@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from paddle_infer.checkpoint.folder import check_folder, check_links
+from paddle_infer.checkpoint.folder import check_folder, check_links, is_gguf
 from paddle_infer.errors import CheckpointError, RequestError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -22,8 +22,12 @@ def find_folder(source: str | os.PathLike[str], check: Callable[[Path], object] 
             raise CheckpointError(f"Cannot read {path}: permission denied. Check the folder's permissions.")
         check_folder(path)
         return path
+    if is_gguf(path):
+        return path
     if os.path.exists(path):
-        raise CheckpointError(f"{path} is a file. Give the folder that holds the checkpoint or the export.")
+        raise CheckpointError(
+            f"{path} is a file. Give the folder that holds the checkpoint or the export, or a file named *.gguf."
+        )
     check_links(path)  # Or it could be taken for a Hugging Face name.
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise CheckpointError(f"There is no folder {path}. Give a folder, or a Hugging Face name such as owner/model.")
