@@ -93,6 +93,7 @@ setup(
     install_requires=[
         PADDLE_REQUIREMENT,
         "filelock>=3.30",  # It can lock a file that is already open.
+        "gguf>=0.17",
         "huggingface_hub>=1.24",  # It caches the listing that shows a download to be whole.
         "jinja2>=3.1.6",
         "ml_dtypes>=0.4",
