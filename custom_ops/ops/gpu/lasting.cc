@@ -60,7 +60,8 @@ class Registry {
 auto& unpacked_weights = *new Registry<cuda::Memory>;
 auto& stack_graphs = *new Registry<std::shared_ptr<cuda::DecodeGraphs>>;
 
-cuda::Memory UnpackAll(const Device& device, Matrix matrix, int64_t count) {
+cuda::Memory UnpackAll(const Device& device, const Tensor& packed, Matrix matrix, int64_t count) {
+  matrix.tiles = static_cast<const uint8_t*>(packed.data());
   const size_t bytes = cuda::DeviceBytes(matrix);
   const bool in_place = WeightsArePrivate();
   const cuda::Memory fresh = device.Allocate(in_place ? bytes : count * bytes);
@@ -88,7 +89,8 @@ std::shared_ptr<cuda::GraphBuffers> BuffersOfStream(const Device& device) {
 
 const uint8_t* UnpackedOnce(const Device& device, const Tensor& packed, const Matrix& first, int64_t count) {
   const Key key = Key().Add(packed).AddNumbers(first.format, first.outputs, first.inputs, first.gated);
-  return static_cast<uint8_t*>(unpacked_weights.Find(key, [&] { return UnpackAll(device, first, count); }).get());
+  const auto unpack = [&] { return UnpackAll(device, packed, first, count); };
+  return static_cast<uint8_t*>(unpacked_weights.Find(key, unpack).get());
 }
 
 void RunWithGraphs(const Device& device, const StackArguments& arguments, const cuda::Stack& stack, const Step& step,

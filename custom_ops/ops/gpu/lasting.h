@@ -15,6 +15,7 @@ inline bool& WeightsArePrivate() {
 
 // `count` stacked float matrices as plain rows. They are unpacked in the first call: over the packed ones if the
 // weights are private, and else into a second copy. Either way, `packed` must not change afterwards.
+// `first` gives only their format and shape.
 const uint8_t* UnpackedOnce(const Device& device, const Tensor& packed, const Matrix& first, int64_t count);
 
 // The arguments of a transformer op that its graphs have built in.
