@@ -71,7 +71,7 @@ def test_images(tmp_path, family, text):
 
 
 @pytest.mark.parametrize(
-    ("weights", "tolerance"), [("float16", 3e-3), ("bfloat16", 3e-2), ("int8", 3e-2), ("int4", 3e-2)]
+    ("weights", "tolerance"), [("float16", 3e-3), ("bfloat16", 3e-2), ("int8", 3e-2), ("int4", 3e-2), ("uint4", 3e-2)]
 )
 def test_each_format_differs_from_the_portable_backend_only_by_rounding(tiny_folder, weights, tolerance):
     """The portable backend holds the same weight values, and computes in float32."""

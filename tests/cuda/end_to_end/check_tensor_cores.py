@@ -6,7 +6,9 @@ import torch
 
 from paddle_infer import Engine
 from paddle_infer.ops import library
-from tests.cuda.emulation_counts import kernel_launches
+from paddle_infer.ops.backend import Weights
+from paddle_infer.quantization import QuantizedMatrix
+from tests.cuda.emulation_counts import graph_launches, kernel_launches
 from tests.support.command import run_python
 from tests.support.oracle import TINY_LLAMA, random_model, random_prompts, reference_logits, relative_error
 
@@ -61,6 +63,50 @@ def test_each_format_gives_transformers_logits(tmp_path, capfd, weights, toleran
     engine.logits(PROMPTS[-1:])
     assert kernel_launches(DECODE) - decodes == 2
     assert kernel_launches(PRODUCT) - products == (2 * 4 + 1 if weights.startswith("int") else 0)
+    assert "warning" not in capfd.readouterr().err
+
+
+def as_levels(values, matrix_format):
+    """A matrix of `save_levels` for int4, held exactly in another format. The lowest level of each occurs."""
+    bits = int(matrix_format[-1])
+    unit, groups = 2 ** -(bits + 1), (len(values), values.shape[1] // 32)
+    levels = (values / unit).astype(np.int8)
+    if not matrix_format.startswith("u"):
+        return QuantizedMatrix(levels, np.full(groups, unit, np.float16), bits=bits)
+    # Some groups count their levels backwards, which takes an offset.
+    backwards = np.random.default_rng(0).random(groups) < 0.5
+    scales, offsets = (np.where(backwards, -unit, other).astype(np.float16) for other in (unit, 0))
+    return QuantizedMatrix(np.where(backwards.repeat(32, 1), ~levels, levels), scales, offsets, bits)
+
+
+@pytest.mark.parametrize("exported", [False, True], ids=["loaded", "exported"])
+def test_a_model_of_mixed_formats_gives_transformers_logits(tmp_path, capfd, monkeypatch, exported):
+    expected = save_levels(folder := tmp_path / "model", "int4")
+    formats = ["uint4", "grouped_int8", "float16", "uint8", "int4", "float32", "bfloat16", "uint4"]
+    store = Weights.store_matrix
+
+    def store_in_the_next_format(self, name, layer, values, *arguments, **options):
+        if self.layers == 1:
+            store(self, name, layer, values, *arguments, **options)
+        elif "float" in (matrix_format := formats.pop()):
+            store(self, name, layer, values, *arguments, weight_format=matrix_format)
+        else:
+            store(self, name, layer, as_levels(values, matrix_format), *arguments)
+
+    monkeypatch.setattr(Weights, "store_matrix", store_in_the_next_format)
+    if exported:
+        Engine.from_pretrained(folder, "int4", "cpu").export(folder := tmp_path / "export")
+    engine = Engine.from_pretrained(folder, "int4", cache_bytes=1 << 20, prefix_caching=False)
+    assert (engine.info.backend, engine.info.exported, formats) == ("cuda", exported, [])
+    logits = np.concatenate([*engine.logits(PROMPTS), *engine.logits(PROMPTS[-1:])])
+    assert relative_error(logits, expected) < 3e-2
+    products, graphs = kernel_launches(PRODUCT), graph_launches()
+    engine.logits(PROMPTS[-1:])
+    assert kernel_launches(PRODUCT) - products == 5 + 1  # The quantised matrices and the head.
+    # A lone token is a decoding step, which runs as a graph from the second time on.
+    for _ in range(3):
+        assert relative_error(engine.logits([PROMPTS[1]])[0], expected[len(PROMPTS[0])][None]) < 3e-2
+    assert graph_launches() - graphs == 2
     assert "warning" not in capfd.readouterr().err
 
 
