@@ -87,6 +87,17 @@ class QuantizedMatrix:
     def size(self) -> int:
         return self.levels.size
 
+    @staticmethod
+    def nearest(weights: Array) -> "QuantizedMatrix":
+        """In grouped_int8, for weights that no format holds exactly. Those not finite leave a scale that is not."""
+        groups = in_groups(weights.astype(np.float32, copy=False))
+        with np.errstate(all="ignore"):
+            exact = np.abs(groups).max(2) / 127
+            scales = exact.astype(np.float16)
+            scales = np.where(scales < exact, np.nextafter(scales, np.float16(np.inf)), scales)
+            levels = np.rint(groups / np.where(scales == 0, 1, scales).astype(np.float32)[..., None]).astype(np.int8)
+        return QuantizedMatrix(levels.reshape(len(weights), -1)[:, : weights.shape[1]], scales, bits=8)
+
     def is_finite(self) -> bool:
         return all(np.isfinite(values).all() for values in (self.scales, self.offsets) if values is not None)
 
@@ -103,15 +114,20 @@ class QuantizedMatrix:
         offsets = None if self.offsets is None else self.offsets[rows]
         return replace(self, levels=self.levels[rows], scales=self.scales[rows], offsets=offsets)
 
+    def can_cut(self, inputs: range) -> bool:
+        return not self.coding.grouped or inputs.start % GROUP == 0 or inputs[0] // GROUP == inputs[-1] // GROUP
+
     def take_inputs(self, inputs: range) -> "QuantizedMatrix":
         """A run of the inputs. It starts where a group does, or else stays within one."""
+        if not self.can_cut(inputs):
+            raise ValueError(
+                f"A quantised matrix can be cut only between groups of {GROUP} inputs, not at {inputs.start}."
+            )
         start, stop = inputs.start, inputs.stop
         levels = self.levels[:, start:stop]
         if not self.coding.grouped:
             return replace(self, levels=levels)
         groups = slice(start // GROUP, group_count(stop))
-        if start % GROUP and groups.stop - groups.start > 1:
-            raise ValueError(f"A quantised matrix can be cut only between groups of {GROUP} inputs, not at {start}.")
         offsets = None if self.offsets is None else self.offsets[:, groups]
         return replace(self, levels=levels, scales=self.scales[:, groups], offsets=offsets)
 
@@ -134,9 +150,13 @@ class QuantizedMatrix:
             return own.grouped == wider.grouped or np.array_equal(self.scales.astype(np.float16), self.scales)
 
     @staticmethod
+    def common_format(parts: Sequence["QuantizedMatrix"]) -> MatrixFormat | None:
+        return next((name for name in CODINGS if all(part._fits(name) for part in parts)), None)
+
+    @staticmethod
     def join(parts: Sequence["QuantizedMatrix"]) -> "QuantizedMatrix":
         """The parts' rows end to end, in the narrowest format that holds them all exactly."""
-        common = next((name for name in CODINGS if all(part._fits(name) for part in parts)), None)
+        common = QuantizedMatrix.common_format(parts)
         if common is None:
             raise ValueError(f"No format holds all of {', '.join(part.format for part in parts)} exactly.")
         wide = [part.widen(common) for part in parts]
@@ -147,3 +167,38 @@ class QuantizedMatrix:
             np.concatenate(offsets) if offsets else None,
             CODINGS[common].bits,
         )
+
+
+Values = Array | QuantizedMatrix
+
+
+def as_floats(values: Values) -> Array:
+    return values.dequantize() if isinstance(values, QuantizedMatrix) else values
+
+
+def rows_of(values: Values, rows: slice | Array) -> Values:
+    return values.take_rows(rows) if isinstance(values, QuantizedMatrix) else values[rows]
+
+
+def inputs_of(matrix: Values, inputs: range) -> Values:
+    """A quantised matrix that cannot be cut there goes to grouped_int8."""
+    if not isinstance(matrix, QuantizedMatrix):
+        return matrix[:, inputs.start : inputs.stop]
+    if len(inputs) == matrix.shape[1]:
+        return matrix
+    if matrix.can_cut(inputs):
+        return matrix.take_inputs(inputs)
+    return QuantizedMatrix.nearest(matrix.dequantize()[:, inputs.start : inputs.stop])
+
+
+def joined(parts: Sequence[Values]) -> Values:
+    """The parts' rows end to end. If some are quantised, those that no common format holds go to grouped_int8."""
+    if len(parts) == 1:
+        return parts[0]
+    floats = [part for part in parts if not isinstance(part, QuantizedMatrix)]
+    if len(floats) == len(parts):
+        return np.concatenate(floats, dtype=np.float32 if len({part.dtype for part in floats}) > 1 else None)
+    levels = [part if isinstance(part, QuantizedMatrix) else QuantizedMatrix.nearest(part) for part in parts]
+    if QuantizedMatrix.common_format(levels) is None:
+        levels = [part if part._fits("uint8") else QuantizedMatrix.nearest(part.dequantize()) for part in levels]
+    return QuantizedMatrix.join(levels)

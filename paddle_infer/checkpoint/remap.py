@@ -3,15 +3,20 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from paddle_infer.batch import Array
+from paddle_infer.checkpoint.stored import Window
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import TensorError, some_of
+from paddle_infer.quantization import Values, as_floats, inputs_of, joined, rows_of
 
 SAME_MODEL = "Check that the weights and config.json are of the same causal language model."
+
+_Reader = Callable[[str, Window | None], Values]
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Rule:
     parts: tuple[int, ...] | None = None  # Each source's outputs, where the slot does not tell.
     stored_shape: tuple[int, ...] | None = None  # If it is not the slot's: reshaped, or a lone value repeated.
     transform: Callable[[Array], Array] | None = None  # Applied in float32.
+    row_order: Callable[[int], Array] | None = None  # From the number of joined rows, which of them each of ours is.
 
     def keys(self, layer: int) -> list[str]:
         return [source.format(layer + self.first_layer) for source in self.sources]
@@ -70,13 +76,13 @@ class Remapped:
     target: str
     layer: int
     keys: list[str]
-    values: Array
+    values: Values
 
 
 def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, Slot], ignored: str) -> None:
     """Accounts for every tensor before any is read. `ignored` is a pattern for keys that hold no weights."""
     expected = {
-        key: shape
+        key: shape[::-1] if rule.transposed and not rule.stored_shape and _is_quantized(tensors, key) else shape
         for rule in rules
         for layer in range(slots[rule.target].layers)
         for key, shape in zip(rule.keys(layer), _source_shapes(rule, slots[rule.target]), strict=False)
@@ -99,28 +105,60 @@ def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, S
             )
 
 
-def remap(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, Slot]) -> Iterator[Remapped]:
-    """Yields vectors, and matrices as [outputs, inputs], reading no more than one at a time."""
+def remap(
+    tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, Slot], keep_levels: bool = False
+) -> Iterator[Remapped]:
+    """Yields vectors, and matrices as [outputs, inputs], reading no more than one at a time.
+
+    With `keep_levels`, a matrix that is stored quantised stays so, unless its rule needs floats.
+    """
     for rule in rules:
         slot = slots[rule.target]
+        read = partial(_read, tensors, rule, keep_levels and not (rule.transform or rule.stored_shape))
         for layer in range(slot.layers):
-            assemble = _assemble_share if slot.share else _assemble
-            yield Remapped(rule.target, layer, rule.keys(layer), assemble(tensors, rule, slot, layer))
+            keys = rule.keys(layer)
+            values = (
+                _assemble_share(tensors, read, rule, slot, keys) if slot.share else _assemble(read, rule, slot, keys)
+            )
+            yield Remapped(rule.target, layer, keys, values)
+            del values  # Freed before the next one is read.
 
 
-def _assemble(tensors: Tensors, rule: Rule, slot: Slot, layer: int) -> Array:
-    if not rule.sources:
+def take_share(whole: Values, share: Share) -> Values:
+    own = rows_of(whole, np.concatenate([np.arange(run.start, run.stop) for run in share.outputs]))
+    return inputs_of(own, share.inputs) if share.inputs else own
+
+
+def _is_quantized(tensors: Tensors, key: str) -> bool:
+    return key in tensors and tensors.is_quantized(key)
+
+
+def _is_transposed(tensors: Tensors, rule: Rule, key: str) -> bool:
+    return rule.transposed and not tensors.is_quantized(key)
+
+
+def _read(tensors: Tensors, rule: Rule, keep_levels: bool, key: str, window: Window | None) -> Values:
+    if _is_transposed(tensors, rule, key):
+        return tensors.read(key, window and window[::-1]).T
+    return tensors.read_as_stored(key, window) if keep_levels else tensors.read(key, window)
+
+
+def _assemble(read: _Reader, rule: Rule, slot: Slot, keys: list[str]) -> Values:
+    if not keys:
         return np.ones(sum(slot.parts), np.float32)
-    parts = [tensors.read(key).T if rule.transposed else tensors.read(key) for key in rule.keys(layer)]
-    values = _joined(parts)[rule.skipped_rows :]
+    values = joined([read(key, None) for key in keys])
+    if rule.skipped_rows:
+        values = rows_of(values, slice(rule.skipped_rows, None))
+    if rule.row_order:
+        values = rows_of(values, rule.row_order(values.shape[0]))
     if rule.transform:
-        values = rule.transform(values.astype(np.float32))
+        values = rule.transform(as_floats(values).astype(np.float32))
     if rule.stored_shape:
-        return np.resize(values, (sum(slot.parts), slot.inputs) if slot.inputs else sum(slot.parts))
+        return np.resize(as_floats(values), (sum(slot.parts), slot.inputs) if slot.inputs else sum(slot.parts))
     return _by_kind(values, rule.interleaved_heads) if rule.interleaved_heads else values
 
 
-def _assemble_share(tensors: Tensors, rule: Rule, slot: Slot, layer: int) -> Array:
+def _assemble_share(tensors: Tensors, read: _Reader, rule: Rule, slot: Slot, keys: list[str]) -> Values:
     share = slot.share
     assert share is not None
     if share.zeros:
@@ -128,36 +166,29 @@ def _assemble_share(tensors: Tensors, rule: Rule, slot: Slot, layer: int) -> Arr
     inputs = share.inputs or range(slot.inputs or 0)
     columns = (slice(inputs.start, inputs.stop),) if inputs else ()
     by_heads = len(share.outputs) == 3  # Its queries, keys and values: one run of an interleaved tensor.
-    if rule.transform or rule.stored_shape or not rule.sources or (rule.interleaved_heads and not by_heads):
-        whole = _assemble(tensors, rule, slot, layer)
-        return _joined([whole[(slice(run.start, run.stop), *columns)] for run in share.outputs])
+    if rule.transform or rule.stored_shape or rule.row_order or not keys or (rule.interleaved_heads and not by_heads):
+        return take_share(_assemble(read, rule, slot, keys), share)
 
-    def read(start: int, stop: int) -> Iterator[Array]:
+    def read_rows(start: int, stop: int) -> Iterator[Values]:
         """These rows of the sources as they lie end to end."""
         first = -rule.skipped_rows
-        for key in rule.keys(layer):
-            count = tensors.entries[key].shape[-1 if rule.transposed else 0]
-            window = (slice(max(start - first, 0), min(stop - first, count)), *columns)
-            if window[0].start < window[0].stop:
-                yield tensors.read(key, window[::-1]).T if rule.transposed else tensors.read(key, window)
+        for key in keys:
+            count = tensors.entries[key].shape[-1 if _is_transposed(tensors, rule, key) else 0]
+            rows = slice(max(start - first, 0), min(stop - first, count))
+            if rows.start < rows.stop:
+                yield read(key, (rows, *columns))
             first += count
 
     if rule.interleaved_heads:
         queries = share.outputs[0]
         heads = rule.interleaved_heads * len(queries) // slot.parts[0]
-        return _by_kind(_joined([*read(3 * queries.start, 3 * queries.stop)]), heads)
-    return _joined([part for run in share.outputs for part in read(run.start, run.stop)])
+        return _by_kind(joined([*read_rows(3 * queries.start, 3 * queries.stop)]), heads)
+    return joined([part for run in share.outputs for part in read_rows(run.start, run.stop)])
 
 
-def _joined(parts: list[Array]) -> Array:
-    if len({part.dtype for part in parts}) > 1:
-        parts = [part.astype(np.float32) for part in parts]
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
-
-
-def _by_kind(interleaved: Array, heads: int) -> Array:
+def _by_kind(interleaved: Values, heads: int) -> Values:
     """All queries, then all keys, then all values."""
-    return interleaved.reshape(heads, 3, -1).swapaxes(0, 1).reshape(interleaved.shape)
+    return rows_of(interleaved, np.arange(interleaved.shape[0]).reshape(heads, 3, -1).swapaxes(0, 1).ravel())
 
 
 def _source_shapes(rule: Rule, slot: Slot) -> list[tuple[int, ...]]:

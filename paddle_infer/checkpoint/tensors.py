@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import paddle
@@ -22,6 +22,7 @@ from paddle_infer.checkpoint.wrappers import unwrapped_keys
 from paddle_infer.errors import TensorError, some_of
 from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.host import float_type
+from paddle_infer.quantization import CODINGS, MatrixFormat, QuantizedMatrix, Values, inputs_of
 from paddle_infer.specs import WeightFormat
 
 _FORMATS: dict[str, WeightFormat] = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -33,7 +34,9 @@ class TensorEntry:
     file: Path
     stored_key: str
     shape: tuple[int, ...]
-    dtype: str
+    dtype: str  # For a quantised matrix, which is always [outputs, inputs], the format that reading it gives.
+    stored_as: str = ""  # The file's own name for a quantised matrix's type.
+    is_widened: bool = False  # That type has no packed form of its own.
 
 
 def _open(file: Path, kind: str) -> tuple[dict[str, StoredTensor], bool]:
@@ -105,17 +108,24 @@ class Tensors:
             renamed[name] = entry
         self.entries = renamed
 
+    def is_quantized(self, key: str) -> bool:
+        return self.entries[key].dtype in CODINGS
+
     def check_is_float(self, key: str) -> None:
-        if self.entries[key].dtype not in _FORMATS:
+        """A quantised matrix counts, as it can be read as floats."""
+        if self.entries[key].dtype not in _FORMATS and not self.is_quantized(key):
             raise TensorError(
                 f"The tensor {key} has type {self.entries[key].dtype}. "
                 "Use a checkpoint with float32, float16 or bfloat16 weights."
             )
 
     def read(self, key: str, window: Window | None = None) -> Array:
-        """An array of the caller's own, in the stored type. Only float64 is narrowed."""
+        """An array of the caller's own, in the stored type. Float64 and quantised matrices come as float32."""
         self.check_is_float(key)
         entry = self.entries[key]
+        if self.is_quantized(key):
+            rows, *inputs = window or (slice(0, entry.shape[0]),)
+            return self._read_dequantized(entry, rows)[(slice(None), *inputs)]
         dtype = float_type(_FORMATS[entry.dtype])
         bits = self._read_bits(entry, window)
         bits = bits.astype(bits.dtype.newbyteorder("="), copy=False)
@@ -123,6 +133,23 @@ class Tensors:
             return bits.view(dtype)
         with np.errstate(over="ignore", invalid="ignore"):  # Loading refuses what is not finite, by name.
             return bits.view(np.float64).astype(dtype)
+
+    def read_as_stored(self, key: str, window: Window | None = None) -> Values:
+        """As `read`, but a quantised matrix stays so."""
+        if not self.is_quantized(key):
+            return self.read(key, window)
+        entry = self.entries[key]
+        rows, *inputs = window or (slice(0, entry.shape[0]),)
+        matrix = self._read_levels(entry, rows)
+        return inputs_of(matrix, range(inputs[0].start, inputs[0].stop)) if inputs else matrix
+
+    def _read_levels(self, entry: TensorEntry, rows: slice) -> QuantizedMatrix:
+        """For the subclasses that have quantised entries."""
+        raise NotImplementedError
+
+    def _read_dequantized(self, entry: TensorEntry, rows: slice) -> Array:
+        """A subclass whose levels are not exact gives the file's own values here."""
+        return self._read_levels(entry, rows).dequantize()
 
     def _read_bits(self, entry: TensorEntry, window: Window | None) -> Array:
         stored = self._stored[entry.stored_key]
@@ -138,6 +165,11 @@ class Tensors:
             if entry.dtype in _FORMATS and len(entry.shape) == 2:
                 sizes[_FORMATS[entry.dtype]] += prod(entry.shape)
         return sizes.most_common(1)[0][0]
+
+    def quantized_format(self) -> MatrixFormat | None:
+        """The format that most of the quantised matrices have, if there are any."""
+        counts = Counter(entry.dtype for entry in self.entries.values() if entry.dtype in CODINGS)
+        return cast(MatrixFormat, counts.most_common(1)[0][0]) if counts else None
 
 
 class ArrayTensors(Tensors):

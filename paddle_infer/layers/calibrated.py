@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_infer.checkpoint.remap import Share
-from paddle_infer.quantization import QuantizedMatrix
+from paddle_infer.checkpoint.remap import Share, take_share
+from paddle_infer.quantization import QuantizedMatrix, Values
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,10 @@ class CalibratedMatrices:
         offsets = [] if matrix.offsets is None else [matrix.offsets]
         np.savez(self._path(target, layer), matrix.levels, matrix.scales, *offsets)
 
-    def read(self, target: str, layer: int, share: Share | None = None) -> QuantizedMatrix:
+    def read(self, target: str, layer: int, share: Share | None = None) -> Values:
         with np.load(self._path(target, layer)) as arrays:
             matrix = QuantizedMatrix(*arrays.values())
-        if share is None:
-            return matrix
-        matrix = matrix.take_rows(np.concatenate([np.arange(run.start, run.stop) for run in share.outputs]))
-        return matrix.take_inputs(share.inputs) if share.inputs else matrix
+        return take_share(matrix, share) if share else matrix
 
     def _path(self, target: str, layer: int) -> Path:
         return self.folder / f"{target}.{layer}.npz"

@@ -1,6 +1,7 @@
 """Fills fused layers from a checkpoint."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.layers.fused import FusedLayer
 from paddle_infer.ops.backend import UnfitWeightsError
 from paddle_infer.progress import progress_bar
+from paddle_infer.quantization import CODINGS, QuantizedMatrix, as_floats
 
 
 def slots_by_target(layers: Mapping[str, FusedLayer]) -> dict[str, Slot]:
@@ -29,6 +31,7 @@ def load_layers(
     owners = {f"{name}.{key}": (layer, key) for name, layer in layers.items() for key in layer.slots()}
     slots = slots_by_target(layers)
     check_tensors(tensors, rules, slots, ignored)
+    is_quantized = tensors.quantized_format() is not None
 
     # After the vectors, the largest matrices go first, while the packed weights do not yet take up their memory.
     ordered = sorted(rules, key=lambda rule: (slots[rule.target].inputs is not None, -slots[rule.target].held_values))
@@ -41,7 +44,12 @@ def load_layers(
                     layer.store(key, index, calibrated.read(rule.target, index, slot.share), slot)
                     advance(slot.held_values)
                 continue
-            for tensor in remap(tensors, [rule], slots):
+            coding = CODINGS.get(layer.weights.weight_format)
+            for tensor in remap(tensors, [rule], slots, keep_levels=coding is not None):
+                is_float_matrix = slot.inputs and not isinstance(tensor.values, QuantizedMatrix)
+                if is_quantized and is_float_matrix and coding and coding.bits == 4:
+                    # The file's maker spared this matrix, so it keeps eight bits.
+                    tensor = replace(tensor, values=QuantizedMatrix.nearest(as_floats(tensor.values)))
                 _store(layer, key, slot, tensor)
                 advance(tensor.values.size)
                 del tensor  # Freed before the next one is read.
@@ -67,7 +75,10 @@ def unfit_error(tensor: Remapped, weight_format: str) -> TensorError:
 
 
 def _check_finite(tensor: Remapped) -> None:
-    if not np.isfinite(tensor.values.astype(np.float32)).all():
+    values = tensor.values
+    if not (
+        values.is_finite() if isinstance(values, QuantizedMatrix) else np.isfinite(values.astype(np.float32)).all()
+    ):
         raise TensorError(
             f"The tensor {' or '.join(tensor.keys)} has non-finite values (NaN or infinity), so the logits "
             "would not be finite. Use an undamaged copy of the checkpoint."

@@ -30,6 +30,7 @@ from paddle_infer.models.vision.paligemma import paligemma
 from paddle_infer.models.vision.smolvlm import smolvlm
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.products import auto_format
+from paddle_infer.quantization import QUANTIZED_FORMATS
 from paddle_infer.specs import WHOLE, Shard, WeightFormat
 
 FAMILIES: dict[str, Family] = {
@@ -83,7 +84,7 @@ def plan_model(
     checkpoint = in_transformers_spelling(checkpoint)
     tensors, blueprint = checkpoint.tensors, _read_blueprint(checkpoint)
     _check_heads(blueprint, shard.size)
-    weight_format = weight_format or auto_format(tensors.stored_format(), backend)
+    weight_format = _choose_format(tensors, backend, weight_format)
 
     embedding_keys, head_keys = _vocabulary_keys(blueprint, tensors)
     model = CausalLM(blueprint.spec, backend, weight_format, embedding_keys == head_keys, shard)
@@ -126,6 +127,20 @@ def load_model(
         calibration=calibrated.name if calibrated else None,
     )
     return LoadedModel(card, model, encoder)
+
+
+def _choose_format(tensors: Tensors, backend: Backend, asked: WeightFormat | None) -> WeightFormat:
+    """A quantised file runs as it is, or as floats. It is not rounded again."""
+    stored = tensors.quantized_format()
+    if stored is None:
+        return asked or auto_format(tensors.stored_format(), backend)
+    own = next((name for name in QUANTIZED_FORMATS if name == stored), "int8")
+    if asked in QUANTIZED_FORMATS and asked != own:
+        raise RequestError(
+            f"The checkpoint is quantised already, and loads as {stored}, so weights cannot be {asked!r}. "
+            "Leave weights out, ask for a float format, or load the model that it was made from."
+        )
+    return asked or own
 
 
 def _read_blueprint(checkpoint: Checkpoint) -> Blueprint:
@@ -185,6 +200,8 @@ def _tied_keys(tensors: Tensors, embedding: str, head: str) -> tuple[str, str]:
     """A tied matrix may be stored under either name, or both. Two that differ are not tied after all."""
     if embedding not in tensors and head in tensors:
         return head, head
+    if head in tensors and (tensors.is_quantized(embedding) or tensors.is_quantized(head)):
+        return embedding, head
     if head in tensors and not np.array_equal(tensors.read(embedding), tensors.read(head)):
         return embedding, head
     return embedding, embedding
