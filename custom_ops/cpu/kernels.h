@@ -45,6 +45,7 @@ struct AttentionLayer {
   CacheFormat cache_format = CacheFormat::kFloat32;
   float* output = nullptr;  // [tokens, heads * head size]
   int row_width = 0;        // Of `qkv`, if it has only queries, or only keys and values.
+  Staged staged = {};       // If `output` is null, the result goes here. A head must then be whole groups.
 };
 
 // Keys are taken in chunks that start at multiples of this.

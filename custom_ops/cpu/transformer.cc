@@ -82,10 +82,24 @@ class Pass {
 
     const int attended_width = layer.attention.output.inputs;
     float* qkv = Reserve(workspace_.qkv, layer.attention.input.outputs);
-    float* attended = Reserve(workspace_.attended, attended_width);
     Multiply(context_, {normed_, layer.attention.input, Activation::kNone, qkv, false, {}});
-    plan_->Run(context_, {shape, qkv, rotations_, layer.query_norm, layer.key_norm, layer.attention_scale, layer.window,
-                          layer.cache, transformer_.cache_format, attended});
+    AttentionLayer attention = {shape,
+                                qkv,
+                                rotations_,
+                                layer.query_norm,
+                                layer.key_norm,
+                                layer.attention_scale,
+                                layer.window,
+                                layer.cache,
+                                transformer_.cache_format};
+    if (!drops_rows && shape.head_size % kGroup == 0) {
+      // Each task stages its own heads, which saves a barrier.
+      attention.staged = ReserveStaged(context_, workspace_.staged_intermediate, layer.attention.output, rows_);
+      plan_->Run(context_, attention);
+      return attention.staged;
+    }
+    float* attended = attention.output = Reserve(workspace_.attended, attended_width);
+    plan_->Run(context_, attention);
     if (drops_rows) {
       GatherWantedRows(attended, attended_width, attended);
       GatherWantedRows(hidden_, width_, own_hidden_);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/attention_tile.h"
+#include "cpu/kernels/staging.h"
 
 namespace paddle_infer::ISA {
 
@@ -87,7 +88,7 @@ class QueryRows {
     for (int token = task_.rows.begin, row = 0; token < task_.rows.end; ++token) {
       const int index = task_.first_index + token - task_.rows.begin;
       prefetch(token + kTokensAhead);
-      PrefetchFloats(OutputOf(token, task_.heads.begin), width);
+      if (layer_.output) PrefetchFloats(OutputOf(token, task_.heads.begin), width);
       for (int head = task_.heads.begin; head < task_.heads.end; ++head, ++row) {
         float* const query = queries_ + row * stride;
         PrepareHead(layer_, token, head, layer_.query_norm, layer_.scale * kLog2E, query);
@@ -140,13 +141,19 @@ class QueryRows {
   }
 
   void WriteOutputs() const {
+    static_assert(kMaxHeadSize <= kMostGroupsAtOnce * kGroup);
     const int size = layer_.shape.head_size;
+    alignas(kCacheLine) float to_stage[kMaxHeadSize];
     for (int token = task_.rows.begin, row = 0; token < task_.rows.end; ++token) {
       for (int head = task_.heads.begin; head < task_.heads.end; ++head, ++row) {
-        float* const output = OutputOf(token, head);
+        float* const output = layer_.output ? OutputOf(token, head) : to_stage;
         const float* const values = merged_.values(row);
         const float inverse = 1 / SumLanes(Load(merged_.totals(row)));
         for (int i = 0; i < size; i += kLanes) StoreUpTo(output + i, size - i, Load(values + i) * inverse);
+        if (layer_.output) continue;
+        const RowRecords records = RecordsOf(layer_.staged, token);
+        const int groups = size / kGroup;
+        StageGroups(to_stage, groups, layer_.staged.format, records.Group(head * groups), records.group_stride);
       }
     }
   }
