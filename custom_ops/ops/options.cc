@@ -165,14 +165,11 @@ std::vector<Matrix> Options::StackedMatrices(const std::string& name, int count,
             " must give one format, or one for each of ", count, " layers");
   }
   const bool listed = formats.size() > 1;
-  const Tensor* biases = OptionalTensor(name + ".bias");
-  const int rows = gated ? 2 * outputs : outputs;
-  const float* bias = biases ? Floats(*biases, name + ".bias", {count, rows}) : nullptr;
 
   std::vector<Matrix> matrices;
   const uint8_t* next_tiles[std::size(kFormatNames)] = {};
   for (int layer = 0; layer < count; ++layer) {
-    Matrix matrix = {nullptr, bias, formats[listed ? layer : 0], outputs, inputs, gated};
+    Matrix matrix = {nullptr, nullptr, formats[listed ? layer : 0], outputs, inputs, gated};
     const int index = static_cast<int>(matrix.format);
     if (!next_tiles[index]) {
       next_tiles[index] = listed ? StackedTiles(weight + "." + kFormatNames[index], matrix,
@@ -182,7 +179,11 @@ std::vector<Matrix> Options::StackedMatrices(const std::string& name, int count,
     matrix.tiles = next_tiles[index];
     matrices.push_back(matrix);
     next_tiles[index] += device_ ? cuda::DeviceBytes(matrix) : MatrixBytes(matrix);
-    if (bias) bias += rows;
+  }
+  if (const Tensor* biases = OptionalTensor(name + ".bias")) {
+    const int64_t rows = gated ? 2 * outputs : outputs;
+    const float* bias = Floats(*biases, name + ".bias", {count, rows});
+    for (int layer = 0; layer < count; ++layer) matrices[layer].bias = bias + layer * rows;
   }
   return matrices;
 }
