@@ -24,16 +24,24 @@ _OPT_NAMES = {
     r"\.norm2\.": ".final_layer_norm.",
     r"lm_head\.decoder_weight$": "lm_head.weight",
 }
-_NAMES = {"opt": _OPT_NAMES, "blip-2": _OPT_NAMES, "llama": {r"^(llama\.|(?=(embed_tokens|layers|norm)\.))": "model."}}
+_NAMES = {
+    "opt": _OPT_NAMES,
+    "blip-2": _OPT_NAMES,
+    "llama": {r"^(llama\.|(?=(embed_tokens|layers|norm)\.))": "model."},
+    "ernie4_5": {r"^ernie\.": "model.", r"\.up_gate_proj\.": ".gate_up_fused_proj."},  # The gate comes first.
+}
+_FROM_WIDTH = re.compile(r".*\.(q|k|v|qkv|gate|up|up_gate)_proj\.weight")  # Matrices that read the residual stream.
 # All other matrices are stored as [inputs, outputs].
 _TABLES = ("embeddings.weight", "embed_tokens.weight", "decoder_weight")
+_HEAD = "lm_head.weight"
 
 
 def in_transformers_spelling(checkpoint: Checkpoint) -> Checkpoint:
     """The config and the keys are judged apart, as a state dict of one kind may be given with a config of the other."""
     config, tensors = checkpoint.config, checkpoint.tensors
-    own_keys = any(map(_OWN_KEYS.match, tensors.entries))
-    own_config = is_paddlenlp_config(config)
+    is_ernie = config.values.get("model_type") == "ernie4_5"
+    own_keys = _has_paddles_shapes(config, tensors) if is_ernie else any(map(_OWN_KEYS.match, tensors.entries))
+    own_config = is_paddlenlp_config(config) or (is_ernie and own_keys)
     if own_config or (own_keys and "transformers_version" not in config.values and "ffn_dim" not in config.values):
         config = translate_config(config)
     family = str(config.values.get("model_type"))
@@ -42,6 +50,23 @@ def in_transformers_spelling(checkpoint: Checkpoint) -> Checkpoint:
     if own_keys and family in _NAMES:
         tensors = _TranslatedTensors(tensors, _NAMES[family], config)
     return replace(checkpoint, config=config, tensors=tensors)
+
+
+def _has_paddles_shapes(config: Settings, tensors: Tensors) -> bool:
+    """ERNIE has the same keys and config in both layouts, so only a matrix that is not square can tell."""
+    width = config.size("hidden_size", 1024)
+    for key, entry in tensors.entries.items():
+        if _FROM_WIDTH.fullmatch(key) and len(entry.shape) == 2 and entry.shape.count(width) == 1:
+            return entry.shape[0] == width
+    return tensors.from_paddle or any(key.startswith("ernie.") for key in tensors.entries)
+
+
+def _head_is_a_table(config: Settings, tensors: Tensors) -> bool:
+    """ERNIE stores a tied head as it does its embedding."""
+    if config.values.get("model_type") != "ernie4_5" or _HEAD not in tensors:
+        return False
+    is_width = [size == config.size("hidden_size", 1024) for size in tensors.entries[_HEAD].shape]
+    return config.flag("tie_word_embeddings", True) if all(is_width) else is_width[-1]
 
 
 def live_checkpoint(model: Any) -> Checkpoint:
@@ -87,6 +112,10 @@ def _parts(name: str, config: Settings) -> Iterator[tuple[str, _Share]]:
         heads = decoder.size("num_attention_heads", 32)
         groups = decoder.size("num_key_value_heads", heads)
         queries = decoder.quotient("num_key_value_heads", heads, groups)
+        if config.values.get("model_type") == "ernie4_5" and queries > 1:
+            # ERNIEKit stores all queries, then all keys, then all values. The option asks for another order.
+            config.forbid("fuse_attention_qkv")
+            groups = 1
         for part, first, count in (("q", 0, queries), ("k", queries, 1), ("v", queries + 1, 1)):
             yield name.replace("qkv_proj", f"{part}_proj"), _Share(first, count, queries + 2, groups)
     elif ".gate_up_fused_proj." in name:
@@ -100,6 +129,7 @@ class _TranslatedTensors(Tensors):
     def __init__(self, source: Tensors, names: dict[str, str], config: Settings) -> None:
         self._source = source
         self._origins: dict[str, tuple[str, _Share | None, bool]] = {}  # By stored key, which outlasts renaming.
+        self._tables = (*_TABLES, _HEAD) if _head_is_a_table(config, source) else _TABLES
         self.entries = {}
         for key, entry in source.entries.items():
             name = key
@@ -123,7 +153,7 @@ class _TranslatedTensors(Tensors):
                 f"The tensors {self.entries[name].stored_key} and {label} are two spellings of one. "
                 "Save the checkpoint again into an empty folder."
             )
-        transposed = len(shape) == 2 and not key.endswith(_TABLES)
+        transposed = len(shape) == 2 and not key.endswith(self._tables)
         self._origins[label] = (key, share, transposed)
         self.entries[name] = replace(
             self._source.entries[key], stored_key=label, shape=shape[::-1] if transposed else shape

@@ -102,4 +102,14 @@ def _blip2(config: Settings) -> Settings:
     )
 
 
-_FAMILIES: dict[str, Callable[[Settings], Settings]] = {"opt": _opt, "llama": _llama, "blip-2": _blip2}
+def _ernie(config: Settings) -> Settings:
+    """Both libraries spell its options alike."""
+    return config.with_values({}, quantization_config=None)
+
+
+_FAMILIES: dict[str, Callable[[Settings], Settings]] = {
+    "opt": _opt,
+    "llama": _llama,
+    "blip-2": _blip2,
+    "ernie4_5": _ernie,
+}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import paddle
 
@@ -10,9 +10,9 @@ from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import SAME_MODEL, Rule
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.errors import TensorError, some_of
+from paddle_infer.errors import CheckpointError, TensorError, some_of
 from paddle_infer.ops.backend import Backend
-from paddle_infer.specs import Activation, DecoderSpec, Shard, WeightFormat
+from paddle_infer.specs import Activation, DecoderSpec, Shard, TransformerSpec, WeightFormat
 
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
@@ -28,6 +28,13 @@ ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
 }
 CAPTION_REQUEST = "Write a short caption for this image."  # For a model that follows instructions.
+# A decoder's keys within a model that takes images, as Transformers 4 and 5 spell them.
+LANGUAGE_MODEL_SPELLINGS = {
+    r"(model\.)?language_model\.lm_head\.": "lm_head.",
+    r"(model\.)?language_model\.(model\.)?": "model.",
+}
+_LAYER_TYPES = ("sliding_attention", "full_attention")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,32 @@ def read_heads(config: Settings, default_width: int, tensors: Tensors) -> tuple[
             f"{config.label(key)} makes heads of size {head_size}, but no tensor is so large. {SAME_MODEL}"
         )
     return width, heads, kv_heads, head_size
+
+
+def read_windows(config: Settings, stack: TransformerSpec, slides: Callable[[int], bool]) -> TransformerSpec:
+    """Gives `sliding_window` to the layers that `layer_types` names, or without it to those for which `slides`."""
+    kinds = config.values.get("layer_types", [_LAYER_TYPES[not slides(layer)] for layer in range(stack.layers)])
+    if not isinstance(kinds, list) or len(kinds) != stack.layers or any(kind not in _LAYER_TYPES for kind in kinds):
+        config.refuse("layer_types", f"a list of {stack.layers}, each {' or '.join(_LAYER_TYPES)}")
+    windows = (config.size("sliding_window", 4096) * (kind == "sliding_attention") for kind in kinds)
+    layer_specs = tuple(replace(each, window=window) for each, window in zip(stack.layer_specs, windows, strict=True))
+    return replace(stack, layer_specs=layer_specs)
+
+
+def head_norm_rules(tensors: Tensors) -> list[Rule]:
+    """For RMS norms over each head of Q and K, in a model with Llama's keys."""
+    attention = optional_prefix("model.", tensors) + "layers.{}.self_attn."
+    return [Rule(f"stack.{name}_norm.weight", (f"{attention}{name[0]}_norm.weight",)) for name in ("query", "key")]
+
+
+def forbid_experts(config: Settings) -> None:
+    for section in (config, config.section("text_config")):
+        for key in _EXPERT_COUNTS:
+            if section.values.get(key):
+                raise CheckpointError(
+                    f"{section.label(key)} is {section.values[key]!r}: this {config.values.get('model_type')} model "
+                    "is a mixture of experts, which is not supported. Use a dense model."
+                )
 
 
 def image_token_id(config: Settings, default: int | None) -> int | None:

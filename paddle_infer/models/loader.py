@@ -11,6 +11,7 @@ from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.remap import Rule
+from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import RequestError
 from paddle_infer.layers.calibrated import CalibratedMatrices
@@ -18,12 +19,15 @@ from paddle_infer.layers.fused import FusedLayer, fused_layers, other_formats, s
 from paddle_infer.layers.loading import load_layers
 from paddle_infer.layers.sharding import can_share
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
-from paddle_infer.models.family import Blueprint, Family
+from paddle_infer.models.family import Blueprint, Family, forbid_experts
+from paddle_infer.models.text.ernie import ernie4_5
 from paddle_infer.models.text.gemma import gemma, gemma2
+from paddle_infer.models.text.gemma3 import gemma3, gemma3_text
 from paddle_infer.models.text.gpt2 import gpt2
 from paddle_infer.models.text.llama import llama, mistral
 from paddle_infer.models.text.opt import opt
 from paddle_infer.models.text.phi import phi, phi_msft
+from paddle_infer.models.text.qwen import qwen2, qwen3
 from paddle_infer.models.vision.blip2 import blip2
 from paddle_infer.models.vision.idefics import idefics
 from paddle_infer.models.vision.paligemma import paligemma
@@ -34,8 +38,11 @@ from paddle_infer.quantization import QUANTIZED_FORMATS
 from paddle_infer.specs import WHOLE, Shard, WeightFormat
 
 FAMILIES: dict[str, Family] = {
+    "ernie4_5": ernie4_5,
     "gemma": gemma,
     "gemma2": gemma2,
+    "gemma3": gemma3,
+    "gemma3_text": gemma3_text,
     "gpt2": gpt2,
     "llama": llama,
     "mistral": mistral,
@@ -43,6 +50,8 @@ FAMILIES: dict[str, Family] = {
     "phi": phi,
     "phi-msft": phi_msft,
     "mixformer-sequential": phi_msft,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
     "blip-2": blip2,
     "idefics": idefics,
     "idefics3": smolvlm,
@@ -70,6 +79,13 @@ class LoadedModel(NamedTuple):
     card: ModelCard
     decoder: CausalLM
     image_encoder: paddle.nn.Layer | None
+
+
+def find_family(config: Settings) -> Family:
+    # A dense model's config may have a stray count of experts, which Transformers ignores.
+    if str(config.values.get("model_type")) not in FAMILIES:
+        forbid_experts(config)
+    return config.choice("model_type", None, FAMILIES)
 
 
 def check_divides(checkpoint: Checkpoint, ranks: int) -> None:
@@ -145,7 +161,7 @@ def _choose_format(tensors: Tensors, backend: Backend, asked: WeightFormat | Non
 
 def _read_blueprint(checkpoint: Checkpoint) -> Blueprint:
     config = checkpoint.config
-    family = config.choice("model_type", None, FAMILIES)
+    family = find_family(config)
     config.forbid("quantization_config")
     blueprint = family(config, checkpoint.tensors)
     # After the family, which can name what it refuses more exactly.

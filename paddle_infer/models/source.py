@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paddle_infer.checkpoint.contents import read_config
 from paddle_infer.checkpoint.source import find_folder
-from paddle_infer.models.loader import FAMILIES
+from paddle_infer.models.loader import find_family
 
 
 def find_model(source: str | os.PathLike[str]) -> Path:
@@ -15,4 +15,4 @@ def find_model(source: str | os.PathLike[str]) -> Path:
 def _check_family(folder: Path) -> None:
     config = read_config(folder)
     if config.values.get("model_type"):  # PaddleNLP's older configs have none, and their weights help to tell.
-        config.choice("model_type", None, FAMILIES)
+        find_family(config)

@@ -18,7 +18,7 @@ from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.engine import Engine, ParamsLike
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.machine import checked_threads
-from paddle_infer.models.loader import FAMILIES
+from paddle_infer.models.loader import find_family
 from paddle_infer.models.source import find_model
 from paddle_infer.nn.generation import Generated, generate_padded
 from paddle_infer.nn.padded_batch import check_one_input, checked_batch
@@ -53,7 +53,7 @@ class FusedCausalLM(paddle.nn.Layer):
         self._threads = checked_threads(threads)
         self._config = _as_settings(config)
         if "model_type" in self._config.values:  # PaddleNLP's older configs name only a class.
-            self._config.choice("model_type", None, FAMILIES)
+            find_family(self._config)
         self._backend = select_backend(backend, device)
         self._generation = Settings({})
         self._tokenizer: Tokenizer | None = None

@@ -36,6 +36,10 @@ def assert_matches(folder, reference):
         assert engine.generate(prompts[:1], SamplingParams(max_new_tokens=4, ignore_eos=True))[0].token_ids == tokens
 
 
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 700.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+}
 VARIANTS = [
     ("opt", {}),
     ("opt", OPT_350M),
@@ -66,6 +70,14 @@ VARIANTS = [
     ("mistral", {}),
     ("mistral", {"sliding_window": 33}),
     ("mistral", {"sliding_window": None}),
+    ("qwen2", {}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1, "tie_word_embeddings": True}),
+    ("qwen3", {}),
+    ("qwen3", {"attention_bias": True, "rms_norm_eps": 0.1, "sliding_window": 7, "max_window_layers": 0}),
+    ("ernie4_5", {}),
+    ("ernie4_5", {"use_bias": True, "tie_word_embeddings": False, "num_key_value_heads": 6}),
+    ("gemma3_text", {}),
+    ("gemma3_text", {"attention_bias": True, "final_logit_softcapping": 5.0, "rope_parameters": GEMMA3_ROPE}),
 ]
 
 

@@ -8,12 +8,17 @@ from safetensors.torch import load_file, save_file
 from tests.support.oracle import TINY_LLAMA, random_model
 
 _SHARED = {"vocab_size": 211, "num_hidden_layers": 2, "max_position_embeddings": 96, "eos_token_id": 2}
+_GEMMA3 = {"num_hidden_layers": 3, "sliding_window": 7, "sliding_window_pattern": 2, "query_pre_attn_scalar": 13}
 TINY = {
     "llama": TINY_LLAMA,
     "mistral": TINY_LLAMA | {"sliding_window": 7},
     "gpt2": _SHARED | {"hidden_size": 42, "num_attention_heads": 3, "bos_token_id": 2},
     "opt": _SHARED | {"hidden_size": 42, "num_attention_heads": 3, "ffn_dim": 67},
     "phi": _SHARED | {"hidden_size": 60, "num_attention_heads": 3, "intermediate_size": 67},
+    "qwen2": TINY_LLAMA,
+    "qwen3": TINY_LLAMA,
+    "ernie4_5": TINY_LLAMA,
+    "gemma3_text": TINY_LLAMA | _GEMMA3,
 }
 OPT_350M = {"do_layer_norm_before": False, "word_embed_proj_dim": 23}
 ABSENT = sentinel.ABSENT  # It prints alike in every process, as the ids of tests must.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix
+from paddle_infer.models.family import ACTIVATIONS, Blueprint, optional_prefix, read_windows
 from paddle_infer.models.text.llama import llama
 
 _DEFAULTS = {
@@ -26,7 +26,6 @@ _DEFAULTS_2 = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
 }
-_LAYER_TYPES = {"sliding_attention": True, "full_attention": False}
 
 
 def gemma(config: Settings, tensors: Tensors) -> Blueprint:
@@ -36,19 +35,13 @@ def gemma(config: Settings, tensors: Tensors) -> Blueprint:
     activation = "gelu_pytorch_tanh" if activation == "gelu" else activation
     plain = llama(config.with_values(_DEFAULTS, hidden_act=activation), tensors)
     spec = replace(plain.spec, embedding_scale=plain.spec.transformer.width**0.5)
-    return _with_gains_less_one(replace(plain, spec=spec, default_eos=(1,)))
+    return with_gains_less_one(replace(plain, spec=spec, default_eos=(1,)))
 
 
-def gemma2(config: Settings, tensors: Tensors) -> Blueprint:
+def gemma2(config: Settings, tensors: Tensors, period: int = 2) -> Blueprint:
+    """Without `layer_types`, the last layer of each `period` attends to all tokens, and the others to a window."""
     first = gemma(config.with_values(_DEFAULTS_2, hidden_act=None, sliding_window=None, layer_types=None), tensors)
-    stack = first.spec.transformer
-    kinds = config.values.get("layer_types", [list(_LAYER_TYPES)[layer % 2] for layer in range(stack.layers)])
-    if (
-        not isinstance(kinds, list)
-        or len(kinds) != stack.layers
-        or any(str(kind) not in _LAYER_TYPES for kind in kinds)
-    ):
-        config.refuse("layer_types", f"a list of {stack.layers}, each {' or '.join(_LAYER_TYPES)}")
+    stack = read_windows(config, first.spec.transformer, lambda layer: (layer + 1) % period != 0)
 
     def soft_cap(key: str, default: float) -> float:
         return 0.0 if config.is_null(key) else config.number(key, default)
@@ -58,9 +51,6 @@ def gemma2(config: Settings, tensors: Tensors) -> Blueprint:
         soft_cap=soft_cap("attn_logit_softcapping", 50),
         attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
     )
-    windows = (config.size("sliding_window", 4096) * _LAYER_TYPES[kind] for kind in kinds)
-    layer_specs = tuple(replace(each, window=window) for each, window in zip(stack.layer_specs, windows, strict=True))
-    stack = replace(stack, layer_specs=layer_specs)
     layer = optional_prefix("model.", tensors) + "layers.{}."
     rules = [
         *(rule for rule in first.rules if rule.target != "stack.feed_forward.norm.weight"),
@@ -69,10 +59,10 @@ def gemma2(config: Settings, tensors: Tensors) -> Blueprint:
         *module("stack.feed_forward.branch_norm", layer + "post_feedforward_layernorm", bias=False),
     ]
     spec = replace(first.spec, transformer=stack, logit_soft_cap=soft_cap("final_logit_softcapping", 30))
-    return _with_gains_less_one(replace(first, spec=spec, rules=rules))
+    return with_gains_less_one(replace(first, spec=spec, rules=rules))
 
 
-def _with_gains_less_one(blueprint: Blueprint) -> Blueprint:
+def with_gains_less_one(blueprint: Blueprint) -> Blueprint:
     """Gemma's norms multiply by 1 + weight."""
     rules = [
         replace(rule, transform=lambda stored: stored + 1) if rule.target.endswith("norm.weight") else rule

@@ -6,7 +6,7 @@ from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.models.family import Blueprint, VisionBlueprint, image_token_id
+from paddle_infer.models.family import LANGUAGE_MODEL_SPELLINGS, Blueprint, VisionBlueprint, image_token_id
 from paddle_infer.models.text.gemma import gemma, gemma2
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.tower import ROOT, SIGLIP_DEFAULTS, clip_style_rules, read_tower
@@ -25,8 +25,7 @@ PREPROCESSING = Preprocessing(
     PixelSpec(("Siglip",)),
 )
 _SPELLINGS = {
-    r"(model\.)?language_model\.lm_head\.": "lm_head.",
-    r"(model\.)?language_model\.(model\.)?": "model.",
+    **LANGUAGE_MODEL_SPELLINGS,
     r"(model\.)?vision_tower\.(vision_model\.)?": ROOT,
     r"model\.multi_modal_projector\.": "multi_modal_projector.",
 }
