@@ -3,16 +3,13 @@
 import base64
 from collections.abc import Mapping
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
+from paddle_infer.processing.byte_level import word_splitter
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings
 
 SENTENCEPIECE_FILE = "sentencepiece.bpe.model"
 
-_LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
-)
 _LLAMA3_NAMED = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
 
 
@@ -64,10 +61,7 @@ def from_ranks(content: bytes) -> Tokenizer:
     ]
     tokenizer = Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
     tokenizer.normalizer = normalizers.NFC()
-    words = pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
+    tokenizer.pre_tokenizer = word_splitter("llama3")
     tokenizer.decoder = decoders.ByteLevel()
     reserved = (f"reserved_special_token_{index}" for index in range(256))
     names = [_LLAMA3_NAMED.get(index) or next(reserved) for index in range(256)]

@@ -1,6 +1,7 @@
 """Builds a tokenizer from a SentencePiece model like Llama's or Gemma's."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
@@ -11,19 +12,15 @@ from paddle_infer.processing.paddlenlp_tokenizer import SENTENCEPIECE_FILE
 from paddle_infer.processing.tokenizer_settings import SPACE, TokenizerSettings, piece_decoder
 
 
-def from_sentencepiece(content: bytes, settings: TokenizerSettings, piecewise: bool = False) -> Tokenizer:
-    """`piecewise` is PaddleNLP's way: SentencePiece itself takes each stretch of text between added tokens."""
-    model = _read_model(content, SENTENCEPIECE_FILE if piecewise else "tokenizer.model")
+def from_sentencepiece(files: Mapping[str, bytes], name: str, settings: TokenizerSettings) -> Tokenizer:
+    model = _read_model(files[name], name)
+    # ERNIE's class comes with its checkpoints, under several names. It adds no BOS.
+    is_ernie = settings.tokenizer_class.startswith("Ernie")
+    # Both it and PaddleNLP's give SentencePiece itself each stretch of text between added tokens.
+    piecewise = is_ernie or name == SENTENCEPIECE_FILE
     pieces = [entry.piece for entry in model.pieces]
     ids = {piece: index for index, piece in enumerate(pieces)}
-    scores = [entry.score for entry in model.pieces]
-    # SentencePiece joins whichever two neighbours make the best piece, so each split of a piece is a merge.
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(pieces, key=lambda piece: -scores[ids[piece]])
-        for cut in range(1, len(piece))
-        if piece[:cut] in ids and piece[cut:] in ids
-    ]
+    merges = piece_merges(ids, [entry.score for entry in model.pieces])
     unknown = pieces[model.trainer_spec.unk_id]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     spaced = model.normalizer_spec.add_dummy_prefix and (
@@ -34,10 +31,26 @@ def from_sentencepiece(content: bytes, settings: TokenizerSettings, piecewise: b
         _split_as_sentencepiece(tokenizer, model, spaced)
     else:
         _split_as_transformers(tokenizer, model, spaced, settings)
+    if is_ernie:
+        tokenizer.add_special_tokens([entry.piece for entry in model.pieces if entry.type == entry.CONTROL])
     roles = {"bos_token": model.trainer_spec.bos_id, "eos_token": model.trainer_spec.eos_id}
     named = {role: pieces[index] for role, index in roles.items() if index >= 0}
-    settings.set_defaults(**named, unk_token=unknown, add_bos_token="bos_token" in named)
+    settings.set_defaults(**named, unk_token=unknown, add_bos_token="bos_token" in named and not is_ernie)
     return tokenizer
+
+
+def piece_merges(ids: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever two neighbours make the best piece, so each split of a piece is a merge.
+
+    Of equals it joins the leftmost, so a run of spaces grows from its start: the longer left part goes first.
+    """
+    ranked = sorted(
+        (-scores[index], -cut, index, piece[:cut], piece[cut:])
+        for piece, index in ids.items()
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids
+    )
+    return [merge[3:] for merge in ranked]
 
 
 def _split_as_transformers(tokenizer: Tokenizer, model: Any, spaced: bool, settings: TokenizerSettings) -> None:
@@ -47,7 +60,14 @@ def _split_as_transformers(tokenizer: Tokenizer, model: Any, spaced: bool, setti
     runs = set() if spaced else {entry.piece for entry in whole if SPACE in entry.piece}
     if runs:
         tokenizer.normalizer = normalizers.Replace(" ", SPACE)
-    tokenizer.add_tokens([AddedToken(e.piece, special=e.type == e.CONTROL, normalized=e.piece in runs) for e in whole])
+    # The side files have the last word on a symbol's flags: they make Gemma's `<end_of_turn>` special.
+    described = {token.content: token for token in settings.added_tokens() if token.content not in runs}
+    tokens = []
+    for entry in whole:
+        token = described.get(entry.piece) or AddedToken(entry.piece, normalized=entry.piece in runs)
+        token.special |= entry.type == entry.CONTROL
+        tokens.append(token)
+    tokenizer.add_tokens(tokens)
 
 
 def _split_as_sentencepiece(tokenizer: Tokenizer, model: Any, spaced: bool) -> None:

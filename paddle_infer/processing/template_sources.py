@@ -13,6 +13,7 @@ _CLASS_TOKENS = {
     "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     "GPT2Tokenizer": _GPT2_TOKENS,
     "CodeGenTokenizer": _GPT2_TOKENS,
+    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
 
 

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors
 
 from paddle_infer.checkpoint.folder import is_export
+from paddle_infer.checkpoint.gguf.files import is_gguf
 from paddle_infer.errors import CheckpointError, PaddleInferError, RequestError
-from paddle_infer.files import TOKENIZER_FILES, parse_json, read_bytes
+from paddle_infer.files import TOKENIZER_FILES, read_bytes
+from paddle_infer.processing.byte_level import from_vocab_and_merges
 from paddle_infer.processing.paddlenlp_tokenizer import (
     SENTENCEPIECE_FILE,
     from_ranks,
@@ -23,7 +24,7 @@ from paddle_infer.processing.paddlenlp_tokenizer import (
 from paddle_infer.processing.quoting import AliasTokenizer, unquote, with_aliases
 from paddle_infer.processing.sentencepiece_model import from_sentencepiece
 from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE, class_tokens, find_template, named_tokens
-from paddle_infer.processing.tokenizer_settings import TokenizerSettings
+from paddle_infer.processing.tokenizer_settings import TokenizerSettings, frame
 
 _LONG_TEXT = 10_000  # Characters, which take a few milliseconds.
 _MOST_PADDING = 64  # Of a small vocabulary.
@@ -95,13 +96,13 @@ class Tokenizer:
             self._model.no_padding()
             settings.amend(self._model)
         elif SENTENCEPIECE_FILE in files:
-            self._model = from_sentencepiece(files[SENTENCEPIECE_FILE], settings, piecewise=True)
+            self._model = from_sentencepiece(files, SENTENCEPIECE_FILE, settings)
         elif paddlenlp == "Llama3Tokenizer":
             self._model = from_ranks(files["tokenizer.model"])
         elif "tokenizer.model" in files:
-            self._model = from_sentencepiece(files["tokenizer.model"], settings)
+            self._model = from_sentencepiece(files, "tokenizer.model", settings)
         else:
-            self._model = _from_vocab_and_merges(files, settings)
+            self._model = from_vocab_and_merges(files, settings)
         self._add(stripping_tokens(settings) if paddlenlp else settings.added_tokens())
         named = named_tokens(settings.values)
         defaults = {name: token for name, token in class_tokens(settings.values).items() if token in self._added_ids}
@@ -228,36 +229,15 @@ class Tokenizer:
         )
 
     def _frame_with_bos_and_eos(self, settings: TokenizerSettings) -> None:
-        added = {
-            role: self.special_tokens[role] for role in ("bos_token", "eos_token") if settings.values.get(f"add_{role}")
-        }
-        self._model.post_processor = processors.TemplateProcessing(
-            single=[part for part in ("bos_token", "$A", "eos_token") if part in added or part == "$A"],
-            special_tokens=[
-                {"id": role, "ids": [self._model.token_to_id(token)], "tokens": [token]}
-                for role, token in added.items()
-            ],
-        )
-
-
-def _from_vocab_and_merges(files: Mapping[str, bytes], settings: TokenizerSettings) -> tokenizers.Tokenizer:
-    lines = files["merges.txt"].decode("utf-8-sig").splitlines()
-    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
-    vocab = parse_json(files["vocab.json"], "vocab.json")
-    # Any run of whole lines is a valid file. What gives a cut away is the many words that no merge makes.
-    unmade = vocab.keys() - {"".join(merge) for merge in merges}
-    joinable = sum(any(word[:n] in vocab and word[n:] in vocab for n in range(1, len(word))) for word in unmade)
-    if joinable > len(vocab) / 20:
-        raise ValueError(f"merges.txt lacks the merges of {joinable} tokens")
-    model = tokenizers.Tokenizer(models.BPE(vocab, merges))
-    model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.values.get("add_prefix_space")))
-    model.decoder = decoders.ByteLevel()
-    settings.set_defaults(**dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"))
-    return model
+        roles = (role for role in ("bos_token", "eos_token") if settings.values.get(f"add_{role}"))
+        added = {role: self.special_tokens[role] for role in roles}
+        self._model.post_processor = frame({role: (each, self._model.token_to_id(each)) for role, each in added.items()})
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
-    """None if the folder has no tokenizer."""
+    """None if the folder, or the GGUF file, has no tokenizer."""
+    if is_gguf(folder):
+        return _load_from_gguf(folder)
     files = {name: read_bytes(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
     if (folder / NAMED_DEFAULT_FILE).exists():  # It takes that file's place, in an export too.
         files["chat_template.jinja"] = read_bytes(folder / NAMED_DEFAULT_FILE)
@@ -273,3 +253,11 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     cause = f"The tokenizer in {folder} ({', '.join(files)}) is cut off or damaged"
     with _failing_as(CheckpointError, cause, "Download or copy it again."):
         return Tokenizer(files, is_export(folder))
+
+
+def _load_from_gguf(file: Path) -> Tokenizer | None:
+    from paddle_infer.processing.gguf_tokenizer import tokenizer_files  # The gguf package is slow to import.
+
+    files = tokenizer_files(file)
+    with _failing_as(CheckpointError, f"The tokenizer in {file} is damaged", "Download or copy it again."):
+        return Tokenizer(files) if files else None

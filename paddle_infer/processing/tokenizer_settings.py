@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers, processors
 
 from paddle_infer.checkpoint.settings import Settings, ignored_if
 from paddle_infer.files import parse_json
@@ -39,6 +39,14 @@ def piece_decoder(spaced: bool) -> decoders.Decoder:
     return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if spaced else steps)
 
 
+def frame(added: Mapping[str, tuple[str, int]]) -> processors.PostProcessor:
+    """Puts `bos_token` before a text and `eos_token` after it, if `added` has their spelling and id."""
+    return processors.TemplateProcessing(
+        single=[part for part in ("bos_token", "$A", "eos_token") if part in added or part == "$A"],
+        special_tokens=[{"id": role, "ids": [index], "tokens": [token]} for role, (token, index) in added.items()],
+    )
+
+
 class TokenizerSettings:
     def __init__(self, files: Mapping[str, bytes], exported: bool = False) -> None:
         def read(name: str) -> dict[str, Any]:
@@ -50,6 +58,7 @@ class TokenizerSettings:
         if "added_tokens_decoder" not in self.values:
             self._merge(read("special_tokens_map.json"))
         self._legacy_added_tokens = read("added_tokens.json")
+        self.tokenizer_class = str(self.values.get("tokenizer_class")).removesuffix("Fast")
 
     def _merge(self, special_tokens: dict[str, Any]) -> None:
         """They replace the config's, except that `extra_special_tokens` add up."""
@@ -97,7 +106,7 @@ class TokenizerSettings:
         wanted = [described.get(token.content, token) for token in known]
         model.add_tokens([new for new, old in zip(wanted, known, strict=True) if repr(new) != repr(old)])
         model.add_special_tokens([token for token in wanted if token.content in roles and not token.special])
-        spaced, kind = self.values.get("add_prefix_space"), str(self.values.get("tokenizer_class")).removesuffix("Fast")
+        spaced, kind = self.values.get("add_prefix_space"), self.tokenizer_class
         if not isinstance(spaced, bool):
             return
         if kind in ("GPT2Tokenizer", "CodeGenTokenizer") and isinstance(model.pre_tokenizer, pre_tokenizers.ByteLevel):
