@@ -19,6 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CALIBRATED_FORMATS = ("int4", "uint4")
 _MOST_CALIBRATION_CHARACTERS = 50_000_000
+_REVISION = re.compile(r"(?!.*\.\.)\w[\w./+@#=-]{0,200}")
 
 
 def _option(
@@ -94,6 +95,12 @@ class EngineOptions:
     calibration: str | os.PathLike[str] | list[str] | tuple[str, ...] | None = _option(
         None, "Round int4 or uint4 weights to suit a text: auto (the model writes it), or a text file.", scope="model"
     )
+    revision: str | None = _option(
+        None, "The branch, tag or commit of a model on Hugging Face. By default, main.", scope="model"
+    )
+    adapter: str | os.PathLike[str] | None = _option(
+        None, "A LoRA adapter to merge into the model: its folder, or its Hugging Face name.", scope="model"
+    )
 
     def __post_init__(self) -> None:
         checked_format(self.weights)
@@ -106,6 +113,12 @@ class EngineOptions:
                 object.__setattr__(self, name, check_integer(name, value, 1))
         for name in ("prefix_caching", "special_tokens_in_messages"):
             check_flag(name, getattr(self, name))
+        if self.revision is not None and not (isinstance(self.revision, str) and _REVISION.fullmatch(self.revision)):
+            raise RequestError(f"revision must be a branch, a tag or a commit, not {reprlib.repr(self.revision)}.")
+        if self.adapter is not None and not _is_path(self.adapter):
+            raise RequestError(
+                f"adapter must be one folder or one Hugging Face name, not {reprlib.repr(self.adapter)}."
+            )
         if self.calibration is not None:
             if self.weights not in _CALIBRATED_FORMATS:
                 raise RequestError(
@@ -125,6 +138,11 @@ class EngineOptions:
         if (text := self.calibration_text) is None:
             return "auto" if self.calibration else None
         return f"text {hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}"
+
+
+def _is_path(value: object) -> bool:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    return isinstance(path, str) and path != "" and "\0" not in path
 
 
 def _checked_calibration(value: object) -> str | tuple[str, ...]:

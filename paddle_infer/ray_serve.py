@@ -33,7 +33,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
     # The cluster may not exist yet, so a replica asks for no more than it is told to.
     demand = replace(demand_of(factory.options, replicas), threads=factory.options.threads or 1)
     reservation = reserve(demand, [], may_grow=True)
-    return application(functools.partial(load_reserved, factory.with_absolute_path(), replicas), settings, reservation)
+    return application(functools.partial(load_reserved, factory.pinned(), replicas), settings, reservation)
 
 
 def _built(group: FlagGroup[Built], given: Mapping[str, Any]) -> Built:

@@ -1,18 +1,24 @@
 """Checks a model's folder before any file is read, so that none that would change the model is passed over."""
 
 import os
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
-from paddle_infer.checkpoint.weight_files import leading_file
+from paddle_infer.checkpoint.weight_files import INDEX_SUFFIX, leading_file, shard_names
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
 
 CONFIG_FILES = ("config.json", "model_config.json")
-ADAPTER_FILE = "adapter_config.json"
+PEFT_CONFIG, PADDLE_ADAPTER_CONFIG = "adapter_config.json", "lora_config.json"
+ADAPTER_WEIGHTS = {  # For each kind of adapter's config, in order of preference.
+    PEFT_CONFIG: ("adapter_model.safetensors", "adapter_model.bin"),
+    PADDLE_ADAPTER_CONFIG: ("peft_model.safetensors.index.json", "lora_model_state.pdparams"),
+}
 SMALL_FILES = (
     *CONFIG_FILES,
     "generation_config.json",
-    ADAPTER_FILE,
+    *ADAPTER_WEIGHTS,
     *TOKENIZER_FILES,
     "additional_chat_templates/default.jinja",
     *PROCESSOR_FILES,
@@ -22,30 +28,55 @@ MERGE_ADAPTER = "Merge it into the weights (in PEFT, with `merge_and_unload()`),
 MANIFEST_FILE = "paddle_infer.json"
 _EXPORT_SUFFIXES = (".json", ".pdiparams")
 _VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "sentencepiece.bpe.model")
+VOCABULARY_FILES = ("tokenizer.json", *_VOCABULARIES)
 
 
 def is_export(folder: Path) -> bool:
     return os.path.exists(folder / MANIFEST_FILE)  # Unlike Path.exists, it takes a name that is too long.
 
 
-def is_gguf(path: Path) -> bool:
-    """Such a file holds a whole model, and goes wherever a model's folder does."""
-    return path.suffix.lower() == ".gguf" and os.path.isfile(path)
-
-
 def check_folder(folder: Path) -> None:
     """Many files are optional, so one that is there but cannot be opened would count as absent."""
     for name in _files_in_use(folder):
         check_file(folder / name)
-    check_no_adapter(folder)
 
 
-def check_no_adapter(folder: Path) -> None:
-    if os.path.exists(folder / ADAPTER_FILE):
-        raise CheckpointError(
-            f"{folder} holds an adapter ({ADAPTER_FILE}), and adapters are not applied. {MERGE_ADAPTER}. "
-            f"To run the base model alone, give a folder that has its weights and no {ADAPTER_FILE}."
-        )
+def is_adapter(folder: Path) -> bool:
+    """Whether it holds an adapter, and no model."""
+    return any(os.path.exists(folder / name) for name in ADAPTER_WEIGHTS) and not has_model(folder)
+
+
+def check_no_adapter_beside(folder: Path, has_weights: bool = False) -> None:
+    """Nothing tells whether weights that lie beside an adapter have it merged into them already."""
+    names = [name for name in ADAPTER_WEIGHTS if os.path.exists(folder / name)]
+    if not names or not (has_weights or has_model(folder)):
+        return
+    choices = (
+        "To apply it to these weights, give the model as the adapter too. If they are merged already, or to run "
+        f"them alone, give a folder that has them and no {names[0]}."
+    )
+    if PEFT_CONFIG in names:
+        raise CheckpointError(f"{folder} holds an adapter ({PEFT_CONFIG}) beside a whole model. {choices}")
+    # PaddleNLP's merging script saves into the adapter's own folder, and earlier releases loaded that.
+    warnings.warn(f"{folder} holds an adapter ({names[0]}), which is not applied. {choices}", stacklevel=2)
+
+
+def adapter_leading_file(folder: Path, exists: Callable[[str], bool] | None = None) -> str | None:
+    """The adapter's weight file, or the index of its shards."""
+    exists = exists or (lambda name: os.path.lexists(folder / name))
+    names = next((names for config, names in ADAPTER_WEIGHTS.items() if exists(config)), ())
+    return next(filter(exists, names), None)
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    if (name := adapter_leading_file(folder)) is None:
+        usual = ", ".join(name for names in ADAPTER_WEIGHTS.values() for name in names)
+        raise CheckpointError(f"{folder} has no adapter's weights: none of {usual}. Copy the whole adapter.")
+    return [folder / file for file in (shard_names(folder / name) if name.endswith(INDEX_SUFFIX) else [name])]
+
+
+def has_model(folder: Path) -> bool:
+    return is_export(folder) or leading_file(folder) is not None
 
 
 def check_file(path: Path) -> None:

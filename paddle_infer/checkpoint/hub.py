@@ -1,41 +1,136 @@
 """Fetches a model from Hugging Face, or finds it whole in the local cache."""
 
 import glob
-from collections.abc import Callable
-from contextlib import ExitStack
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
+from huggingface_hub import errors, get_cached_repo_tree, list_repo_files, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 
-from paddle_infer.checkpoint.folder import CONFIG_FILES, SMALL_FILES, check_no_adapter
+from paddle_infer.checkpoint.folder import (
+    ADAPTER_WEIGHTS,
+    CONFIG_FILES,
+    SMALL_FILES,
+    adapter_leading_file,
+    check_no_adapter_beside,
+)
+from paddle_infer.checkpoint.gguf.files import gguf_models, gguf_parts, only_gguf, part_names
 from paddle_infer.checkpoint.weight_files import INDEX_SUFFIX, leading_file, shard_names
 from paddle_infer.errors import CheckpointError
 
+# Chooses, from a download's folder and the repository's listing, the weight files or indexes to fetch.
+_Chooser = Callable[[Path, Collection[str]], list[str | None]]
 
-def fetch_model(name: str, check: Callable[[Path], object] | None = None) -> Path:
+
+def fetch_model(
+    name: str, check: Callable[[Path], object] | None = None, revision: str | None = None, with_adapter: bool = False
+) -> Path:
     """A complete cached copy starts at once and needs no network. `check` sees the folder before weights come."""
+
+    def choose(folder: Path, listed: Collection[str]) -> list[str | None]:
+        weights = leading_file(folder, listed.__contains__)
+        if weights and not with_adapter:
+            check_no_adapter_beside(folder, has_weights=True)
+            return [weights]
+        return [weights, adapter_leading_file(folder, listed.__contains__)]
+
+    repository, wanted = _split(name)
+    with _download_errors(repository, revision):
+        if wanted is not None:
+            return _fetch_gguf(repository, revision, wanted)
+        folder = _fetch_folder(repository, revision, choose, check)
+        return _fetch_gguf(repository, revision, None) if _has_only_gguf(repository, folder) else folder
+
+
+def fetch_adapter(name: str, revision: str | None) -> Path:
+    """Leaves out any weights of a whole model that lie beside it."""
+    with _download_errors(name, revision):
+        return _fetch_folder(name, revision, lambda folder, listed: [adapter_leading_file(folder, listed.__contains__)])
+
+
+def cached_snapshot(name: str, revision: str | None) -> Path | None:
+    """The folder of what is cached of a repository. Its name is the commit."""
+    repository, _ = _split(name)
     try:
-        if (folder := _cached_folder(name)) and _missing_files(name, folder) == []:
-            check_no_adapter(folder)
-            return folder
-        folder = _download(name, None, list(SMALL_FILES))
-        check_no_adapter(folder)
-        if check and (folder / "config.json").exists():
-            check(folder)
-        for _ in range(2):  # An index comes before the shards that it names.
-            if missing := _missing_files(name, folder):
-                _download(name, folder.name, missing)
-        # Without a network, the client returns whatever part it has.
-        if _missing_files(name, folder) != []:
-            raise _unreachable(name)
+        for file in (*CONFIG_FILES, *ADAPTER_WEIGHTS, *gguf_models(_cached_listing(repository, revision) or ())):
+            if isinstance(path := try_to_load_from_cache(repository, file, revision=revision), str):
+                return Path(path).parents[file.count("/")]
+    except errors.HFValidationError:  # Fetching it will say so.
+        pass
+    return None
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    """The repository, and the GGUF file or type that the name asks for."""
+    match = re.fullmatch(r"([^/]+/[^/:]+)[/:](.+)", name)
+    return (match[1], match[2]) if match else (name, None)
+
+
+def _fetch_folder(
+    name: str, revision: str | None, choose: _Chooser, check: Callable[[Path], object] | None = None
+) -> Path:
+    if (folder := cached_snapshot(name, revision)) and _missing_files(name, folder, choose) == []:
         return folder
+    folder = _download(name, revision, list(SMALL_FILES))
+    if check and (folder / "config.json").exists():
+        check(folder)
+    for _ in range(2):  # An index comes before the shards that it names.
+        if missing := _missing_files(name, folder, choose):
+            _download(name, folder.name, missing)
+    # Without a network, the client returns whatever part it has.
+    if _missing_files(name, folder, choose) != []:
+        raise _unreachable(name, revision)
+    return folder
+
+
+def _fetch_gguf(name: str, revision: str | None, wanted: str | None) -> Path:
+    """`wanted` is a file, or a type such as Q4_K_M."""
+    if wanted and (cached := _cached_gguf(name, revision, wanted)):  # Whoever fetched it may have cached no listing.
+        return cached
+    models = gguf_models(_cached_listing(name, revision) or list_repo_files(name, revision=revision))
+    if not models:
+        raise CheckpointError(f"'{name}' has no GGUF file. Give the repository's name alone.")
+    chosen = models
+    if wanted:
+        of_type = re.compile(rf"(.*[-_./])?{re.escape(wanted)}(-\d+-of-\d+)?\.gguf", re.IGNORECASE)
+        chosen = [it for it in models if wanted in part_names(it) or of_type.fullmatch(it)]
+    if (file := only_gguf(name, chosen)) is None:
+        raise CheckpointError(f"'{name}' has no GGUF model {wanted!r}. Its files are {', '.join(models)}.")
+    path = _cached_gguf(name, revision, file) or _download(name, revision, part_names(file)) / file
+    if not all(part.exists() for part in gguf_parts(path)):
+        raise _unreachable(name, revision)
+    return path
+
+
+def _cached_gguf(name: str, revision: str | None, file: str) -> Path | None:
+    first = try_to_load_from_cache(name, part_names(file)[0], revision=revision)
+    return Path(first) if isinstance(first, str) and all(part.exists() for part in gguf_parts(Path(first))) else None
+
+
+def _has_only_gguf(name: str, folder: Path) -> bool:
+    listed = _cached_listing(name, folder.name) or set()
+    has_others = leading_file(folder, listed.__contains__) or listed & ADAPTER_WEIGHTS.keys()
+    return bool(gguf_models(listed)) and not has_others
+
+
+@contextmanager
+def _download_errors(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except CheckpointError:
         raise
-    except errors.LocalEntryNotFoundError as error:
+    except errors.RevisionNotFoundError as error:
+        raise CheckpointError(
+            f"'{name}' has no revision {revision!r}. Give one of its branches or tags, or a commit's full hash."
+        ) from error
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
         cause = error.__cause__
-        raise (_refused(name, cause) if isinstance(cause, errors.HfHubHTTPError) else _unreachable(name)) from error
+        if isinstance(cause, errors.HfHubHTTPError):
+            raise _refused(name, cause) from error
+        raise _unreachable(name, revision) from error
     except errors.HfHubHTTPError as error:
         raise _refused(name, error) from error
     except errors.HFValidationError as error:
@@ -57,32 +152,33 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=PassingBar))
 
 
-def _cached_folder(name: str) -> Path | None:
-    configs = (try_to_load_from_cache(name, file) for file in CONFIG_FILES)
-    return next((Path(config).parent for config in configs if isinstance(config, str)), None)
-
-
-def _missing_files(name: str, folder: Path) -> list[str] | None:
-    """None if the repository's listing is not cached: only it tells an optional file from one not yet fetched."""
+def _cached_listing(name: str, revision: str | None) -> set[str] | None:
     try:
-        listed = {file.path for file in get_cached_repo_tree(name, revision=folder.name)}
+        return {file.path for file in get_cached_repo_tree(name, revision=revision)}
     except errors.CachedRepoTreeNotFoundError:
         return None
+
+
+def _missing_files(name: str, folder: Path, choose: _Chooser) -> list[str] | None:
+    """None if the repository's listing is not cached: only it tells an optional file from one not yet fetched."""
+    if (listed := _cached_listing(name, folder.name)) is None:
+        return None
     needed = list(SMALL_FILES)
-    if weights := leading_file(folder, listed.__contains__):
+    for weights in filter(None, choose(folder, listed)):
         needed.append(weights)
         if weights.endswith(INDEX_SUFFIX) and (folder / weights).exists():
             needed += shard_names(folder / weights)
     return [file for file in needed if file in listed and not (folder / file).exists()]
 
 
-def _unreachable(name: str) -> CheckpointError:
+def _unreachable(name: str, revision: str | None) -> CheckpointError:
     remedy = "Connect to the network (and unset HF_HUB_OFFLINE), or give a checkpoint folder."
-    if (folder := _cached_folder(name)) is None:
+    if (folder := cached_snapshot(name, revision)) is None:
+        at = f" at the revision {revision!r}" if revision else ""
         return CheckpointError(
-            f"'{name}' is not a folder and is not cached, and Hugging Face cannot be reached. {remedy}"
+            f"'{name}' is not a folder and is not cached{at}, and Hugging Face cannot be reached. {remedy}"
         )
-    missing = _missing_files(name, folder)
+    missing = _missing_files(name, folder, lambda folder, listed: [leading_file(folder, listed.__contains__)])
     state = f"lacks {', '.join(missing)}" if missing else "may be incomplete"
     return CheckpointError(
         f"The cached copy of '{name}' in {folder} {state}, and Hugging Face cannot be reached. {remedy}"

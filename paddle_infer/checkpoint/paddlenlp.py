@@ -52,6 +52,16 @@ def in_transformers_spelling(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, config=config, tensors=tensors)
 
 
+def translated_tensors(tensors: Tensors, config: Settings) -> Tensors:
+    """For tensors that are known to be PaddleNLP's, such as an adapter's. `config` is in Transformers' spelling."""
+    if (family := str(config.values.get("model_type"))) not in _NAMES:
+        raise TensorError(
+            f"PaddleNLP's tensors are read only for the families {', '.join(_NAMES)}, not for '{family}'. "
+            "Give the model that they were trained on."
+        )
+    return _TranslatedTensors(tensors, _NAMES[family], config)
+
+
 def _has_paddles_shapes(config: Settings, tensors: Tensors) -> bool:
     """ERNIE has the same keys and config in both layouts, so only a matrix that is not square can tell."""
     width = config.size("hidden_size", 1024)

@@ -39,7 +39,7 @@ class TensorEntry:
     is_widened: bool = False  # That type has no packed form of its own.
 
 
-def _open(file: Path, kind: str) -> tuple[dict[str, StoredTensor], bool]:
+def open_weight_file(file: Path, kind: str) -> tuple[dict[str, StoredTensor], bool]:
     """The file's tensors, and whether Paddle wrote it."""
     check_file(file)
     with reading(file):
@@ -72,7 +72,7 @@ class Tensors:
         self._stored: dict[str, StoredTensor] = {}
         kind, files = weight_files(folder)
         for file in files:
-            tensors, from_paddle = _open(file, kind)
+            tensors, from_paddle = open_weight_file(file, kind)
             self.from_paddle |= from_paddle
             for key, tensor in tensors.items():
                 if key in self.entries:

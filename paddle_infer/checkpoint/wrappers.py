@@ -24,14 +24,18 @@ _UNDER_A_TRAINER = re.compile(r"model\.(model|transformer|lm_head|query_tokens|l
 _ADAPTER_KEY = re.compile(r"\.lora_(embedding_)?[AB]\b")
 
 
+def without_wrappers(key: str) -> str:
+    return _PEFT.sub("", ".".join(part for part in key.split(".") if part not in _WRAPPERS))
+
+
 def unwrapped_keys(keys: Collection[str]) -> list[str]:
     """In the same order."""
     if adapter := list(filter(_ADAPTER_KEY.search, keys)):
         raise TensorError(
-            f"The checkpoint has unexpected tensors {some_of(adapter, 2)}. They are a LoRA adapter, and adapters are "
-            f"not applied. {MERGE_ADAPTER}."
+            f"The checkpoint has unexpected tensors {some_of(adapter, 2)}. They are a LoRA adapter without its "
+            f"config. {MERGE_ADAPTER}. Or save the adapter by itself, and give its folder as the adapter."
         )
-    names = [_PEFT.sub("", ".".join(part for part in key.split(".") if part not in _WRAPPERS)) for key in keys]
+    names = list(map(without_wrappers, keys))
     if all(name.startswith("model.") for name in names) and any(map(_UNDER_A_TRAINER.match, names)):
         return [name.removeprefix("model.") for name in names]
     return names

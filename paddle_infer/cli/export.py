@@ -53,6 +53,7 @@ def export(
         engine.export(output, loop=loop)
     info = engine.info
     details = f"{info.weights} weights, {info.weight_bytes / 1e6:.0f} MB, backend {info.backend}"
+    details += f", with the adapter {factory.options.adapter}" if factory.options.adapter else ""
     details += ", calibrated" if info.calibration else ""
     details += ", with the loop program" if loop else ""
     details += f", {info.tensor_parallel} ranks" if info.tensor_parallel > 1 else ""

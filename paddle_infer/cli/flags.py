@@ -36,7 +36,12 @@ def _option_flags(scopes: Collection[str]) -> FlagGroup[EngineOptions]:
 
 def _engine_flags(default_model: str, scopes: Collection[str]) -> FlagGroup[EngineFactory]:
     options = _option_flags(scopes)
-    model = flag("model", str, default_model, "A Hugging Face name, a checkpoint folder or an exported folder.")
+    model = flag(
+        "model",
+        str,
+        default_model,
+        "A Hugging Face name, a GGUF file, or the folder of a checkpoint, a LoRA adapter or an export.",
+    )
 
     def build(model: str = default_model, **values: Any) -> EngineFactory:
         return EngineFactory(model, options.build(**values))

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 
 def for_cluster(factory: EngineFactory, address: str | None) -> EngineFactory:
     if address is None:
-        factory.folder()  # One download, with its progress bar, rather than one for each engine.
+        factory.source()  # One download, with its progress bar, rather than one for each engine.
         return factory
-    return factory.with_absolute_path()
+    return factory.pinned()
 
 
 def demand_of(options: EngineOptions, engines: int) -> Demand:

@@ -7,8 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from paddle_infer.calibration.calibrate import calibrate, refuse_export
-from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
-from paddle_infer.checkpoint.folder import is_export
+from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp import live_checkpoint
 from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.scheduler import Scheduler
@@ -16,7 +15,7 @@ from paddle_infer.errors import RequestError
 from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.machine import checked_threads
 from paddle_infer.models.loader import check_divides
-from paddle_infer.models.source import find_model
+from paddle_infer.models.source import ModelSource, find_model
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.selection import select_backend, select_place
 from paddle_infer.options import EngineOptions
@@ -44,19 +43,20 @@ class Loader:
             checked_threads(options.threads),
         )
 
-    def from_source(self, source: str | os.PathLike[str]) -> Parts:
-        folder = find_model(source)
-        if is_export(folder):
+    def from_source(self, model: str | os.PathLike[str]) -> Parts:
+        source = find_model(model, self._options)
+        folder = source.path
+        if source.exported:
             refuse_export(folder, self._options)
-        ranks = self._options.tensor_parallel or (read_manifest(folder).ranks if is_export(folder) else 1)
+        ranks = self._options.tensor_parallel or (read_manifest(folder).ranks if source.exported else 1)
         if ranks > 1:
-            return self._sharded_parts(folder, ranks)
-        if is_export(folder):
+            return self._sharded_parts(source, ranks)
+        if source.exported:
             runner = PredictorRunner(
                 folder, self._threads, self._options.weights, self._options.backend, self._options.device
             )
-            return self._parts(runner, folder)
-        return self._parts(self._dynamic_runner(lambda: read_checkpoint(folder), folder), folder)
+            return self._parts(runner, source)
+        return self._parts(self._dynamic_runner(source.read_checkpoint, source), source)
 
     def from_model(self, model: object, tokenizer: object) -> Parts:
         if self._options.tensor_parallel not in (None, 1):
@@ -64,41 +64,49 @@ class Loader:
                 "from_model cannot take tensor_parallel, as each rank reads its shard from files. "
                 "Call the model's save_pretrained, and give that folder to from_pretrained."
             )
+        for name in ("revision", "adapter"):
+            if getattr(self._options, name) is not None:
+                raise RequestError(
+                    f"from_model copies the model as it is, so it cannot take {name}. Give that to from_pretrained."
+                )
         live_checkpoint(model)  # A wrong model is named before a wrong tokenizer.
         with tempfile.TemporaryDirectory(prefix="paddle_infer.") as folder:
             if tokenizer is not None:
                 save_preprocessing(tokenizer, Path(folder))
-            return self._parts(self._dynamic_runner(lambda: live_checkpoint(model), Path(folder)), Path(folder))
+            source = ModelSource(Path(folder))
+            return self._parts(self._dynamic_runner(lambda: live_checkpoint(model), source), source)
 
-    def _sharded_parts(self, folder: Path, ranks: int) -> Parts:
-        if is_export(folder):
-            _, backend = open_export(folder, ranks, self._options.weights, self._options.backend, self._options.device)
+    def _sharded_parts(self, source: ModelSource, ranks: int) -> Parts:
+        if source.exported:
+            _, backend = open_export(
+                source.path, ranks, self._options.weights, self._options.backend, self._options.device
+            )
         else:
-            check_divides(read_checkpoint(folder), ranks)
+            check_divides(source.read_checkpoint(), ranks)
             backend = select_backend(self._options.backend, self._options.device)
         first_rank_gpu(backend, ranks)  # Too few GPUs are refused before minutes of calibration.
-        with self._calibrate(lambda: read_checkpoint(folder), folder, backend) as calibrated:
-            runner = start_runner(folder, ranks, backend, self._format, self._threads, calibrated)
+        with self._calibrate(source.read_checkpoint, source, backend) as calibrated:
+            runner = start_runner(source, ranks, backend, self._format, self._threads, calibrated)
         try:
-            return self._parts(runner, folder)
+            return self._parts(runner, source)
         except BaseException:
             runner.close()  # The traceback would keep the ranks alive.
             raise
 
-    def _dynamic_runner(self, open_checkpoint: Callable[[], Checkpoint], folder: Path) -> DynamicRunner:
+    def _dynamic_runner(self, open_checkpoint: Callable[[], Checkpoint], source: ModelSource) -> DynamicRunner:
         backend = select_backend(self._options.backend, self._options.device)
-        with self._calibrate(open_checkpoint, folder, backend) as calibrated:
+        with self._calibrate(open_checkpoint, source, backend) as calibrated:
             return DynamicRunner(open_checkpoint(), backend, self._format, self._threads, calibrated=calibrated)
 
     def _calibrate(
-        self, open_checkpoint: Callable[[], Checkpoint], folder: Path, backend: Backend
+        self, open_checkpoint: Callable[[], Checkpoint], source: ModelSource, backend: Backend
     ) -> AbstractContextManager[CalibratedMatrices | None]:
         if self._options.calibration is None:
             return nullcontext()
-        return calibrate(open_checkpoint, load_tokenizer(folder), self._options, backend)
+        return calibrate(open_checkpoint, load_tokenizer(source.tokenizer_path), self._options, backend)
 
-    def _parts(self, runner: RunnerLike, folder: Path) -> Parts:
-        tokenizer = load_tokenizer(folder)
-        image_processor = load_image_processor(folder, runner.card, tokenizer, self._options.max_tiles)
+    def _parts(self, runner: RunnerLike, source: ModelSource) -> Parts:
+        tokenizer = load_tokenizer(source.tokenizer_path)
+        image_processor = load_image_processor(source.processor_path, runner.card, tokenizer, self._options.max_tiles)
         scheduler = new_scheduler(runner, self._options)
         return runner, tokenizer, image_processor, scheduler

@@ -9,8 +9,7 @@ import paddle
 from paddle import Tensor
 from paddle.jit.sot.utils import no_eval_frame
 
-from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
-from paddle_infer.checkpoint.folder import is_export
+from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp import is_paddlenlp_object
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import ArrayTensors
@@ -71,18 +70,20 @@ class FusedCausalLM(paddle.nn.Layer):
         threads: int | None = None,
         *,
         device: str = "auto",
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> "FusedCausalLM":
         """Loads a Hugging Face name or a checkpoint folder."""
         select_place(backend, device)  # Before anything is downloaded.
-        folder = find_model(source)
-        if is_export(folder):
+        found = find_model(source, EngineOptions(weights, revision=revision, adapter=adapter))
+        if found.exported:
             raise CheckpointError(
-                f"{folder} is an export, which is a program rather than a layer. Give its checkpoint, "
+                f"{found.path} is an export, which is a program rather than a layer. Give its checkpoint, "
                 "or run it with Engine.from_pretrained."
             )
-        checkpoint = read_checkpoint(folder)
+        checkpoint = found.read_checkpoint()
         layer = cls(checkpoint.config, weights, backend, threads, device=device)
-        layer._generation, layer._tokenizer = checkpoint.generation, load_tokenizer(folder)
+        layer._generation, layer._tokenizer = checkpoint.generation, load_tokenizer(found.tokenizer_path)
         layer._load(checkpoint)
         return layer
 

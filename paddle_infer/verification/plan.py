@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paddle_infer.calibration.calibrate import calibrate, refuse_export
 from paddle_infer.card import ModelCard
-from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint
+from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.folder import MANIFEST_FILE, is_export
 from paddle_infer.errors import CheckpointError, RequestError, TensorError
 from paddle_infer.layers.calibrated import CalibratedMatrices
@@ -67,7 +67,8 @@ class Verification:
         text = read_text(options.text, options.tokens)
         if options.export and not is_export(options.export):
             raise RequestError(f"{options.export} has no {MANIFEST_FILE}. Give --export a folder that `export` wrote.")
-        self._folder = find_model(options.model)
+        self._source = find_model(options.model, options.engine)
+        self._folder = self._source.path
         if options.export and is_export(self._folder):
             raise RequestError("With --export, --model must be the checkpoint that it was made from, not an export.")
         if is_export(self._folder):
@@ -78,7 +79,7 @@ class Verification:
                 f"{export} was exported with --tensor-parallel, which verify cannot look inside. It was compared with "
                 "its model when it was written. Verify the checkpoint instead."
             )
-        self._tokenizer = load_tokenizer(self._folder)
+        self._tokenizer = load_tokenizer(self._source.tokenizer_path)
         if options.text and self._tokenizer is None:
             raise RequestError(f"{self._folder} has no tokenizer, so it cannot read --text. Add the tokenizer's files.")
         self._text = None
@@ -151,7 +152,7 @@ class Verification:
     ) -> Generator[Finding, None, tuple[bool, exports.Original | None]]:
         """Returns whether the checkpoint loads, and what its export is to be compared with."""
         no_comparison = self._skipped(backends.CHECK) or self._no_native_ops(backend)
-        checkpoint = read_checkpoint(self._folder)
+        checkpoint = self._source.read_checkpoint()
         tensors = account.TensorAccount(checkpoint.tensors)
         try:
             if self._options.engine.calibration:  # Once, for all the loads.
@@ -205,14 +206,14 @@ class Verification:
         gc.collect()  # A model that was traced or loaded as a program is kept alive by cycles.
         calibrated = self._calibrated if weights == self._weights else None
         self._announce(f"Loading {weights or 'the stored'} weights on the backend {backend.name}")
-        checkpoint = checkpoint or read_checkpoint(self._folder)
+        checkpoint = checkpoint or self._source.read_checkpoint()
         return DynamicRunner(checkpoint, backend, weights, self._threads, calibrated=calibrated)
 
     def _calibrate(
         self, backend: Backend, tensors: account.TensorAccount
     ) -> AbstractContextManager[CalibratedMatrices]:
         def open_checkpoint() -> Checkpoint:
-            checkpoint = read_checkpoint(self._folder)
+            checkpoint = self._source.read_checkpoint()
             tensors.watch(checkpoint.tensors)  # The load itself will not read the matrices that are calibrated.
             return checkpoint
 

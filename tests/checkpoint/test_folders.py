@@ -37,12 +37,12 @@ def assert_refused(source, pattern):
         Engine.from_pretrained(source)
 
 
-def test_an_adapter_is_refused_with_or_without_its_base(folder):
+def test_an_adapter_beside_the_weights_is_not_passed_over(folder, tiny_reference):
+    (folder / "lora_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match="lora_config.json.*not applied"):
+        assert_is(tiny_reference, folder)
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert_refused(folder, "adapter_config.json.*merge_and_unload")
-    (folder / "config.json").unlink()
-    (folder / "model.safetensors").unlink()
-    assert_refused(folder, "adapter_config.json.*merge_and_unload")
+    assert_refused(folder, "adapter_config.json.*beside a whole model")
 
 
 def test_an_adapter_among_the_weights_is_refused(folder):

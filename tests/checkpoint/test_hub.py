@@ -12,10 +12,11 @@ from urllib.parse import unquote
 import pytest
 
 from paddle_infer import CheckpointError
+from paddle_infer.jobs.outputs.run_settings import difference
 from paddle_infer.models.source import find_model
 from tests.support.command import assert_refused, run_python
 
-COMMIT = "a" * 40
+COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
 NEEDED = {
     "config.json": b"{}",
     "generation_config.json": b'{"eos_token_id": 1}',
@@ -31,6 +32,7 @@ NEEDED = {
 FILES = NEEDED | {"pytorch_model.bin": b"3", "model-fp8.safetensors": b"4"}
 PADDLE_SHARDS = {"model_state.pdparams.index.json": b'{"weight_map": {"a": "a.pdparams"}}', "a.pdparams": b"5"}
 PADDLE_FILES = {"model_config.json": b"{ }", "sentencepiece.bpe.model": b"9"} | PADDLE_SHARDS
+SPLIT = ["big/m-Q8_0-00001-of-00002.gguf", "big/m-Q8_0-00002-of-00002.gguf"]
 REPOSITORIES = {
     "owner/model": FILES,
     "owner/torch": {"config.json": b"{}", "pytorch_model.bin": b"3", "training_args.bin": b"6"} | PADDLE_SHARDS,
@@ -42,6 +44,13 @@ REPOSITORIES = {
         "best[1].safetensors": b"1",
         "model.safetensors": b"8",
     },
+    "owner/tuned": {
+        "adapter_config.json": b'{"peft_type": "LORA", "base_model_name_or_path": "owner/torch", "revision": "v1"}',
+        "adapter_model.safetensors": b"1",
+        "adapter_model.bin": b"2",
+    },
+    "owner/quants": dict.fromkeys(["m-F16.gguf", "m-BF16.gguf", "mmproj-F16.gguf", *SPLIT], b"GGUF"),
+    "owner/single": {"m.gguf": b"GGUF", "README.md": b"A model"},
     "owner/gated": FILES,
     "owner/denied": FILES,
 }
@@ -64,7 +73,10 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests += 1
         name, files = next((item for item in REPOSITORIES.items() if item[0] in self.path), (None, None))
-        if name is None:
+        commit = OLD_COMMIT if "/v1" in self.path or OLD_COMMIT in self.path else COMMIT
+        if commit == OLD_COMMIT and "config.json" in files:
+            files = files | {"config.json": b'{"old": 1}'}
+        if name is None or "/v9" in self.path:
             body, status = b"{}", 503 if "/owner/busy" in self.path else 404
         elif "/tree/" in self.path:
             listing = [{"type": "file", "path": n, "size": len(c), "oid": _digest(c)} for n, c in files.items()]
@@ -72,13 +84,15 @@ class Hub(BaseHTTPRequestHandler):
         elif "/resolve/" in self.path and name in ("owner/gated", "owner/denied"):
             body, status = b"{}", 401 if name == "owner/gated" else 403
         elif "/resolve/" in self.path:
-            body, status = files[unquote(self.path.rpartition("/")[2])], 200
+            body, status = files[unquote(self.path.partition("/resolve/")[2].partition("/")[2])], 200
         else:
-            body, status = json.dumps({"id": name, "sha": COMMIT}).encode(), 200
+            body, status = json.dumps({"id": name, "sha": commit}).encode(), 200
         self.send_response(status)
         if status == 401:
             self.send_header("X-Error-Code", "GatedRepo")
-        for header in {"Content-Length": len(body), "ETag": _digest(body), "X-Repo-Commit": COMMIT}.items():
+        if "/v9" in self.path:
+            self.send_header("X-Error-Code", "RevisionNotFound")
+        for header in {"Content-Length": len(body), "ETag": _digest(body), "X-Repo-Commit": commit}.items():
             self.send_header(*header)
         self.end_headers()
         return body
@@ -155,14 +169,64 @@ def test_one_kind_of_weights_is_fetched_and_none_for_a_refused_config(hub, tmp_p
     assert [file.name for file in tmp_path.glob("hub/*mamba/snapshots/*/*")] == ["config.json"]
 
 
+SOURCES = """
+import json, sys
+from paddle_infer.engine.factory import EngineFactory
+from paddle_infer.jobs.outputs.run_settings import run_settings
+from paddle_infer.options import EngineOptions
+for model, options in json.loads(sys.argv[1]):
+    factory = EngineFactory(model, EngineOptions(**options))
+    try:
+        source, pinned = factory.source(), factory.pinned()
+        assert pinned.source() == source
+        found = {"path": str(source.path), "adapter": str(source.adapter), "settings": run_settings(factory, {})}
+        print(json.dumps(found | {"pinned": [pinned.model, pinned.options.revision, pinned.options.adapter]}))
+    except ValueError as error:
+        print(json.dumps(str(error)))
+"""
+
+
+def test_revisions_adapters_and_gguf_files(hub, tmp_path):
+    def find(*sources):
+        outcome = run_python("-c", SOURCES, json.dumps(sources), **settings(tmp_path, hub.server_port))
+        assert outcome.code == 0, outcome.err
+        return list(map(json.loads, outcome.out.splitlines()))
+
+    sources = [("owner/torch", {}), ("owner/torch", {"revision": "v1"}), ("owner/tuned", {})]
+    sources += [("owner/torch", {"adapter": "owner/tuned@v1"})]
+    sources += [(name, {}) for name in ("owner/quants:f16", f"owner/quants/{SPLIT[0]}", "owner/single")]
+    wrong = [("owner/torch", {"revision": "v9"}), ("owner/quants", {}), ("owner/quants:Q2_K", {})]
+    *found, no_revision, several, no_type = find(*sources, *wrong)
+    assert "has no revision 'v9'" in no_revision and "several GGUF" in several and "m-BF16.gguf" in no_type
+
+    new, old, tuned, old_adapter, by_type, split, single = found
+    assert Path(old["path"], "config.json").read_text() == '{"old": 1}' and Path(new["path"]).name == COMMIT
+    assert "--revision 'v1'" in difference(old["settings"], new["settings"])
+    assert (new["pinned"][1], old["pinned"][1]) == (COMMIT, OLD_COMMIT)
+    assert (tuned["path"], tuned["pinned"]) == (old["path"], ["owner/torch", OLD_COMMIT, f"owner/tuned@{COMMIT}"])
+    assert {file.name for file in Path(tuned["adapter"]).iterdir()} == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    }
+    assert (old_adapter["path"], Path(old_adapter["adapter"]).name) == (new["path"], OLD_COMMIT)
+
+    snapshot = Path(by_type["path"]).parent
+    assert {str(file.relative_to(snapshot)) for file in snapshot.rglob("*.gguf")} == {"m-F16.gguf", *SPLIT}
+    assert (Path(split["path"]), Path(single["path"]).name) == (snapshot / SPLIT[0], "m.gguf")
+    assert "(weights)" in difference(by_type["settings"], split["settings"])
+
+    hub.requests = 0
+    assert (find(*sources), hub.requests) == (found, 0)
+
+
 def test_an_unsupported_family_stops_the_download(monkeypatch, tmp_path):
-    def fetch_model(name, check):
+    def fetch_model(name, check, *_):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": name}))
         check(tmp_path)
         return tmp_path
 
     monkeypatch.setattr("paddle_infer.checkpoint.hub.fetch_model", fetch_model)
-    assert find_model("opt") == tmp_path
+    assert find_model("opt").path == tmp_path
     with pytest.raises(CheckpointError, match=r"model_type.*mamba"):
         find_model("mamba")
 

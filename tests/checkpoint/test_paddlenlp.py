@@ -241,6 +241,29 @@ def test_a_live_model_is_left_unchanged_and_is_not_needed_afterwards(tmp_path):
         assert_logits(each, expected, "the keeper")
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes", "options"),
+    [
+        ("opt", {}, {"target_modules": [".*v_proj", ".*linear1"], "trainable_bias": "all"}),
+        ("llama", FUSED, {"target_modules": [".*_proj"], "rslora": True, "trainable_modules": [".*norm.*"]}),
+    ],
+)
+def test_a_lora_folder_is_merged(library, tmp_path, family, sizes, options):
+    model, peft, random = random_model(family, **sizes), sys.modules["paddlenlp.peft"], np.random.default_rng(1)
+    model.save_pretrained(str(tmp_path / "base"))
+    config = peft.LoRAConfig(r=3, dtype="float32", base_model_name_or_path=str(tmp_path / "base"), **options)
+    lora = peft.LoRAModel(model, config)
+    lora.mark_only_lora_as_trainable()
+    for parameter in lora.get_trainable_state_dict().values():
+        parameter.set_value(parameter.numpy() + 0.1 * random.standard_normal(parameter.shape, np.float32))
+    lora.eval()
+    lora.save_pretrained(str(tmp_path / "lora"))
+    assert_logits(Engine.from_pretrained(tmp_path / "lora"), reference_logits(lora.model, IDS))
+    edit_json(tmp_path / "lora" / "lora_config.json", pissa=True)
+    with pytest.raises(CheckpointError, match="pissa is set"):
+        Engine.from_pretrained(tmp_path / "lora")
+
+
 def test_from_model_names_a_wrong_argument(saved, tmp_path):
     folder, model = saved["llama"]
     with pytest.raises(RequestError, match=r"not str\. Give a name or a folder to from_pretrained"):

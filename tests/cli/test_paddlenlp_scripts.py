@@ -15,7 +15,9 @@ from paddle_infer.cli.paddlenlp import scripts
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.jobs.tasks.generate import row_seed
 from tests.support import command
+from tests.support.adapters import save_adapter
 from tests.support.command import assert_refused
+from tests.support.oracle import reference_greedy
 
 SOURCES = ["One", "你好，请问你是谁?", "A longer prompt than all the others are", "Four", "5"]
 ROWS = [{"src": source, "tgt": f"答 {number}"} for number, source in enumerate(SOURCES)]
@@ -146,6 +148,16 @@ def test_a_far_too_long_row_fails_alone_without_being_tokenized(predict, templat
     assert "more than" in failed["error"] and "output" in answered
 
 
+def test_lora_path_is_merged(tiny_folder, tiny_reference):
+    adapted = save_adapter("adapter", tiny_reference, target_modules="all-linear", lora_alpha=30)
+    write_data([{"src": [5, 6]}])
+    flags = f"--model_name_or_path {tiny_folder} --lora_path adapter --data_file dev.json --top_p 0 --max_length 4"
+    assert script("predictor", f"{flags} --benchmark").code == 0
+    assert (
+        results()[0]["token_ids"] == reference_greedy(adapted, [5, 6], 4) != reference_greedy(tiny_reference, [5, 6], 4)
+    )
+
+
 def test_quant_type_makes_a_quantised_export(tiny_folder):
     flags = f"--model_name_or_path {tiny_folder} --output_path int8 --dtype float16"
     assert script("export_model", f"{flags} --quant_type weight_only_int8").code == 0
@@ -159,7 +171,7 @@ def test_quant_type_makes_a_quantised_export(tiny_folder):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--lora_path adapter", ["--lora_path", "Merge"]),
+        ("--lora_path one --adapter other", ["--lora_path", "--adapter"]),
         ("--export_precache", ["--export_precache"]),
         ("--model_prefix llama", ["--model_prefix"]),
         ("--quant_type a8w8", ["--quant_type", "weight_only_int8"]),

@@ -62,6 +62,7 @@ HONOURED: dict[str, tuple[Parse, str]] = {
         _choice("weight_only_int8", "weight_only_int4", or_none=True),
         "weight_only_int8 or weight_only_int4.",
     ),
+    "--lora_path": (_text_or_none, "A LoRA adapter's folder. It is merged into the weights."),
     "--data_file": (_text, "JSON Lines with src and tgt."),
     "--output_file": (_text, "JSON Lines with src, tgt and output. [output.json]"),
     "--chat_template": (_text, "none, or the model's own. [the model's own, if it has one]"),
@@ -89,7 +90,6 @@ ALWAYS_ON = {
     "--avx_model": "the native ops always take the best instruction set",
     "--enable_memory_optim": "memory is always planned by the engine",
 }
-_MERGE = "Merge the adapter into the weights with PaddleNLP, and load the merged checkpoint"
 _NO_PREFIX = "Prefix tuning is not supported. Leave it out"
 _NO_INT8_CACHE = "There is no int8 cache. Leave it out; --cache-bytes bounds the cache"
 # Each is taken only at the value that asks for nothing.
@@ -97,7 +97,6 @@ _UNSUPPORTED: dict[str, tuple[Parse, object, str]] = {
     "--model_prefix": (_text, "model", "An export's program is always named model. Leave it out"),
     "--block_size": (_integer(1), 32, "Blocks always hold 32 tokens. Leave it out"),
     "--model_type": (_text_or_none, None, "The family is read from config.json. Leave it out"),
-    "--lora_path": (_text_or_none, None, _MERGE),
     "--prefix_path": (_text_or_none, None, _NO_PREFIX),
     "--export_precache": (_boolean, False, _NO_PREFIX),
     "--cachekv_int8": (_boolean, False, _NO_INT8_CACHE),

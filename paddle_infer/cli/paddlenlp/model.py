@@ -8,7 +8,7 @@ from paddle_infer.cli.paddlenlp.flags import ALWAYS_ON
 from paddle_infer.engine.startup import import_paddle_quietly
 from paddle_infer.errors import PaddleInferError, RequestError
 
-MODEL_FLAGS = ("--model_name_or_path", "--mode", "--device", "--dtype", "--quant_type")
+MODEL_FLAGS = ("--model_name_or_path", "--mode", "--device", "--dtype", "--quant_type", "--lora_path")
 
 
 def note(text: str) -> None:
@@ -22,13 +22,13 @@ def refuse_overlaps(theirs: Collection[str], ours: Collection[str], overlaps: Ma
 
 
 def model_settings(theirs: Mapping[str, Any], ours: Collection[str]) -> dict[str, Any]:
-    """The values of our `model` and `weights`, if their flags set them."""
+    """The values of our `model`, `weights` and `adapter`, if their flags set them."""
     overlaps = {"--model_name_or_path": "--model", "--dtype": "--weights", "--quant_type": "--weights"}
-    refuse_overlaps(theirs, ours, overlaps)
+    refuse_overlaps(theirs, ours, overlaps | {"--lora_path": "--adapter"})
     if "--model_name_or_path" not in theirs and "--model" not in ours:
         raise RequestError("There is no model. Give a folder or a Hugging Face name as --model_name_or_path.")
     weights = theirs.get("--quant_type", "").removeprefix("weight_only_") or theirs.get("--dtype")
-    settings = {"model": theirs.get("--model_name_or_path"), "weights": weights}
+    settings = {"model": theirs.get("--model_name_or_path"), "weights": weights, "adapter": theirs.get("--lora_path")}
     return {name: value for name, value in settings.items() if value is not None}
 
 

@@ -74,7 +74,7 @@ def _for_mode(factory: EngineFactory, theirs: Mapping[str, Any]) -> EngineFactor
     from paddle_infer.runtime.export.manifest import read_manifest
 
     factory = factory.with_options(device=device)
-    folder, mode = factory.folder(), theirs.get("--mode")
+    folder, mode = factory.source().path, theirs.get("--mode")
     if not is_export(folder):
         if mode == "static":
             raise RequestError(
@@ -101,7 +101,7 @@ def _wants_template(value: str | None, factory: EngineFactory) -> bool | None:
     """None means that a template is used if the model has one."""
     if value is None or value.lower() == "none":
         return None if value is None else False
-    folder = factory.folder().resolve()
+    folder = factory.source().tokenizer_path.resolve()
     if value != factory.model and Path(value).resolve() not in (folder, folder / "chat_template.json"):
         raise RequestError(
             f"--chat_template {value} is not supported: only none, or the model's own. Save the template in the "

@@ -5,6 +5,9 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
+from paddle_infer.checkpoint.folder import MANIFEST_FILE, SMALL_FILES, adapter_files, is_export
+from paddle_infer.checkpoint.gguf.files import gguf_parts, is_gguf
+from paddle_infer.checkpoint.weight_files import leading_file, weight_files
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
 from paddle_infer.progress import progress_bar
@@ -23,16 +26,29 @@ def image_checksum(path: str) -> str:
 
 def model_checksums(folder: Path) -> dict[str, str]:
     """One for each part of the model. They cover every byte of the files that the loader reads, and no other file."""
+    if is_gguf(folder):  # Its parts are the whole model, under any name.
+        return _checksums(folder, {str(index): (path, "weights") for index, path in enumerate(gguf_parts(folder))})
+    return _checksums(folder, {name: (folder / name, part) for name, part in _files_by_part(folder).items()})
+
+
+def adapter_checksum(folder: Path) -> str:
+    """Of its config and its tensors, and of any tokenizer or processor of its own."""
+    names = [*(os.path.relpath(path, folder) for path in adapter_files(folder)), *SMALL_FILES]
+    files = {name: (folder / name, "adapter") for name in names if os.path.isfile(folder / name)}
+    return _checksums(folder, files)["adapter"]
+
+
+def _checksums(folder: Path, files: dict[str, tuple[Path, str]]) -> dict[str, str]:
+    """`files` has a path and a part for each name. A part's checksum covers its files' names too."""
     from paddle_infer.runtime.export.manifest import file_checksum  # It imports Paddle.
 
-    parts = _files_by_part(folder)
     lines: dict[str, str] = defaultdict(str)
     try:
-        total = sum(os.path.getsize(folder / name) for name in parts)
+        total = sum(os.path.getsize(path) for path, _ in files.values())
         with progress_bar("Reading the model", total) as advance:
-            for name, part in sorted(parts.items()):
-                lines[part] += f"{name!a} {file_checksum(folder / name)}\n"
-                advance(os.path.getsize(folder / name))
+            for name, (path, part) in sorted(files.items()):
+                lines[part] += f"{name!a} {file_checksum(path)}\n"
+                advance(os.path.getsize(path))
     except OSError as error:
         raise _unreadable(folder, error) from None
     return {part: hashlib.sha256(listing.encode()).hexdigest()[:8] for part, listing in lines.items()}
@@ -46,8 +62,9 @@ def sampled_checksum(folder: Path) -> str:
 
     digest = hashlib.blake2b(digest_size=4)
     weights = matching("*.safetensors", "*.pdiparams") or matching("*.pdparams", "pytorch_model*.bin")
+    config = matching("config.json") or matching("model_config.json")
     try:
-        for path in sorted(weights + (matching("config.json") or matching("model_config.json"))):
+        for path in gguf_parts(folder) if is_gguf(folder) else sorted(weights + config):
             with path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
                 for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
@@ -60,8 +77,6 @@ def sampled_checksum(folder: Path) -> str:
 
 def _files_by_part(folder: Path) -> dict[str, str]:
     """From the loader's own lists, which also decide what is downloaded. A file that is missing is its to report."""
-    from paddle_infer.checkpoint.folder import MANIFEST_FILE, SMALL_FILES, is_export
-    from paddle_infer.checkpoint.weight_files import leading_file, weight_files
     from paddle_infer.runtime.export.manifest import read_manifest
 
     if is_export(folder):

@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.generation.params import SamplingParams
-from paddle_infer.jobs.outputs.checksums import model_checksums, sampled_checksum
+from paddle_infer.jobs.outputs.checksums import adapter_checksum, model_checksums, sampled_checksum
 from paddle_infer.options import EngineOptions
 
 Settings = dict[str, Any]
@@ -22,11 +22,13 @@ _PART_NAMES = {
 
 def run_settings(factory: EngineFactory, task_settings: Settings) -> Settings:
     """Leaves out what is at its default, so that a new flag does not outdate earlier rows."""
-    folder = factory.folder()
+    source = factory.source()
+    folder = source.path
     return {
         "model": f"{Path(os.path.abspath(factory.model)).name}@{sampled_checksum(folder)}",
         **answer_settings(factory.options),
         **({"calibration": name} if (name := factory.options.calibration_name) else {}),  # In place of the text.
+        **({"adapter": f"files {adapter_checksum(source.adapter)}"} if source.adapter else {}),  # Under any name.
         **{name: value for name, value in task_settings.items() if value is not None},
         "checksums": model_checksums(folder),
     }
@@ -51,6 +53,8 @@ def difference(theirs: Settings, ours: Settings) -> str | None:
     if theirs == ours:
         return None
     ignored = ["checksums"]
+    if theirs.get("revision") != ours.get("revision"):  # First, as it is why the files differ.
+        return f"{_as_flags(theirs, ['revision'])}, but this run has {_as_flags(ours, ['revision'])}"
     if "checksums" in ours and not lacks_checksums(theirs, ours):
         ignored.append("model")  # The same files are the same model, under any name.
         if parts := _differing(theirs["checksums"], ours["checksums"]):

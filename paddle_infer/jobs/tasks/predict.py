@@ -31,7 +31,7 @@ class PredictTask(GenerateTask):
     ) -> None:
         """If `chat` is None, a template is used where the model has one."""
         super().__init__(params, bool(chat))
-        self._factory = factory.with_absolute_path()
+        self._factory = factory.pinned()
         self._requested_chat = chat
         self._src_length = src_length
         self._batch_size = batch_size
@@ -45,7 +45,7 @@ class PredictTask(GenerateTask):
     def prepare(self, engine: "Engine") -> None:
         from paddle_infer.processing.tokenizer import load_tokenizer
 
-        tokenizer = load_tokenizer(self._factory.folder())
+        tokenizer = load_tokenizer(self._factory.source().tokenizer_path)
         self._tokenizer = tokenizer and tokenizer.within(engine.info.context_length)
         if self._requested_chat is None:
             self.chat = bool(self._tokenizer and self._tokenizer.chat_template)

@@ -9,10 +9,10 @@ from paddle import Tensor
 
 from paddle_infer.batch import Array, Run
 from paddle_infer.card import ModelCard
-from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.errors import BackendError
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.calibrated import CalibratedMatrices
+from paddle_infer.models.source import ModelSource
 from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.query import Answers, Query
@@ -27,7 +27,7 @@ _DEFAULT_RING, _SUM = 0, 0
 
 
 class Source(NamedTuple):
-    folder: Path
+    model: ModelSource
     exported: bool
     weight_format: WeightFormat | None
     backend: str
@@ -81,10 +81,10 @@ def load(rank: Rank, key: int, source: Source) -> ModelCard:
     device = "cpu" if source.first_gpu is None else f"gpu:{source.first_gpu + rank.index}"
     backend, shard = select_backend(source.backend, device), Shard(rank.index, rank.size, all_reduce)
     rank.held[key] = runner = (
-        PredictorRunner(source.folder, source.threads, backend=backend, shard=shard)
+        PredictorRunner(source.model.path, source.threads, backend=backend, shard=shard)
         if source.exported
         else DynamicRunner(
-            read_checkpoint(source.folder), backend, source.weight_format, source.threads, shard, source.calibrated
+            source.model.read_checkpoint(), backend, source.weight_format, source.threads, shard, source.calibrated
         )
     )
     return runner.card

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from paddle_infer.batch import Array, Run
-from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.errors import BackendError, RankError
 from paddle_infer.layers.cache import block_bytes
 from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.machine import threads_of_a_rank
+from paddle_infer.models.source import ModelSource
 from paddle_infer.ops import gpu
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.host import CPU
@@ -109,7 +109,8 @@ class ParallelRunner:
     def beside(self, export: Path) -> Iterator["ParallelRunner"]:
         """Loads an export of this model into the same ranks, for a while."""
         try:
-            other = ParallelRunner(self._group, self._source._replace(folder=export, exported=True), self.backend)
+            source = self._source._replace(model=ModelSource(export), exported=True)
+            other = ParallelRunner(self._group, source, self.backend)
             try:
                 yield other
             finally:
@@ -123,7 +124,7 @@ class ParallelRunner:
 
 
 def start_runner(
-    folder: Path,
+    model: ModelSource,
     ranks: int,
     backend: Backend,
     weight_format: WeightFormat | None,
@@ -133,8 +134,8 @@ def start_runner(
     """Its ranks end when it is closed or dropped, and with this process. They share the `threads`."""
     first_gpu = first_rank_gpu(backend, ranks)
     source = Source(
-        folder.absolute(),
-        is_export(folder),
+        model.absolute(),
+        model.exported,
         weight_format,
         backend.name,
         first_gpu,
