@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from paddle_infer.checkpoint.gguf.files import is_gguf
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import CheckpointError
@@ -19,6 +20,8 @@ class Checkpoint:
 
 
 def read_config(folder: Path) -> Settings:
+    if is_gguf(folder):
+        return read_checkpoint(folder).config
     if not (folder / "config.json").exists():
         if (old := folder / "model_config.json").exists():  # PaddleNLP's earlier name for it.
             return Settings(read_json(old), f"{old.name}: ")
@@ -32,6 +35,11 @@ def read_config(folder: Path) -> Settings:
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
+    if is_gguf(folder):
+        # Imported here, as no other source needs the gguf package.
+        from paddle_infer.checkpoint.gguf.model import read_gguf
+
+        return Checkpoint(*read_gguf(folder))
     config, generation = read_config(folder), folder / "generation_config.json"
     values = read_json(generation) if generation.exists() else {}
     return Checkpoint(config, Tensors(folder), Settings(values, f"{generation.name}: "))
