@@ -88,4 +88,13 @@ const char* SupportedInstructionSets() {
   return names.c_str();
 }
 
+bool WidensFloat16Slowly() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("znver1");
+#else
+  return false;
+#endif
+}
+
 }  // namespace paddle_infer

@@ -115,4 +115,7 @@ const Kernels& ActiveKernels();
 // Space-separated, best first.
 const char* SupportedInstructionSets();
 
+// Whether widening float16 takes this processor longer than reading it from memory.
+bool WidensFloat16Slowly();
+
 }  // namespace paddle_infer

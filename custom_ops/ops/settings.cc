@@ -27,6 +27,8 @@ EXPORTED const char* paddle_infer_instruction_set() {
 
 EXPORTED const char* paddle_infer_supported_instruction_sets() { return paddle_infer::SupportedInstructionSets(); }
 
+EXPORTED int paddle_infer_widens_float16_slowly() { return paddle_infer::WidensFloat16Slowly(); }
+
 EXPORTED void paddle_infer_set_threads(int threads) { paddle_infer::SetThreadCount(threads); }
 
 // Returns the message of the last op that failed on this thread, and forgets it. Null if there is none.

@@ -1,6 +1,7 @@
 """The type in which a backend multiplies each weight format, and so the format that `weights="auto"` takes."""
 
 from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.library import load_library
 from paddle_infer.quantization import QUANTIZED_FORMATS
 from paddle_infer.specs import WeightFormat
 
@@ -17,5 +18,8 @@ def product_type(weight_format: str, backend: Backend) -> str:
 
 
 def auto_format(stored: WeightFormat, backend: Backend) -> WeightFormat:
-    """The stored format, unless bfloat16 takes the same memory and multiplies twice as fast."""
-    return "bfloat16" if stored == "float16" and backend.instruction_set == "avx512bf16" else stored
+    """The stored format, unless bfloat16 takes the same memory and is much faster."""
+    if stored != "float16" or backend.name != "cpu":
+        return stored
+    is_faster = backend.instruction_set == "avx512bf16" or load_library().paddle_infer_widens_float16_slowly()
+    return "bfloat16" if is_faster else stored

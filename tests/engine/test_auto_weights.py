@@ -16,7 +16,11 @@ from tests.support.oracle import random_prompts, reference_logits, relative_erro
 
 @pytest.fixture
 def run_on(monkeypatch):
-    return lambda name: monkeypatch.setattr(load_library(), "paddle_infer_instruction_set", name.encode)
+    def fake(name, widens_slowly=False):
+        monkeypatch.setattr(load_library(), "paddle_infer_instruction_set", name.encode)
+        monkeypatch.setattr(load_library(), "paddle_infer_widens_float16_slowly", lambda: widens_slowly)
+
+    return fake
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +44,12 @@ def test_a_float16_checkpoint(run_on, half_folder, instruction_set, options, wei
     run_on(instruction_set)
     info = Engine.from_pretrained(half_folder, device="cpu", threads=1, **options).info
     assert (info.weights, info.products) == (weights, products)
+
+
+def test_a_processor_that_widens_float16_slowly_takes_bfloat16(run_on, half_folder):
+    run_on("avx2", widens_slowly=True)
+    info = Engine.from_pretrained(half_folder, device="cpu", threads=1).info
+    assert (info.weights, info.products) == ("bfloat16", "float32")
 
 
 def test_a_float32_checkpoint_and_a_gpu_keep_what_is_stored(run_on, tiny_folder):

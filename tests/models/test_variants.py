@@ -9,6 +9,8 @@ import torch
 
 from paddle_infer import Engine, Prompt, RequestError, SamplingParams
 from paddle_infer.models.family import ACTIVATIONS
+from paddle_infer.ops.products import auto_format
+from paddle_infer.ops.selection import select_backend
 from tests.support.checkpoints import ABSENT, OPT_350M, edit_json, edit_tensors, save_tiny
 from tests.support.devices import native
 from tests.support.oracle import (
@@ -199,7 +201,7 @@ def test_sharded_files_of_each_type(tmp_path, family, dtype, tolerance):
     [prompt] = random_prompts([40])
     for backend in (native(), "portable"):
         engine = Engine.from_pretrained(tmp_path, backend=backend)
-        is_converted = (dtype, engine.info.instruction_set) == ("float16", "avx512bf16")
+        is_converted = dtype == "float16" and auto_format("float16", select_backend(engine.info.backend)) == "bfloat16"
         assert engine.info.weights == ("bfloat16" if is_converted else dtype.replace("64", "32"))
         engine = Engine.from_pretrained(tmp_path, dtype, backend) if is_converted else engine
         # The cache has 16 bits too, and some processors round activations to bfloat16's 8.
