@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import TypeVar
 
 import numpy as np
@@ -109,6 +110,8 @@ class MergedTensors(Tensors):
         than half a step always rounds to no change.
         """
         merges = [it for it in self._merges.values() if it.update and it.update.down]
+        # The smaller half, which spares the memory of several copies of an embedding.
+        merges = sorted(merges, key=lambda it: prod(it.start.shape))[: (len(merges) + 1) // 2]
         kept = whole = 0.0
         for merge in merges[:: -(-len(merges) // _SAMPLED_MATRICES) or 1]:
             before, after = merge.start.read(), merge.read()

@@ -34,6 +34,8 @@ BASES = {
     "tied": ("llama", {"tie_word_embeddings": True}),
     "gpt2": ("gpt2", {}),
     "phi": ("phi", {}),
+    "gemma3": ("gemma3_text", {}),
+    "ernie": ("ernie4_5", {}),
 }
 
 
@@ -97,6 +99,8 @@ def save_tokenizer(folder, words):
         ("tied", {"target_modules": QV, "modules_to_save": ["lm_head"], "ensure_weight_tying": True}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "bias": "all"}),
         ("gpt2", {"target_modules": ["c_proj", "wte", "wpe", "lm_head"], "use_dora": True}),
+        ("gemma3", {"target_modules": ["embed_tokens", "k_proj"], "modules_to_save": ["q_norm"]}),
+        ("ernie", {"target_modules": ["q_proj", "k_proj"]}),
         ("phi", {"target_modules": ["dense", "fc1", "lm_head"], "lora_bias": True, "bias": "lora_only"}),
     ],
     ids=str,

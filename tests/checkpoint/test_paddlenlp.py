@@ -13,8 +13,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from safetensors.numpy import save_file
 
 from paddle_infer import CheckpointError, Engine, Prompt, RequestError, SamplingParams
+from paddle_infer.checkpoint.contents import read_checkpoint
+from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.processing.chat import render_chat
 from paddle_infer.processing.tokenizer import load_tokenizer
 from tests.support.checkpoints import ABSENT, edit_json
@@ -258,7 +261,14 @@ def test_a_lora_folder_is_merged(library, tmp_path, family, sizes, options):
         parameter.set_value(parameter.numpy() + 0.1 * random.standard_normal(parameter.shape, np.float32))
     lora.eval()
     lora.save_pretrained(str(tmp_path / "lora"))
-    assert_logits(Engine.from_pretrained(tmp_path / "lora"), reference_logits(lora.model, IDS))
+    expected = reference_logits(lora.model, IDS)
+    assert_logits(Engine.from_pretrained(tmp_path / "lora"), expected)
+
+    base, other = in_transformers_spelling(read_checkpoint(tmp_path / "base")), tmp_path / "as_transformers"
+    other.mkdir()
+    (other / "config.json").write_text(json.dumps(base.config.values))
+    save_file({key: base.tensors.read(key).copy() for key in base.tensors.entries}, other / "model.safetensors")
+    assert_logits(Engine.from_pretrained(other, adapter=tmp_path / "lora"), expected)
     edit_json(tmp_path / "lora" / "lora_config.json", pissa=True)
     with pytest.raises(CheckpointError, match="pissa is set"):
         Engine.from_pretrained(tmp_path / "lora")
