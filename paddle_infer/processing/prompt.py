@@ -144,7 +144,10 @@ class PromptEncoder:
 
     def _image_processor(self) -> ImageProcessor:
         if self._images is None:
-            raise RequestError(f"A {self._card.family} model takes no images. Leave them out of the prompt.")
+            raise RequestError(
+                f"This {self._card.family} model takes no images, as paddle-infer runs that family on text only. "
+                "Leave them out of the prompt."
+            )
         return self._images
 
     def _encode_with_images(self, prompt: Prompt, leading: list[int], embeds: Array | None) -> EncodedPrompt:

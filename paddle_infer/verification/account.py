@@ -20,6 +20,7 @@ _REASONS = {
     r".*\.position_ids": "position buffer, computed at each step",
     r".*decoder\.version": "version number",
     r".*vision_model\.(head|post_layernorm)\..*": "part of the image tower that the features do not pass",
+    r"(model\.)?(vision_tower|multi_modal_projector)\..*": "for images, which this family does not take",
     r".*": "known to hold no weights of this model",
 }
 

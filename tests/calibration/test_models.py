@@ -61,7 +61,7 @@ def save_family(folder, family):
     return save_tiny(folder, "opt", **OPT_350M) if family == "opt-350m" else save_tiny(folder, family)
 
 
-@pytest.mark.parametrize("family", ["mistral", "phi", "opt-350m"])
+@pytest.mark.parametrize("family", ["mistral", "phi", "opt-350m", "gemma3_text"])
 def test_each_matrix_is_shown_with_the_inputs_that_transformers_gives_it(tmp_path, family):
     reference, expected, seen = save_family(tmp_path, family), {}, {}
     for name, module in reference.named_modules():

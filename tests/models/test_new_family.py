@@ -13,8 +13,8 @@ def test_the_example_gives_transformers_logits(tmp_path, monkeypatch):
         r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/adding-a-family.md").read_text(), re.S
     )
     exec(example, names := {})
-    monkeypatch.setitem(FAMILIES, "qwen2", names["qwen2"])
-    reference = random_model("qwen2", **TINY_LLAMA)
+    monkeypatch.setitem(FAMILIES, "smollm3", names["smollm3"])
+    reference = random_model("smollm3", **TINY_LLAMA, no_rope_layer_interval=2, pad_token_id=0)
     reference.save_pretrained(tmp_path)
     [prompt] = random_prompts([40])
     [logits] = Engine.from_pretrained(tmp_path, "float32", threads=1).logits([prompt])

@@ -39,7 +39,8 @@ class CaptionTask(Task[Result]):
 
         if not engine.info.takes_images:
             raise RequestError(
-                f"{self.model_name} is a {engine.info.family} model, which takes no images. Name another --model."
+                f"{self.model_name} is a {engine.info.family} model, which takes no images in paddle-infer. "
+                "Name another --model."
             )
         engine.caption_prompt(Image.new("RGB", (1, 1)), self.question)
 

@@ -47,9 +47,7 @@ def ernie4_5(config: Settings, tensors: Tensors) -> Blueprint:
         return np.concatenate([halves.ravel(), np.arange(rotated, rows)])
 
     rules = [
-        replace(rule, transform=lambda x: x[pairs_as_halves(len(x))])
-        if rule.target.startswith("stack.attention.input.")
-        else rule
+        replace(rule, row_order=pairs_as_halves) if rule.target.startswith("stack.attention.input.") else rule
         for rule in plain.rules
     ]
     if bias and "lm_head.bias" in tensors:  # Only Baidu's code gives the head one.

@@ -48,7 +48,9 @@ def assert_matches(engine, reference):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("phi", {"qk_layernorm": True}), ("opt", OPT_350M)], ids=["parallel residual", "post-norm"]
+    ("family", "options"),
+    [("phi", {"qk_layernorm": True}), ("opt", OPT_350M), ("gemma3_text", {"num_hidden_layers": 2})],
+    ids=["parallel residual", "post-norm", "two rotary tables"],
 )
 def test_families(tmp_path, family, options):
     reference = save_tiny(tmp_path, family, **options)
