@@ -20,12 +20,17 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+def in_rotary_table(positions: Any, is_long: Any) -> Any:
+    """The positions as a step takes them. `is_long` is 0 or 1. Both may be integers, arrays or tensors."""
+    return positions - is_long * (2 * positions + 1)
+
+
 class Step(NamedTuple, Generic[T]):
     """New tokens of several sequences, end to end with no padding. All but `embeds` are int32."""
 
     token_ids: T  # [tokens]. The id -1 - n stands for row n of `embeds`.
     embeds: T  # [rows, embedding width]
-    positions: T  # [tokens]
+    positions: T  # [tokens]. With two rotary tables, -1 - n stands for position n in the long one.
     offsets: T  # [sequences + 1]: where each sequence's tokens start.
     past_lengths: T  # [sequences]: tokens that are already in the cache.
     prefix_lengths: T  # [sequences]: leading tokens that attend to each other bidirectionally.
@@ -41,6 +46,7 @@ class ModelInputs:
     prefix_length: int = 0  # Leading tokens that attend to each other bidirectionally.
     memory: tuple[Array, ...] = ()  # For cross-attention: each image's keys and values.
     image_starts: tuple[int, ...] = ()  # For each of `memory`, the first token that sees it.
+    long_rotary: bool = False  # Every position takes the model's long rotary table.
 
     def with_images(self, features: Sequence[Array]) -> "ModelInputs":
         """A copy with the images' features: as memory if the tokens cross-attend to them, or else after `embeds`."""
@@ -51,7 +57,8 @@ class ModelInputs:
     def block_digest(self, tokens: Sequence[int], index: int, previous: bytes | None) -> bytes:
         """Identifies the contents of a full cache block. `previous` is that of the block before it, if there is one."""
         if previous is None:
-            previous = self._digest(tokens, 0, self.prefix_length, b"")  # Each block depends on all of the prefix.
+            # Each block depends on the rotary table, and on all of the prefix.
+            previous = self._digest(tokens, 0, self.prefix_length, b"long" if self.long_rotary else b"")
         return self._digest(tokens, index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS, previous)
 
     def _digest(self, tokens: Sequence[int], start: int, end: int, previous: bytes) -> bytes:
@@ -103,7 +110,8 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
                 if token < 0:
                     embeds.append(run.inputs.embeds[-1 - token])
                 token_ids.append(token if token >= 0 else -len(embeds))
-        positions += range(run.past_length, run.past_length + len(run.token_ids))
+        own = range(run.past_length, run.past_length + len(run.token_ids))
+        positions += [in_rotary_table(position, 1) for position in own] if run.inputs.long_rotary else own
         offsets.append(len(token_ids))
         wanted_rows += range(len(token_ids) - run.logit_rows, len(token_ids))
         table[: len(run.blocks)] = run.blocks

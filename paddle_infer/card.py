@@ -43,3 +43,9 @@ class ModelCard:
     vision: VisionCard | None = None
     other_formats: tuple[str, ...] = ()  # Those that some matrices have in place of what `weights` would give them.
     calibration: str | None = None  # "auto", or "text" and its checksum.
+    rotary_switch: int | None = None  # A sequence of more tokens takes the long rotary table, at all its positions.
+
+    @property
+    def short_context(self) -> int:
+        """The most tokens that a sequence can have without the long rotary table."""
+        return min(self.context_length, self.rotary_switch or self.context_length)

@@ -42,11 +42,25 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
+class LongRotary:
+    """The frequencies that every position takes in a sequence of more than `switch` tokens."""
+
+    switch: int
+    frequencies: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class RotarySpec:
     """Half-split rotary embedding over the first `2 * len(frequencies)` elements of each head."""
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
+    long: LongRotary | None = None
+
+    def tables(self) -> dict[str, tuple[float, ...]]:
+        """By their names among a stack's weights."""
+        long = {"long_rotary_frequencies": self.long.frequencies} if self.long else {}
+        return {"rotary_frequencies": self.frequencies, **long}
 
 
 @dataclass(frozen=True)
@@ -108,6 +122,12 @@ class TransformerSpec:
         if others:
             raise ValueError("The stack has layers of several kinds. Use each stack that its split() gives.")
         return kind
+
+    @property
+    def rotary_switch(self) -> int | None:
+        """The most tokens that take the short rotary table, if there is a long one. Then every layer has both."""
+        rotary = self.layer_specs[0].rotary
+        return rotary.long.switch if rotary and rotary.long else None
 
     @property
     def cache_layers(self) -> int:

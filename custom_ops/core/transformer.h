@@ -40,6 +40,7 @@ struct Transformer {
   bool parallel_residual = false;  // The feed-forward reads the attention branch's normalised input.
   CacheFormat cache_format = CacheFormat::kFloat32;
   const float* rotary_frequencies = nullptr;
+  const float* long_rotary_frequencies = nullptr;  // If set, the position -1 - n stands for position n in this table.
   float rotary_scale = 1;
   std::vector<Layer> layers;
 };

@@ -113,13 +113,16 @@ void AttentionPlan::Run(Context& context, const AttentionLayer& layer) const {
   });
 }
 
-void ComputeRotations(Context& context, const Step& step, const float* frequencies, int count, float scale,
-                      float* rotations) {
+void ComputeRotations(Context& context, const Step& step, const float* frequencies, const float* long_frequencies,
+                      int count, float scale, float* rotations) {
   constexpr int kCostPerAngle = 32;
   context.ForEachRow(step.tokens, count * kCostPerAngle, [&](int row, int) {
     float* cosines = rotations + static_cast<size_t>(row) * 2 * count;
+    const bool is_long = long_frequencies && step.positions[row] < 0;
+    const int32_t position = is_long ? -1 - step.positions[row] : step.positions[row];
+    const float* table = is_long ? long_frequencies : frequencies;
     for (int i = 0; i < count; ++i) {
-      const float angle = step.positions[row] * frequencies[i];
+      const float angle = position * table[i];
       cosines[i] = std::cos(angle) * scale;
       cosines[count + i] = std::sin(angle) * scale;
     }

@@ -45,7 +45,8 @@ class AttentionPlan {
 };
 
 // Fills [tokens, 2 * count] with the cosines and then the sines of position * frequency, times `scale`.
-void ComputeRotations(Context& context, const Step& step, const float* frequencies, int count, float scale,
-                      float* rotations);
+// `long_frequencies` may be null. If not, the position -1 - n stands for position n in that table.
+void ComputeRotations(Context& context, const Step& step, const float* frequencies, const float* long_frequencies,
+                      int count, float scale, float* rotations);
 
 }  // namespace paddle_infer

@@ -17,7 +17,8 @@ struct PagedAttention {
   const float* bias = nullptr;  // Of `qkv`.
   Norm query_norm;
   Norm key_norm;
-  const float* rotary_frequencies = nullptr;  // [rotary size / 2]
+  const float* rotary_frequencies = nullptr;       // [rotary size / 2]
+  const float* long_rotary_frequencies = nullptr;  // Likewise, or null. The position -1 - n stands for its n.
   float rotary_scale = 1;
   const float* scale = nullptr;     // One number, on the device like the other weights.
   const int32_t* window = nullptr;  // Likewise. 0: none.

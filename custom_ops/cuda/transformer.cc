@@ -97,6 +97,7 @@ class Pass {
     job.query_norm = layer.query_norm;
     job.key_norm = layer.key_norm;
     job.rotary_frequencies = transformer_.rotary_frequencies;
+    job.long_rotary_frequencies = transformer_.long_rotary_frequencies;
     job.rotary_scale = transformer_.rotary_scale;
     job.scale = stack_.attention_scales + index;
     job.window = stack_.windows + index;

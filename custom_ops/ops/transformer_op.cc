@@ -40,6 +40,9 @@ void ReadAttention(Options& options, Transformer& transformer) {
     transformer.rotary_frequencies = Floats(*frequencies, "rotary_frequencies", {kAnySize});
     shape.rotary_size = 2 * frequencies->numel();
     Require(shape.rotary_size <= shape.head_size, "rotary_frequencies covers more than a head");
+    if (const Tensor* others = options.OptionalTensor("long_rotary_frequencies")) {
+      transformer.long_rotary_frequencies = Floats(*others, "long_rotary_frequencies", {frequencies->numel()});
+    }
   }
 }
 

@@ -41,7 +41,7 @@ def new_scheduler(runner: RunnerLike, options: EngineOptions) -> Scheduler:
     manager = BlockManager(min(blocks, _MOST_BLOCKS), options.prefix_caching)
     if cache_bytes is not None or runner.backend.place is not CPU:  # The memory was granted, or is taken anyway.
         manager.keep_all_prefixes()
-    return Scheduler(manager, step_tokens, step_rows)
+    return Scheduler(manager, step_tokens, step_rows, card.rotary_switch)
 
 
 def _budget(runner: RunnerLike, asked: int | None) -> int:

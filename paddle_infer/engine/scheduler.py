@@ -1,5 +1,6 @@
 """Decides what each step computes, by the rules in policy.py. It touches no tensor."""
 
+import sys
 from collections import OrderedDict
 from itertools import chain, count
 from typing import NamedTuple
@@ -28,14 +29,18 @@ class Scheduled(NamedTuple):
 class Scheduler:
     """Groups share each step. Within a group, sequences are served first come, first served.
 
-    When blocks run out, a group's latest sequence gives up its own and is recomputed later.
+    When blocks run out, a group's latest sequence gives up its own and is recomputed later. So is a sequence
+    that grows past `rotary_switch` tokens, with the long rotary table.
     """
 
-    def __init__(self, blocks: BlockManager, step_tokens: int, step_rows: int) -> None:
+    def __init__(
+        self, blocks: BlockManager, step_tokens: int, step_rows: int, rotary_switch: int | None = None
+    ) -> None:
         self.blocks = blocks
         self.preemptions = 0
         self._step_tokens = step_tokens
         self._step_rows = step_rows
+        self._rotary_switch = rotary_switch
         self._arrivals = count()
         self._line: OrderedDict[Group, None] = OrderedDict()  # The groups, in the order of their turns.
         self._oldest: Group | None = None  # As of the last shared step.
@@ -47,6 +52,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence, group: Group) -> None:
         sequence.group, sequence.arrival = group, next(self._arrivals)
+        self._choose_table(sequence)
         group.waiting[sequence] = self._line[group] = None
 
     def fork(self, parent: Sequence) -> Sequence:
@@ -74,6 +80,8 @@ class Scheduler:
 
     def schedule(self) -> list[Scheduled]:
         """May be empty while there is work, if the group whose turn it was has to wait for blocks."""
+        if self._rotary_switch:
+            self._restart_outgrown()
         step: list[Scheduled] = []
         whole = Budget(self._step_tokens, self._step_rows)
         if len(self._line) > 1:
@@ -93,6 +101,24 @@ class Scheduler:
             sequence.computed += tokens
             sequence.next_logit_position += logit_rows
             self.blocks.publish(sequence)
+
+    def _tokens_before_switch(self, sequence: Sequence) -> int:
+        """How many more it can take with its rotary table. Negative once it has outgrown the short one."""
+        if self._rotary_switch is None or sequence.inputs.long_rotary:
+            return sys.maxsize
+        return self._rotary_switch - len(sequence.tokens)
+
+    def _choose_table(self, waiting: Sequence) -> None:
+        if self._tokens_before_switch(waiting) < 0:
+            waiting.take_long_rotary()
+
+    def _restart_outgrown(self) -> None:
+        for group in self._line:
+            for sequence in [each for each in reversed(group.running) if self._tokens_before_switch(each) < 0]:
+                group.running.remove(sequence)
+                self.blocks.release(sequence)
+                sequence.take_long_rotary()
+                group.wait_first(sequence)
 
     def _shared_step(self, whole: Budget) -> list[Scheduled]:
         step: list[Scheduled] = []
@@ -143,6 +169,7 @@ class Scheduler:
         sequence = next(iter(group.waiting), None)
         if sequence is None:
             return False
+        self._choose_table(sequence)  # A beam may have grown while it held no blocks.
         may_start = self._blocked in (None, group)
         while not (may_start and self.blocks.admit(sequence)):
             if is_in_step:
@@ -182,7 +209,8 @@ class Scheduler:
     def _fit_drafts(self, step: list[Scheduled], room: int) -> None:
         for sequence, _, logit_rows in step:
             if sequence.draft:
-                del sequence.draft[max(room, 0) if logit_rows else 0 :]
+                most = min(room, self._tokens_before_switch(sequence))
+                del sequence.draft[max(most, 0) if logit_rows else 0 :]
                 if not self.blocks.reserve(sequence, len(sequence.tokens) + len(sequence.draft)):
                     sequence.draft = []
                 room -= len(sequence.draft)

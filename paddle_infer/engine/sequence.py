@@ -34,6 +34,10 @@ class Sequence:
     def fork(self) -> "Sequence":
         return replace(self, tokens=self.tokens[:], draft=[], blocks=self.blocks[:], block_keys=self.block_keys[:])
 
+    def take_long_rotary(self) -> None:
+        """It must hold no blocks, as all its keys change."""
+        self.inputs, self.block_keys = replace(self.inputs, long_rotary=True), []
+
     def extend(self, accepted_draft: Iterable[int], token: int) -> None:
         """Appends the drafted tokens that the last step computed and confirmed, and the token that follows."""
         self.tokens += accepted_draft

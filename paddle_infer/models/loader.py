@@ -27,6 +27,7 @@ from paddle_infer.models.text.gpt2 import gpt2
 from paddle_infer.models.text.llama import llama, mistral
 from paddle_infer.models.text.opt import opt
 from paddle_infer.models.text.phi import phi, phi_msft
+from paddle_infer.models.text.phi3 import phi3
 from paddle_infer.models.text.qwen import qwen2, qwen3
 from paddle_infer.models.vision.blip2 import blip2
 from paddle_infer.models.vision.idefics import idefics
@@ -48,6 +49,7 @@ FAMILIES: dict[str, Family] = {
     "mistral": mistral,
     "opt": opt,
     "phi": phi,
+    "phi3": phi3,
     "phi-msft": phi_msft,
     "mixformer-sequential": phi_msft,
     "qwen2": qwen2,
@@ -141,6 +143,7 @@ def load_model(
         vision=vision.card if vision else None,
         other_formats=other_formats(layers.values()),
         calibration=calibrated.name if calibrated else None,
+        rotary_switch=spec.transformer.rotary_switch,
     )
     return LoadedModel(card, model, encoder)
 

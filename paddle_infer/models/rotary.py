@@ -1,7 +1,7 @@
 """Rotary frequencies from a config, in the spellings of Transformers 4 and 5."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.settings import LARGEST, Settings
-from paddle_infer.specs import RotarySpec
+from paddle_infer.specs import LongRotary, RotarySpec
 
 # Within these, angles and attention scores stay finite in float32.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-6, 1e6
@@ -21,15 +21,25 @@ class _Rope:
     theta: float
     context: int
     original_context: int
+    powers: Array  # Of theta: one over the frequencies, before any scaling.
     scale: float = 1.0
+    long: LongRotary | None = None
+
+
+_Scaling = Callable[[_Rope, Settings], _Rope]
 
 
 def read_rotary(
-    config: Settings, head_size: int, context: int, fraction: float | None = None
+    config: Settings,
+    head_size: int,
+    context: int,
+    fraction: float | None = None,
+    scalings: Mapping[str, _Scaling] | None = None,
 ) -> tuple[RotarySpec, int]:
     """Returns the spec, and the context length within which it is exact.
 
     `fraction` is the family's default share of a head to rotate; None if it always rotates all of it.
+    `scalings` are those that the family knows, if not the usual ones.
     """
     rope = config.section(config.spelling("rope_scaling", "rope_parameters"))
     if config.values.get("rope_scaling") == {}:
@@ -52,14 +62,18 @@ def read_rotary(
     # In float32, as the reference computes them: at long positions the last bit of a frequency shows.
     powers = np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / size)
     original = config.size("original_max_position_embeddings", rope.size("original_max_position_embeddings", context))
-    scaling = rope.choice(rope.spelling("rope_type", "type"), "default", _SCALINGS)
+    scaling = rope.choice(rope.spelling("rope_type", "type"), "default", scalings or _SCALINGS)
     if scaling is _yarn and theta == 1:  # It divides by the logarithms of these.
         holder("rope_theta").refuse("rope_theta", "other than 1, for yarn")
-    if scaling is _longrope and original == 1:
+    if scaling in (_longrope, _both_tables) and original == 1:
         key = "original_max_position_embeddings"
         (config if key in config.values else rope).refuse(key, "above 1, for longrope")
-    scaled = scaling(_Rope(1 / powers, theta, context, original), rope)
-    return RotarySpec(tuple(scaled.frequencies.astype(np.float32).tolist()), scaled.scale), scaled.context
+    scaled = scaling(_Rope(1 / powers, theta, context, original, powers), rope)
+    return RotarySpec(_as_table(scaled.frequencies), scaled.scale, scaled.long), scaled.context
+
+
+def _as_table(frequencies: Array) -> tuple[float, ...]:
+    return tuple(frequencies.astype(np.float32).tolist())
 
 
 def _factor(options: Settings, default: float | None = None) -> float:
@@ -112,20 +126,35 @@ def _yarn(rope: _Rope, options: Settings) -> _Rope:
     return replace(blended, scale=_attention_factor(options, scale))
 
 
-def _longrope(rope: _Rope, options: Settings) -> _Rope:
-    """Past the original context every frequency changes, which would make the cached keys wrong."""
-    factors: Any = options.values.get("short_factor")
+def _stretched(rope: _Rope, options: Settings, key: str) -> Array:
+    """The frequencies, each divided by its own factor."""
+    factors: Any = options.values.get(key)
     count = len(rope.frequencies)
     is_list = isinstance(factors, list) and len(factors) == count
     if not (is_list and all(type(f) in (int, float) and _SMALLEST_FACTOR <= f <= LARGEST for f in factors)):
-        options.refuse("short_factor", f"a list of {count} numbers from {_SMALLEST_FACTOR:g} to {LARGEST:g}")
+        options.refuse(key, f"a list of {count} numbers from {_SMALLEST_FACTOR:g} to {LARGEST:g}")
+    with np.errstate(over="ignore"):  # That gives a frequency of 0.
+        return 1 / (np.array(factors, np.float32) * rope.powers)
+
+
+def _longrope(rope: _Rope, options: Settings) -> _Rope:
+    """Only the short table, for the families whose reference keeps a cache that the long one has made wrong."""
+    frequencies = _stretched(rope, options, "short_factor")
     factor = max(1.0, _factor(options, rope.context / rope.original_context))
     scale = _attention_factor(options, math.sqrt(1 + math.log(factor) / math.log(rope.original_context)))
-    frequencies = rope.frequencies / np.array(factors, np.float32)
     return replace(rope, frequencies=frequencies, scale=scale, context=min(rope.context, rope.original_context))
 
 
-_SCALINGS: dict[str, Callable[[_Rope, Settings], _Rope]] = {
+def _both_tables(rope: _Rope, options: Settings) -> _Rope:
+    options.forbid("short_mscale", "long_mscale")
+    short = _longrope(rope, options)
+    if rope.context <= rope.original_context:
+        return short
+    long = LongRotary(rope.original_context, _as_table(_stretched(rope, options, "long_factor")))
+    return replace(short, context=rope.context, long=long)
+
+
+_SCALINGS: dict[str, _Scaling] = {
     "default": lambda rope, _: rope,
     "dynamic": lambda rope, _: rope,  # It changes nothing within max_position_embeddings.
     "linear": _linear,
@@ -133,3 +162,5 @@ _SCALINGS: dict[str, Callable[[_Rope, Settings], _Rope]] = {
     "yarn": _yarn,
     "longrope": _longrope,
 }
+# Phi-3's. Its first configs call longrope `su` or `yarn`.
+SWITCHING_SCALINGS = {"default": _SCALINGS["default"], **dict.fromkeys(("longrope", "su", "yarn"), _both_tables)}

@@ -3,7 +3,7 @@
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import BLOCK_TOKENS, Step
+from paddle_infer.batch import BLOCK_TOKENS, Step, in_rotary_table
 from paddle_infer.card import ModelCard
 from paddle_infer.models.causal_lm import CausalLM
 
@@ -26,6 +26,9 @@ def padded_logits(
     counts = paddle.gather(counts, paddle.nonzero(counts).flatten())
 
     positions = _refuse_outside(positions, card.context_length)
+    if card.rotary_switch:
+        is_long = (grid.sum(axis=1, keepdim=True) > card.rotary_switch).astype("int64") * grid
+        positions = in_rotary_table(positions, paddle.gather(is_long.flatten(), places))
     if input_ids is None:
         assert embeds is not None
         ids = -1 - paddle.arange(paddle.shape(places)[0], dtype="int64")

@@ -40,6 +40,8 @@ class Probe:
         for length, blocks in _PROMPTS:
             ids = list(itertools.islice(tokens, min(length + self._decode_steps, card.context_length)))
             self._sequences.append(Run(ids, 0, blocks, len(ids)))
+        if card.rotary_switch:  # The step takes either table at any length.
+            self._sequences[0] = self._sequences[0]._replace(inputs=ModelInputs(long_rotary=True))
         self._pixels = None
         if vision := card.vision:
             self._pixels = random.uniform(-1, 1, (3, vision.image_size, vision.image_size)).astype(np.float32)

@@ -24,7 +24,7 @@ _NO_TOKENIZER = "there is no tokenizer: on random ids, perplexity means nothing 
 
 def _predictions(runner: Runner, passage: Passage) -> Iterator[tuple[Array, list[int]]]:
     """Each step's logits, and the tokens that they predict."""
-    windows = passage.windows(runner.card.context_length)
+    windows = passage.windows(runner.card.short_context)
     blocks = range(blocks_for(len(windows[0])))
     cache = runner.new_cache(len(blocks))
     with progress_bar("Reading", len(passage.token_ids) - 1) as advance:

@@ -14,7 +14,7 @@ from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.ops.portable.weights import PlainWeights
 
-_FROM_THE_SPEC = ("attention_scales", "windows", "rotary_frequencies")
+_FROM_THE_SPEC = ("attention_scales", "windows", "rotary_frequencies", "long_rotary_frequencies")
 
 
 class _PlainLayer(PlainWeights):

@@ -14,6 +14,7 @@ OTHERS = {
     "prefix_length": 3,
     "memory": (np.eye(3, 4, dtype=np.float32),),
     "image_starts": (6,),
+    "long_rotary": True,
 }
 
 

@@ -29,7 +29,7 @@ class Job:
 def slot_values(sequence, tokens):
     """For each position, a hash of all that it attends to."""
     inputs = [token if token >= 0 else float(sequence.inputs.embeds[-1 - token, 0]) for token in tokens]
-    value, values = hash(tuple(inputs[: sequence.inputs.prefix_length])), []
+    value, values = hash((sequence.inputs.long_rotary, *inputs[: sequence.inputs.prefix_length])), []
     for each in inputs:
         values.append(value := hash((value, each)))
     return values
@@ -41,11 +41,13 @@ class Scheduling(RuleBasedStateMachine):
         step_tokens=st.sampled_from([11, 40, 512]),
         step_rows=st.sampled_from([2, 16]),
         prefix_caching=st.sampled_from([True, True, False]),
+        switch=st.sampled_from([None, None, 33, 64]),
         random=st.randoms(use_true_random=True),
     )
-    def start(self, capacity, step_tokens, step_rows, prefix_caching, random):
+    def start(self, capacity, step_tokens, step_rows, prefix_caching, switch, random):
         self.blocks = BlockManager(capacity, prefix_caching)
-        self.scheduler = Scheduler(self.blocks, step_tokens, step_rows)
+        self.scheduler = Scheduler(self.blocks, step_tokens, step_rows, switch)
+        self.switch = switch or LONGEST + 1
         self.step_tokens, self.step_rows, self.random = step_tokens, step_rows, random
         self.cache = [[None] * BLOCK_TOKENS for _ in range(capacity)]
         self.jobs = []
@@ -107,6 +109,8 @@ class Scheduling(RuleBasedStateMachine):
         holders = Counter(block for sequence in self.sequences for block in sequence.blocks)
         for (sequence, _, _), run in zip(step, runs, strict=True):
             assert run.token_ids
+            for length in (len(sequence.tokens), len(sequence.tokens) + len(sequence.draft)):
+                assert run.inputs.long_rotary == (length > self.switch)
             assert not 0 < run.past_length < run.inputs.prefix_length <= run.past_length + len(run.token_ids)
             assert run.past_length + len(run.token_ids) >= run.inputs.prefix_length
             values = slot_values(sequence, sequence.tokens[: run.past_length] + run.token_ids)

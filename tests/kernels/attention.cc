@@ -52,7 +52,7 @@ class Sequence {
                          &test_.prefix_length,
                          blocks_.data(),
                          static_cast<int>(blocks_.size())};
-      ComputeRotations(context, step, frequencies_.data(), frequencies_.size(), 1.1f, rotations.data());
+      ComputeRotations(context, step, frequencies_.data(), nullptr, frequencies_.size(), 1.1f, rotations.data());
       const AttentionPlan plan(step, shape_, threads, false);
       const auto run = [&] {
         plan.Run(context, {shape_, &qkv_[past * row_width_], rotations.data(), norm_, norm_, test_.scale, test_.window,

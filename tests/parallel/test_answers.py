@@ -20,6 +20,7 @@ from tests.support import rank_faults
 from tests.support.checkpoints import ABSENT, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
 from tests.support.oracle import random_prompts, reference_logits, relative_error
+from tests.support.phi3 import assert_follows_the_switch, save_phi3
 from tests.support.vision import assert_matches_transformers, build, mixed_prompts, random_image
 
 PROMPTS = random_prompts([1, 37, 70])
@@ -78,6 +79,11 @@ def test_two_ranks_give_one_ranks_logits(family, tmp_path):
     for engine in (split, exported):
         assert_same_logits(engine, whole.logits(PROMPTS))
         assert_same_logits(engine, [reference_logits(model, prompt) for prompt in PROMPTS])
+
+
+def test_both_rotary_tables(tmp_path):
+    reference = save_phi3(tmp_path)
+    assert_follows_the_switch(Engine.from_pretrained(tmp_path, "float32", tensor_parallel=2), reference)
 
 
 def test_idefics(tmp_path, break_ranks):

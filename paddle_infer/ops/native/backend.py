@@ -62,7 +62,8 @@ class CpuBackend:
         weights.add_tensor("attention_scales", np.array(scales, np.float32))
         weights.add_tensor("windows", np.array([layer.window for layer in spec.layer_specs], np.int32))
         if kind.rotary:
-            weights.add_tensor("rotary_frequencies", np.array(kind.rotary.frequencies, np.float32))
+            for name, frequencies in kind.rotary.tables().items():
+                weights.add_tensor(name, np.array(frequencies, np.float32))
         bound = bind(
             weights,
             layers=spec.layers,

@@ -68,7 +68,8 @@ class PortableBackend:
     ) -> TransformerOp:
         assert isinstance(weights, PlainWeights)
         if rotary := spec.kind.rotary:
-            weights.store_vector("rotary_frequencies", 0, np.array(rotary.frequencies, np.float32))
+            for name, frequencies in rotary.tables().items():
+                weights.store_vector(name, 0, np.array(frequencies, np.float32))
         return lambda hidden, step, cache: StackPass(spec, weights, all_reduce, step, cache).run(hidden)
 
     def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:

@@ -27,7 +27,11 @@ class StackPass:
         self._attention = PagedAttention(spec, step, cache)
         self._sums_together = all_reduce and sums_branches_together(spec, lambda name: weights.vector(name) is not None)
         if rotary := self._kind.rotary:
-            angles = step.positions.astype("float32").reshape([-1, 1, 1]) * weights.vector("rotary_frequencies")
+            positions = step.positions.astype("float32").reshape([-1, 1, 1])
+            angles = positions * weights.vector("rotary_frequencies")
+            if rotary.long:
+                is_long = (positions < 0).astype("float32")
+                angles = angles * (1 - is_long) + is_long * (-1 - positions) * weights.vector("long_rotary_frequencies")
             size = 2 * len(rotary.frequencies)
             self._rotation = (paddle.cos(angles) * rotary.scale, paddle.sin(angles) * rotary.scale, size)
 

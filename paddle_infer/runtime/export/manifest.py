@@ -45,6 +45,7 @@ _FEATURES: dict[str, Callable[[ModelCard, int], bool]] = {
     "cross_attention": lambda card, _: card.vision is not None and card.vision.cross_attention,
     "uint4": lambda card, _: card.weights == "uint4",
     "matrix_formats": lambda card, _: bool(card.other_formats),
+    "long_rotary": lambda card, _: card.rotary_switch is not None,
 }
 # They lie beside `model`, with checksums of their own, because the first release refuses any new key inside it.
 _SECTIONS = ("requires", "programs", "preprocessing", "calibration")
@@ -208,6 +209,8 @@ def _check_card(card: ModelCard) -> None:
         raise ValueError("the backend or a number format is not known")
     if not {*card.other_formats} <= {*WEIGHT_FORMATS, *CODINGS}:
         raise ValueError(f"other_formats is {card.other_formats!r}")
+    if card.rotary_switch is not None and not 0 < card.rotary_switch < 2**31:
+        raise ValueError(f"rotary_switch is {card.rotary_switch!r}")
     marker = card.vision.image_token_id if card.vision else None
     if marker is not None and abs(marker) >= 2**31:
         raise ValueError(f"image_token_id is {marker!r}")

@@ -240,7 +240,7 @@ def _probe(runner: RunnerLike) -> dict[str, Array]:
         features, _ = runner.encode_tile(random.normal(size=(3, size, size)).astype(np.float32))
         found["image features"] = features  # A gate that is nearly shut would hide their faults from the logits.
         inputs = ModelInputs(embeds, 0, (features,), (0,)) if card.vision.cross_attention else ModelInputs(features)
-    cache = runner.new_cache(3)
-    first = runner.run([Run(long, 0, [2, 0], 1), Run([-1], 0, [1], 1, inputs)], cache).copy()
-    second = runner.run([Run(long[:1], 1, [1], 1), Run(long[:1], len(long), [2, 0], 1)], cache)
+    cache, table = runner.new_cache(3), ModelInputs(long_rotary=card.rotary_switch is not None)
+    first = runner.run([Run(long, 0, [2, 0], 1, table), Run([-1], 0, [1], 1, inputs)], cache).copy()
+    second = runner.run([Run(long[:1], 1, [1], 1), Run(long[:1], len(long), [2, 0], 1, table)], cache)
     return found | {"logits": np.concatenate([first, second])}

@@ -10,7 +10,7 @@ from paddle_infer.ops.backend import Backend
 from paddle_infer.query import MAX_TEMPERATURE
 from paddle_infer.runtime.export.loop.inputs import Checks, LoopInputs, checked, size
 from paddle_infer.runtime.export.loop.penalties import edit_logits, edited_steps
-from paddle_infer.runtime.export.loop.prompts import pack_prompts
+from paddle_infer.runtime.export.loop.prompts import feed_across_switch, pack_prompts
 from paddle_infer.runtime.inputs import forward_step
 
 _NOT_FINITE = -1  # What a backend draws from such logits.
@@ -61,6 +61,10 @@ def generate(model: CausalLM, card: ModelCard, backend: Backend, inputs: LoopInp
         tokens = paddle.index_put(tokens, (rows, steps), drawn)
 
         going = paddle.logical_and((drawn.unsqueeze(1) != stop_ids).all(1), step + 1 < own(most_tokens))
+        if card.rotary_switch:
+            history = paddle.concat([own(prompts.text_ids), own(tokens)], axis=1)
+            fed = feed_across_switch(history, going, card.rotary_switch)
+            return [step + 1, paddle.masked_select(rows, going), *fed, tokens]
         rows, ids, past = (paddle.masked_select(x, going) for x in (rows, drawn, own(prompts.lengths) + step))
         return [step + 1, rows, ids, past, paddle.arange(size(rows) + 1, dtype="int32"), paddle.assign(past), tokens]
 

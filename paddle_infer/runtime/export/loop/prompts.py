@@ -1,10 +1,11 @@
-"""Finds the prompts in a padded batch, and places the image features in them."""
+"""Finds the prompts in a padded batch, places the image features in them, and feeds them again if need be."""
 
 from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
 
+from paddle_infer.batch import in_rotary_table
 from paddle_infer.card import ModelCard
 from paddle_infer.preprocessing import IMAGE
 from paddle_infer.runtime.export.loop.inputs import Checks, LoopInputs, size
@@ -46,8 +47,32 @@ def pack_prompts(inputs: LoopInputs[Tensor], card: ModelCard, checks: Checks) ->
     if card.vision:
         is_feature = token_ids < 0
         token_ids = paddle.where(is_feature, -is_feature.astype("int32").cumsum(0, "int32"), token_ids)
-    positions = paddle.masked_select(real.astype("int32").cumsum(1, "int32") - 1, real)
-    return Prompts(token_ids, positions, lengths, prefix_lengths, embeds, text_ids)
+    positions = _positions(real)
+    if card.rotary_switch:
+        positions = in_rotary_table(positions, (lengths > card.rotary_switch).astype("int32").unsqueeze(1))
+    return Prompts(token_ids, paddle.masked_select(positions, real), lengths, prefix_lengths, embeds, text_ids)
+
+
+def feed_across_switch(history: Tensor, going: Tensor, switch: int) -> list[Tensor]:
+    """The next step's ids, positions, offsets and past lengths, for a model with two rotary tables.
+
+    `history` is each row's prompt and new tokens, negative where there is none. A row that is `going` feeds its last
+    token or, if that is the first past the switch, all its tokens again.
+    """
+    real = history >= 0
+    positions = _positions(real)
+    last = positions.max(1)
+    past = last * (last != switch).astype("int32")
+    fed = paddle.logical_and(paddle.logical_and(real, positions >= past.unsqueeze(1)), going.unsqueeze(1))
+    positions = in_rotary_table(positions, (last >= switch).astype("int32").unsqueeze(1))
+    ends = paddle.masked_select(fed.astype("int32").sum(1, dtype="int32").cumsum(0, "int32"), going)
+    offsets = paddle.concat([paddle.zeros([1], "int32"), ends])
+    ids, positions = paddle.masked_select(history, fed), paddle.masked_select(positions, fed)
+    return [ids, positions, offsets, paddle.masked_select(past, going)]
+
+
+def _positions(real: Tensor) -> Tensor:
+    return real.astype("int32").cumsum(1, "int32") - 1
 
 
 def _first_columns(counts: Tensor, width: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def loop_follows_model(runner: Runner, folder: Path, tolerance: float) -> bool:
     card, random = runner.card, np.random.default_rng(0)
     marker = card.vision.image_token_id if card.vision else None
     ids = random.choice(np.setdiff1d(np.arange(card.vocab_size), [-1 if marker is None else marker]), (2, BLOCK_TOKENS))
-    lengths = [max(1, min(length, card.context_length - _NEW_TOKENS)) for length in (BLOCK_TOKENS - 1, 3)]
+    lengths = [max(1, min(length, card.short_context - _NEW_TOKENS)) for length in (BLOCK_TOKENS - 1, 3)]
     features = random.normal(0, 0.05, (1, card.embedding_width)).astype(np.float32)
     runs = [Run(ids[row, :length].tolist(), 0, _BLOCKS[row], 1) for row, length in enumerate(lengths)]
     if card.vision:
@@ -33,7 +33,7 @@ def loop_follows_model(runner: Runner, folder: Path, tolerance: float) -> bool:
         runs[1] = Run(prompt, 0, _BLOCKS[1], 1, ModelInputs(features, prefix_length))
         if marker is not None:
             ids[1, 0] = marker
-    counts = [min(_NEW_TOKENS - row, card.context_length - len(run.token_ids) + 1) for row, run in enumerate(runs)]
+    counts = [min(_NEW_TOKENS - row, card.short_context - len(run.token_ids) + 1) for row, run in enumerate(runs)]
     uniforms = random.uniform(0.1, 0.9, (2, _NEW_TOKENS)).astype(np.float32)
 
     def integers(values: object) -> Array:
