@@ -38,6 +38,11 @@ def group_count(inputs: int) -> int:
     return -(-inputs // GROUP)
 
 
+def keeps_groups(inputs: range) -> bool:
+    """Whether this run of inputs starts where a group does, or else stays within one."""
+    return inputs.start % GROUP == 0 or inputs[0] // GROUP == inputs[-1] // GROUP
+
+
 def in_groups(matrix: Array) -> Array:
     """[outputs, inputs] as [outputs, groups, 32], padded with zeros."""
     if padding := -matrix.shape[1] % GROUP:
@@ -51,12 +56,14 @@ class QuantizedMatrix:
 
     `levels` is int8 [outputs, inputs], from -8 to 7 if `bits` is 4. `scales` and `offsets` are float16
     [outputs, groups], and the last group may be short. For the format int8, `scales` is float32 [outputs].
+    With `input_order`, the columns are in that order, and the groups are runs of the columns.
     """
 
     levels: Array
     scales: Array
     offsets: Array | None = None
     bits: int = 4
+    input_order: Array | None = None  # int32: the input that each column multiplies.
 
     def __post_init__(self) -> None:
         if self.levels.dtype != np.int8 or self.levels.ndim != 2 or not self.levels.size:
@@ -70,6 +77,9 @@ class QuantizedMatrix:
                 raise ValueError(f"{name} must be {dtype} {shape}, not {values.dtype} {values.shape}.")
         if self.bits == 4 and not -8 <= self.levels.min() <= self.levels.max() <= 7:
             raise ValueError("Levels of 4 bits must be from -8 to 7.")
+        order = self.input_order
+        if order is not None and (order.dtype != np.int32 or not np.array_equal(np.sort(order), np.arange(inputs))):
+            raise ValueError(f"input_order must be an int32 permutation of {inputs} inputs.")
 
     @property
     def coding(self) -> Coding:
@@ -107,7 +117,8 @@ class QuantizedMatrix:
         weights = in_groups(self.levels) * self.scales.astype(np.float32).reshape(outputs, -1, 1)
         if self.offsets is not None:
             weights += self.offsets.astype(np.float32)[..., None]
-        return weights.reshape(outputs, -1)[:, :inputs]
+        columns = weights.reshape(outputs, -1)[:, :inputs]
+        return columns if self.input_order is None else columns.take(np.argsort(self.input_order), 1)
 
     def take_rows(self, rows: slice | range | Array) -> "QuantizedMatrix":
         """Cuts or permutes the outputs."""
@@ -115,7 +126,7 @@ class QuantizedMatrix:
         return replace(self, levels=self.levels[rows], scales=self.scales[rows], offsets=offsets)
 
     def can_cut(self, inputs: range) -> bool:
-        return not self.coding.grouped or inputs.start % GROUP == 0 or inputs[0] // GROUP == inputs[-1] // GROUP
+        return self.input_order is None and (not self.coding.grouped or keeps_groups(inputs))
 
     def take_inputs(self, inputs: range) -> "QuantizedMatrix":
         """A run of the inputs. It starts where a group does, or else stays within one."""
@@ -140,7 +151,7 @@ class QuantizedMatrix:
             scales = np.repeat(scales.astype(np.float16)[:, None], group_count(self.shape[1]), 1)
         if coding.has_offsets and offsets is None:
             offsets = np.zeros_like(scales)
-        return QuantizedMatrix(self.levels, scales, offsets, coding.bits)
+        return QuantizedMatrix(self.levels, scales, offsets, coding.bits, self.input_order)
 
     def _fits(self, matrix_format: MatrixFormat) -> bool:
         own, wider = self.coding, CODINGS.get(matrix_format)
@@ -151,6 +162,8 @@ class QuantizedMatrix:
 
     @staticmethod
     def common_format(parts: Sequence["QuantizedMatrix"]) -> MatrixFormat | None:
+        if len({None if part.input_order is None else part.input_order.tobytes() for part in parts}) > 1:
+            return None
         return next((name for name in CODINGS if all(part._fits(name) for part in parts)), None)
 
     @staticmethod
@@ -166,6 +179,7 @@ class QuantizedMatrix:
             np.concatenate([part.scales for part in wide]),
             np.concatenate(offsets) if offsets else None,
             CODINGS[common].bits,
+            parts[0].input_order,
         )
 
 
@@ -200,5 +214,8 @@ def joined(parts: Sequence[Values]) -> Values:
         return np.concatenate(floats, dtype=np.float32 if len({part.dtype for part in floats}) > 1 else None)
     levels = [part if isinstance(part, QuantizedMatrix) else QuantizedMatrix.nearest(part) for part in parts]
     if QuantizedMatrix.common_format(levels) is None:
-        levels = [part if part._fits("uint8") else QuantizedMatrix.nearest(part.dequantize()) for part in levels]
+        levels = [
+            part if part._fits("uint8") and part.input_order is None else QuantizedMatrix.nearest(part.dequantize())
+            for part in levels
+        ]
     return QuantizedMatrix.join(levels)

@@ -71,6 +71,8 @@ struct Matrix {
   int outputs = 0;  // If gated, the width of each half.
   int inputs = 0;
   bool gated = false;
+  // Optional: the input that each column multiplies. An index outside the inputs gives NaN.
+  const int32_t* input_order = nullptr;
 };
 
 // A strip is the panels that make 32 finished outputs: one, or two if the matrix is gated.

@@ -1,5 +1,7 @@
 #include "cpu/linear.h"
 
+#include <cmath>
+
 namespace paddle_infer {
 namespace {
 
@@ -40,6 +42,10 @@ struct Split {
   size_t strip_bytes;
 };
 
+void Reorder(const float* values, const int32_t* order, uint32_t width, float* reordered) {
+  for (uint32_t i = 0; i < width; ++i) reordered[i] = static_cast<uint32_t>(order[i]) < width ? values[order[i]] : NAN;
+}
+
 }  // namespace
 
 Staged ReserveStaged(const Context& context, Buffer& buffer, const Matrix& matrix, int rows) {
@@ -51,11 +57,18 @@ Staged ReserveStaged(const Context& context, Buffer& buffer, const Matrix& matri
 Staged Stage(Context& context, const float* input, int rows, const Norm& norm, const Matrix& matrix, Buffer* buffer) {
   const Staged staged = ReserveStaged(context, buffer ? *buffer : context.workspace.staged_input, matrix, rows);
   const int width = matrix.inputs;
-  const ThreadScratch normalized = context.Scratch(width);
+  const ThreadScratch scratch = context.Scratch(matrix.input_order ? 2 * width : width);
   context.ForEachRow(rows, width, [&](int row, int thread) {
     const float* values = input + static_cast<size_t>(row) * width;
-    if (norm.weight) context.kernels.normalize(values, width, norm, normalized[thread]);
-    context.kernels.stage_row(norm.weight ? normalized[thread] : values, width, staged, row);
+    if (norm.weight) {
+      context.kernels.normalize(values, width, norm, scratch[thread]);
+      values = scratch[thread];
+    }
+    if (matrix.input_order) {
+      Reorder(values, matrix.input_order, width, scratch[thread] + width);
+      values = scratch[thread] + width;
+    }
+    context.kernels.stage_row(values, width, staged, row);
   });
   return staged;
 }

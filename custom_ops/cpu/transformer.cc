@@ -63,7 +63,7 @@ class Pass {
     if (!shares_input_) return;
     // The attention branch changes the residual stream, so the feed-forward's input is staged now too.
     const Matrix& other = transformer_.layers[layer].feed_forward.input;
-    shared_ = StagesAlike(matrix.format, other.format)
+    shared_ = StagesAlike(matrix, other)
                   ? normed_
                   : Stage(context_, hidden_, rows_, branch.norm, other, &workspace_.staged_shared);
   }
@@ -92,7 +92,7 @@ class Pass {
                                 layer.window,
                                 layer.cache,
                                 transformer_.cache_format};
-    if (!drops_rows && shape.head_size % kGroup == 0) {
+    if (!drops_rows && shape.head_size % kGroup == 0 && !layer.attention.output.input_order) {
       // Each task stages its own heads, which saves a barrier.
       attention.staged = ReserveStaged(context_, workspace_.staged_intermediate, layer.attention.output, rows_);
       plan_->Run(context_, attention);
@@ -113,8 +113,8 @@ class Pass {
   // The feed-forward's first product, staged for its second.
   Staged Expand(const Branch& branch) {
     const Staged& input = shares_input_ ? shared_ : normed_;
-    if (IsQuantized(branch.input.format) != IsQuantized(branch.output.format)) {
-      // Their row tiles differ, so the first product cannot stage for the second.
+    if (IsQuantized(branch.input.format) != IsQuantized(branch.output.format) || branch.output.input_order) {
+      // Their row tiles or their orders differ, so the first product cannot stage for the second.
       float* values = Reserve(workspace_.qkv, branch.input.outputs);
       Multiply(context_, {input, branch.input, transformer_.activation, values, false, {}});
       return Stage(context_, values, rows_, {}, branch.output, &workspace_.staged_intermediate);

@@ -6,6 +6,14 @@
 namespace paddle_infer::cuda {
 
 void MultiplyAndActivate(const Resources& resources, const Linear& job) {
+  if (job.matrix.input_order) {
+    const Rows reordered = NewRows(resources, job.rows, job.matrix.inputs, job.input.element);
+    GatherColumns(resources.stream(), job.input, job.rows, job.matrix.inputs, job.matrix.input_order, reordered);
+    Linear in_order = job;
+    in_order.input = reordered;
+    in_order.matrix.input_order = nullptr;
+    return MultiplyAndActivate(resources, in_order);
+  }
   if (job.rows <= kMostWeightOnlyRows && CanMultiplyWeightOnly(job)) {
     const ProductPlan plan = PlanProduct(resources.card(), job.matrix, job.rows);
     if (TrustsProduct(resources, job.matrix.format, plan.tile)) return MultiplyWeightOnly(resources, job, plan);

@@ -85,6 +85,14 @@ __global__ void GatherRowsKernel(Values source, int source_rows, int width, cons
         exists ? Read(source, static_cast<size_t>(row) * width + column) : NotANumber());
 }
 
+__global__ void GatherColumnsKernel(Values source, int width, const int32_t* order, Values output) {
+  const int column = ThreadInRow();
+  if (column >= width) return;
+  const size_t start = static_cast<size_t>(blockIdx.x) * width;
+  const int from = order[column];
+  Write(output, start + column, from >= 0 && from < width ? Read(source, start + from) : NotANumber());
+}
+
 }  // namespace
 
 void AddAndNormalize(Stream stream, const ResidualNorm& job) {
@@ -108,6 +116,11 @@ void GatherRows(Stream stream, Values source, int source_rows, int width, const 
                 Values output) {
   const RowGrid shape(count, width);
   Launch(stream, GatherRowsKernel, shape.grid, shape.block, source, source_rows, width, indices, output);
+}
+
+void GatherColumns(Stream stream, Values source, int rows, int width, const int32_t* order, Values output) {
+  const RowGrid shape(rows, width);
+  Launch(stream, GatherColumnsKernel, shape.grid, shape.block, source, width, order, output);
 }
 
 }  // namespace paddle_infer::cuda

@@ -36,4 +36,7 @@ void AddBiasAndActivate(Stream stream, const BiasActivation& job);
 void GatherRows(Stream stream, Values source, int source_rows, int width, const int32_t* indices, int count,
                 Values output);
 
+// output[row, column] = source[row, order[column]]. An index outside the row gives NaN.
+void GatherColumns(Stream stream, Values source, int rows, int width, const int32_t* order, Values output);
+
 }  // namespace paddle_infer::cuda

@@ -55,6 +55,7 @@ Tensors Embed(const Tensor& ids, const paddle::optional<Tensor>& overrides, cons
     const std::optional<Device> device = DeviceOf({&ids, overrides.get_ptr()}, tensors);
     Options options(text, tensors, device);
     const Matrix table = options.StackedMatrices("matrix", 1, options.Size("outputs"), options.Size("inputs"))[0];
+    Require(!table.input_order, "a table cannot have an input_order");
     const Tensor* row_factors = options.OptionalTensor("row_factors");
     const float* factors = row_factors ? Floats(*row_factors, "row_factors", {1, table.inputs}) : nullptr;
     options.RequireAllRead();

@@ -185,6 +185,10 @@ std::vector<Matrix> Options::StackedMatrices(const std::string& name, int count,
     const float* bias = Floats(*biases, name + ".bias", {count, rows});
     for (int layer = 0; layer < count; ++layer) matrices[layer].bias = bias + layer * rows;
   }
+  if (const Tensor* orders = OptionalTensor(name + ".input_order")) {
+    const int32_t* order = Integers(*orders, name + ".input_order", {count, inputs});
+    for (int64_t layer = 0; layer < count; ++layer) matrices[layer].input_order = order + layer * inputs;
+  }
   return matrices;
 }
 

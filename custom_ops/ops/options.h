@@ -32,7 +32,7 @@ class Options {
 
   // The first of `count` stacked norms, from NAME.weight and NAME.bias; no norm if there is no weight.
   Norm StackedNorm(const std::string& name, int64_t count, int width);
-  // `count` stacked matrices, from NAME.weight and NAME.bias. On a device, float ones come out plain.
+  // `count` stacked matrices, from NAME.weight, NAME.bias and NAME.input_order. On a device, float ones come out plain.
   // They have the op's `format`, unless the option NAME.weight.format gives another, or a list with one for each
   // matrix. With a list, the tensor NAME.weight.FORMAT holds the matrices of each format, in order.
   std::vector<Matrix> StackedMatrices(const std::string& name, int count, int outputs, int inputs, bool gated = false);

@@ -33,6 +33,11 @@ def sums_branches_together(spec: TransformerSpec, has_vector: Callable[[str], bo
     return spec.kind.parallel_residual and not any(has_vector(f"{norm}.weight") for norm in between)
 
 
+def order_name(matrix_name: str) -> str:
+    """Of the vector that tells which input each of the matrix's columns multiplies."""
+    return matrix_name.removesuffix(".weight") + ".input_order"
+
+
 class Weights(paddle.nn.Layer, ABC):
     """The named matrices and vectors of `layers` like layers, in a backend's own layout."""
 
@@ -65,6 +70,11 @@ class Weights(paddle.nn.Layer, ABC):
         if not values.is_finite():
             raise UnfitWeightsError
         self._store_levels(name, layer, values, gated)
+        if values.input_order is not None:
+            self._store_order(order_name(name), layer, values.input_order)
+
+    def _store_order(self, name: str, layer: int, order: Array) -> None:
+        self.store_vector(name, layer, order)
 
     @abstractmethod
     def _store_floats(

@@ -141,6 +141,25 @@ def test_every_matrix_of_a_stack_may_have_its_own_format(formats, gated, paralle
     assert relative_error(native, expected) < 3e-2  # It rounds each product's inputs to 8 bits.
 
 
+@settings(max_examples=15)
+@given(st.sets(st.integers(0, 11)), st.booleans(), st.booleans())
+def test_every_matrix_of_a_stack_may_have_its_own_order_of_inputs(reordered, gated, parallel_residual):
+    spec, formats = three_layers(gated, parallel_residual), ["int4", "uint4", "uint8"] * 4
+    expected, native, portable = (
+        run_in_two_steps(mixed_stack(spec, backend, formats, as_float32, reordered), [37, 1], [0, 0])
+        for backend, as_float32 in ((BACKENDS[0], True), (BACKENDS[0], False), (BACKENDS[1], False))
+    )
+    assert relative_error(portable, expected) < 1e-4
+    assert relative_error(native, expected) < 3e-2
+
+
+@pytest.mark.parametrize("index", [-1, 40])
+def test_an_order_that_leaves_the_inputs_gives_nan(index):
+    stack = mixed_stack(three_layers(), BACKENDS[0], ["int4"] * 12, reordered={0})
+    stack.weights.store_vector("attention.input.input_order", 0, np.full(40, index, np.int32))
+    assert np.isnan(run_in_two_steps(stack, [1], [0])).all()
+
+
 MIXED = [
     "uint4",
     "int4",

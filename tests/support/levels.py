@@ -1,5 +1,7 @@
 """Random matrices that come quantised."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from paddle_infer.layers.stack import FusedMultiTransformer
@@ -28,8 +30,11 @@ def weights_of(matrix):
     return weights if matrix.offsets is None else weights + matrix.offsets[:, group].astype(np.float32)
 
 
-def mixed_stack(spec, backend, formats, as_float32=False):
-    """`formats` has one for each of a layer's four matrices, layer by layer. `as_float32` keeps only their values."""
+def mixed_stack(spec, backend, formats, as_float32=False, reordered=()):
+    """`formats` has one for each of a layer's four matrices, layer by layer. `as_float32` keeps only their values.
+
+    The quantised matrices whose indices are in `reordered` have an order of their inputs.
+    """
     stack = FusedMultiTransformer(spec, backend, "float32" if as_float32 else "int4")
     slots, random = stack.slots(), np.random.default_rng(0)
     for index, matrix_format in reversed(list(enumerate(formats))):
@@ -39,7 +44,11 @@ def mixed_stack(spec, backend, formats, as_float32=False):
         stack.weights.store_vector(f"{module}.bias", layer, random.normal(0, 0.2, shape[0]).astype(np.float32))
         if matrix_format in CODINGS:
             matrix = random_levels(matrix_format, shape, index)
-            stack.weights.store_matrix(name, layer, weights_of(matrix) if as_float32 else matrix, slot.gated)
+            values = weights_of(matrix)
+            if index in reordered:
+                matrix = replace(matrix, input_order=random.permutation(slot.inputs).astype(np.int32))
+                values[:, matrix.input_order] = values.copy()
+            stack.weights.store_matrix(name, layer, values if as_float32 else matrix, slot.gated)
         else:
             values = (random.integers(-16, 17, shape) / 64).astype(np.float32)  # Exact in every float format.
             own_format = None if as_float32 else matrix_format

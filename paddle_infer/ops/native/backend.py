@@ -38,7 +38,8 @@ class CpuBackend:
         return CacheSpec(spec.cache_layers, (spec.kv_heads, 2, BLOCK_TOKENS * padded_size), dtype)
 
     def embed(self, spec: LinearSpec, weights: Weights) -> EmbedOp:
-        bound = bind(weights, ("matrix.weight", "row_factors"), outputs=spec.outputs, inputs=spec.inputs)
+        names = ("matrix.weight", "matrix.input_order", "row_factors")  # The op refuses an order.
+        bound = bind(weights, names, outputs=spec.outputs, inputs=spec.inputs)
         return lambda ids, overrides: run_op("paddle_infer_embed", ids, overrides, *bound)[0]
 
     def linear(self, spec: LinearSpec, weights: Weights) -> LinearOp:

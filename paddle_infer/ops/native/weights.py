@@ -52,6 +52,12 @@ class PackedWeights(Weights):
         with self._filling(name, layer, matrix.format, packed_shape(matrix.format, *matrix.shape, gated)) as panels:
             lay_out(matrix, gated, panels)
 
+    def _store_order(self, name: str, layer: int, order: Array) -> None:
+        if name not in self.tensors:  # The layers share one tensor, though some may have no order of their own.
+            for index in range(self.layers):
+                self.store_vector(name, index, np.arange(len(order), dtype=np.int32))
+        self.store_vector(name, layer, order)
+
     @contextlib.contextmanager
     def _filling(self, name: str, layer: int, matrix_format: MatrixFormat, shape: tuple[int, ...]) -> Iterator[Array]:
         """Host memory for the bytes of one matrix."""

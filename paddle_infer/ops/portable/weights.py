@@ -5,7 +5,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_infer.batch import Array
-from paddle_infer.ops.backend import UnfitWeightsError, Weights
+from paddle_infer.ops.backend import UnfitWeightsError, Weights, order_name
 from paddle_infer.ops.host import as_tensor, float_type
 from paddle_infer.ops.paddle_internals import Place
 from paddle_infer.ops.portable.quantization import quantize
@@ -67,10 +67,12 @@ class PlainWeights(Weights):
         return getattr(self, _buffer_name(name, layer), None)
 
     def product(self, x: Tensor, name: str, layer: int = 0) -> Tensor:
+        if (order := self.vector(order_name(name), layer)) is not None:
+            x = paddle.gather(x, order, axis=1)
         return paddle.matmul(x, self.matrix(name, layer), transpose_y=True)
 
     def matrix(self, name: str, layer: int = 0, rows: Tensor | None = None) -> Tensor:
-        """The matrix as float32 [outputs, inputs], or just these rows of it."""
+        """The matrix as float32 [outputs, inputs], or just these rows of it, with its columns as they are stored."""
         coding = CODINGS.get(self.formats[name][layer])
 
         def read(suffix: str, dtype_to_gather: str | None = None) -> Tensor:
