@@ -44,6 +44,7 @@ class ModelCard:
     other_formats: tuple[str, ...] = ()  # Those that some matrices have in place of what `weights` would give them.
     calibration: str | None = None  # "auto", or "text" and its checksum.
     rotary_switch: int | None = None  # A sequence of more tokens takes the long rotary table, at all its positions.
+    quantization: str | None = None  # The types of a quantised checkpoint, and the formats that hold them.
 
     @property
     def short_context(self) -> int:

@@ -20,7 +20,7 @@ from paddle_infer.checkpoint.remap import Remapped
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.layers.loading import unfit_error
-from paddle_infer.layers.sharding import part_of
+from paddle_infer.layers.sharding import cuts_groups
 from paddle_infer.machine import checked_threads
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.selection import select_backend
@@ -30,7 +30,7 @@ from paddle_infer.progress import progress_bar
 from paddle_infer.quantization import CODINGS, GROUP
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export.workspace import scratch_folder
-from paddle_infer.specs import Shard, TransformerSpec, checked_format
+from paddle_infer.specs import TransformerSpec, checked_format
 
 # The parts of a decoder that take four bits. The others keep at least eight.
 _ROUNDED_PARTS = ("stacks.", "cross.")
@@ -53,6 +53,11 @@ def calibrate(
     name, weight_format = options.calibration_name, checked_format(options.weights)
     assert name is not None and weight_format is not None
     threads, model = checked_threads(options.threads), FloatPass(open_checkpoint())
+    if model.plan.checkpoint.tensors.quantized_format():
+        raise RequestError(
+            "The checkpoint is quantised already, so it cannot take calibration. "
+            "Leave that out, or calibrate the model that it was made from."
+        )
     spec = model.plan.blueprint.spec
     _check_ranks(spec.transformer, options.tensor_parallel or 1)
     if (text := options.calibration_text) is not None:
@@ -104,10 +109,7 @@ def _round_matrices(
 
 
 def _check_ranks(stack: TransformerSpec, ranks: int) -> None:
-    """The model is calibrated whole, so each rank's inputs must start where a group does, or lie within one."""
-    widths = {(stack.heads * stack.head_size, stack.head_size), *((it.intermediate, GROUP) for it in stack.layer_specs)}
-    parts = [part_of(Shard(rank, ranks), width, unit) for rank in range(ranks) for width, unit in widths]
-    if any(part.start % GROUP and part.start // GROUP != (part.stop - 1) // GROUP for part in parts):
+    if cuts_groups(stack, ranks):
         raise RequestError(
             f"Calibrated weights share a scale for each {GROUP} inputs, and {ranks} ranks would cut this model's "
             "matrices inside such a group. Lower tensor_parallel, or leave calibration out."

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paddle_infer.checkpoint.gguf.files import is_gguf
+from paddle_infer.checkpoint.quantized.tensors import open_tensors
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import CheckpointError
@@ -42,4 +43,4 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         return Checkpoint(*read_gguf(folder))
     config, generation = read_config(folder), folder / "generation_config.json"
     values = read_json(generation) if generation.exists() else {}
-    return Checkpoint(config, Tensors(folder), Settings(values, f"{generation.name}: "))
+    return Checkpoint(config, open_tensors(folder, config), Settings(values, f"{generation.name}: "))

@@ -12,7 +12,7 @@ from paddle_infer.batch import Array
 from paddle_infer.checkpoint.stored import Window
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import TensorError, some_of
-from paddle_infer.quantization import Values, as_floats, inputs_of, joined, rows_of
+from paddle_infer.quantization import QuantizedMatrix, Values, as_floats, inputs_of, joined, rows_of
 
 SAME_MODEL = "Check that the weights and config.json are of the same causal language model."
 
@@ -33,6 +33,12 @@ class Rule:
     stored_shape: tuple[int, ...] | None = None  # If it is not the slot's: reshaped, or a lone value repeated.
     transform: Callable[[Array], Array] | None = None  # Applied in float32.
     row_order: Callable[[int], Array] | None = None  # From the number of joined rows, which of them each of ours is.
+    inputs_come_ordered: bool = False  # The layer before gives them in the quantised source's `input_order`.
+
+    @property
+    def needs_whole(self) -> bool:
+        """Whether a rank must assemble all of the tensor to take its share."""
+        return bool(self.transform or self.stored_shape or self.row_order or self.inputs_come_ordered)
 
     def keys(self, layer: int) -> list[str]:
         return [source.format(layer + self.first_layer) for source in self.sources]
@@ -91,7 +97,7 @@ def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, S
     unexpected = [
         entry.stored_key
         for key, entry in tensors.entries.items()
-        if key not in expected and not re.fullmatch(ignored, key)
+        if key not in expected and not entry.is_spare and not re.fullmatch(ignored, key)
     ]
     faults = [_list_keys(kind, keys) for kind, keys in (("missing", missing), ("unexpected", unexpected)) if keys]
     if faults:
@@ -105,23 +111,19 @@ def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, S
             )
 
 
-def remap(
-    tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, Slot], keep_levels: bool = False
-) -> Iterator[Remapped]:
-    """Yields vectors, and matrices as [outputs, inputs], reading no more than one at a time.
-
-    With `keep_levels`, a matrix that is stored quantised stays so, unless its rule needs floats.
-    """
+def remap(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, Slot]) -> Iterator[Remapped]:
+    """Yields vectors, and matrices as [outputs, inputs], reading no more than one at a time."""
     for rule in rules:
-        slot = slots[rule.target]
-        read = partial(_read, tensors, rule, keep_levels and not (rule.transform or rule.stored_shape))
-        for layer in range(slot.layers):
-            keys = rule.keys(layer)
-            values = (
-                _assemble_share(tensors, read, rule, slot, keys) if slot.share else _assemble(read, rule, slot, keys)
-            )
-            yield Remapped(rule.target, layer, keys, values)
-            del values  # Freed before the next one is read.
+        for layer in range(slots[rule.target].layers):
+            yield remap_layer(tensors, rule, slots[rule.target], layer)
+
+
+def remap_layer(tensors: Tensors, rule: Rule, slot: Slot, layer: int, keep_levels: bool = False) -> Remapped:
+    """With `keep_levels`, a matrix that is stored quantised stays so, unless its rule needs floats."""
+    read = partial(_read, tensors, rule, keep_levels and not (rule.transform or rule.stored_shape))
+    keys = rule.keys(layer)
+    values = _assemble_share(tensors, read, rule, slot, keys) if slot.share else _assemble(read, rule, slot, keys)
+    return Remapped(rule.target, layer, keys, values)
 
 
 def take_share(whole: Values, share: Share) -> Values:
@@ -147,6 +149,9 @@ def _assemble(read: _Reader, rule: Rule, slot: Slot, keys: list[str]) -> Values:
     if not keys:
         return np.ones(sum(slot.parts), np.float32)
     values = joined([read(key, None) for key in keys])
+    if rule.inputs_come_ordered:
+        assert isinstance(values, QuantizedMatrix)
+        values = replace(values, input_order=None)
     if rule.skipped_rows:
         values = rows_of(values, slice(rule.skipped_rows, None))
     if rule.row_order:
@@ -166,7 +171,7 @@ def _assemble_share(tensors: Tensors, read: _Reader, rule: Rule, slot: Slot, key
     inputs = share.inputs or range(slot.inputs or 0)
     columns = (slice(inputs.start, inputs.stop),) if inputs else ()
     by_heads = len(share.outputs) == 3  # Its queries, keys and values: one run of an interleaved tensor.
-    if rule.transform or rule.stored_shape or rule.row_order or not keys or (rule.interleaved_heads and not by_heads):
+    if rule.needs_whole or not keys or (rule.interleaved_heads and not by_heads):
         return take_share(_assemble(read, rule, slot, keys), share)
 
     def read_rows(start: int, stop: int) -> Iterator[Values]:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any, cast
@@ -26,6 +26,7 @@ from paddle_infer.quantization import CODINGS, MatrixFormat, QuantizedMatrix, Va
 from paddle_infer.specs import WeightFormat
 
 _FORMATS: dict[str, WeightFormat] = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_QUANTIZED = (*CODINGS, "float16")  # The last is for eight bits that no packed format holds.
 _RECOMPUTED = (".inv_freq", ".position_ids", ".attn.bias", ".attn.masked_bias")  # Buffers, which hold no weights.
 
 
@@ -37,6 +38,8 @@ class TensorEntry:
     dtype: str  # For a quantised matrix, which is always [outputs, inputs], the format that reading it gives.
     stored_as: str = ""  # The file's own name for a quantised matrix's type.
     is_widened: bool = False  # That type has no packed form of its own.
+    input_order: Array | None = field(default=None, compare=False)  # As its QuantizedMatrix will have it.
+    is_spare: bool = False  # It changes nothing, so the model need have no place for it.
 
 
 def open_weight_file(file: Path, kind: str) -> tuple[dict[str, StoredTensor], bool]:
@@ -109,7 +112,7 @@ class Tensors:
         self.entries = renamed
 
     def is_quantized(self, key: str) -> bool:
-        return self.entries[key].dtype in CODINGS
+        return self.entries[key].dtype in _QUANTIZED
 
     def check_is_float(self, key: str) -> None:
         """A quantised matrix counts, as it can be read as floats."""
@@ -136,12 +139,17 @@ class Tensors:
 
     def read_as_stored(self, key: str, window: Window | None = None) -> Values:
         """As `read`, but a quantised matrix stays so."""
-        if not self.is_quantized(key):
+        if self.entries[key].dtype not in CODINGS:
             return self.read(key, window)
         entry = self.entries[key]
         rows, *inputs = window or (slice(0, entry.shape[0]),)
         matrix = self._read_levels(entry, rows)
         return inputs_of(matrix, range(inputs[0].start, inputs[0].stop)) if inputs else matrix
+
+    def read_integers(self, key: str) -> Array:
+        entry = self.entries[key]
+        bits = self._read_bits(entry, None)
+        return bits.astype(f"{entry.dtype[0].lower()}{bits.itemsize}", copy=False)
 
     def _read_levels(self, entry: TensorEntry, rows: slice) -> QuantizedMatrix:
         """For the subclasses that have quantised entries."""
@@ -168,7 +176,7 @@ class Tensors:
 
     def quantized_format(self) -> MatrixFormat | None:
         """The format that most of the quantised matrices have, if there are any."""
-        counts = Counter(entry.dtype for entry in self.entries.values() if entry.dtype in CODINGS)
+        counts = Counter(entry.dtype for entry in self.entries.values() if entry.dtype in _QUANTIZED)
         return cast(MatrixFormat, counts.most_common(1)[0][0]) if counts else None
 
 

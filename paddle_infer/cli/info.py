@@ -47,6 +47,10 @@ def info(
     if loaded:
         facts["model"] = f"{loaded.family}, {'exported' if loaded.exported else 'checkpoint'}"
         facts["weights"] = f"{loaded.weights}, {loaded.weight_bytes / 1e6:.0f} MB"
+        if loaded.other_formats:
+            facts["other formats"] = ", ".join(loaded.other_formats)
+        if loaded.quantization:
+            facts["quantization"] = loaded.quantization
         if loaded.calibration:
             facts["calibration"] = loaded.calibration
         facts["products"] = loaded.products

@@ -110,6 +110,8 @@ class EngineCore:
             tensor_parallel=runner.ranks,
             products=product_type(card.weights, runner.backend),
             calibration=card.calibration,
+            other_formats=tuple(each for each in card.other_formats if each != card.weights),
+            quantization=card.quantization,
         )
 
     def _announce_end_of_turn(self) -> None:

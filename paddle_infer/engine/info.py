@@ -27,3 +27,5 @@ class EngineInfo:
     tensor_parallel: int = 1  # Threads and bytes are totals over these ranks.
     products: str = "float32"  # The type in which the layers' matrices are multiplied.
     calibration: str | None = None  # What the weights were calibrated on: "auto", or "text" and its checksum.
+    other_formats: tuple[str, ...] = ()  # Those that some matrices have in place of what `weights` would give them.
+    quantization: str | None = None  # The types of a quantised checkpoint, and the formats that hold them.

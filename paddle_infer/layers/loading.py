@@ -1,14 +1,16 @@
 """Fills fused layers from a checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from paddle_infer.checkpoint.remap import Remapped, Rule, Slot, check_tensors, remap
+from paddle_infer.checkpoint.remap import Remapped, Rule, Slot, check_tensors, remap_layer
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import TensorError
 from paddle_infer.layers.calibrated import CalibratedMatrices
+from paddle_infer.layers.folding import folded
 from paddle_infer.layers.fused import FusedLayer
 from paddle_infer.ops.backend import UnfitWeightsError
 from paddle_infer.progress import progress_bar
@@ -26,12 +28,13 @@ def load_layers(
     rules: Sequence[Rule],
     ignored: str,
     calibrated: CalibratedMatrices | None = None,
-) -> None:
-    """The calibrated matrices take the place of the checkpoint's."""
+) -> str | None:
+    """The calibrated matrices take the place of the checkpoint's. Tells what became of any quantised ones."""
     owners = {f"{name}.{key}": (layer, key) for name, layer in layers.items() for key in layer.slots()}
     slots = slots_by_target(layers)
     check_tensors(tensors, rules, slots, ignored)
     is_quantized = tensors.quantized_format() is not None
+    by_target, outcomes = {rule.target: rule for rule in rules}, Counter[str]()
 
     # After the vectors, the largest matrices go first, while the packed weights do not yet take up their memory.
     ordered = sorted(rules, key=lambda rule: (slots[rule.target].inputs is not None, -slots[rule.target].held_values))
@@ -45,16 +48,28 @@ def load_layers(
                     advance(slot.held_values)
                 continue
             coding = CODINGS.get(layer.weights.weight_format)
-            for tensor in remap(tensors, [rule], slots, keep_levels=coding is not None):
+            for index in range(slot.layers):
+                own_rule = folded(rule, by_target, tensors, index) if coding else rule
+                tensor = remap_layer(tensors, own_rule, slot, index, keep_levels=coding is not None)
                 is_float_matrix = slot.inputs and not isinstance(tensor.values, QuantizedMatrix)
                 if is_quantized and is_float_matrix and coding and coding.bits == 4:
                     # The file's maker spared this matrix, so it keeps eight bits.
                     tensor = replace(tensor, values=QuantizedMatrix.nearest(as_floats(tensor.values)))
                 _store(layer, key, slot, tensor)
+                outcomes.update(_outcomes(tensors, tensor, layer.weights.weight_format))
                 advance(tensor.values.size)
                 del tensor  # Freed before the next one is read.
     for layer in layers.values():
         layer.bind()
+    return "; ".join(outcome for outcome, _ in outcomes.most_common()) or None
+
+
+def _outcomes(tensors: Tensors, tensor: Remapped, format_of_floats: str) -> Iterator[str]:
+    """What each quantised source has become."""
+    held = tensor.values.format if isinstance(tensor.values, QuantizedMatrix) else format_of_floats
+    for entry in (tensors.entries[key] for key in tensor.keys if tensors.is_quantized(key)):
+        is_widened = entry.is_widened if held == entry.dtype else held in CODINGS
+        yield f"{entry.stored_as or entry.dtype} {'widened to' if is_widened else 'as'} {held}"
 
 
 def _store(layer: FusedLayer, key: str, slot: Slot, tensor: Remapped) -> None:

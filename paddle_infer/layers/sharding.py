@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from paddle_infer.checkpoint.remap import Share, Slot
-from paddle_infer.quantization import GROUP
-from paddle_infer.specs import WHOLE, Shard
+from paddle_infer.quantization import GROUP, keeps_groups
+from paddle_infer.specs import WHOLE, Shard, TransformerSpec
 
 
 def part_of(shard: Shard, total: int, unit: int = GROUP) -> range:
@@ -18,6 +18,13 @@ def part_of(shard: Shard, total: int, unit: int = GROUP) -> range:
 
 def can_share(ranks: int, heads: int, *widths: int) -> bool:
     return heads % ranks == 0 and all(width >= ranks for width in widths)
+
+
+def cuts_groups(stack: TransformerSpec, ranks: int) -> bool:
+    """Whether some rank's part of a matrix that is quantised whole would need other groups than it has."""
+    widths = {(stack.heads * stack.head_size, stack.head_size), *((it.intermediate, GROUP) for it in stack.layer_specs)}
+    parts = (part_of(Shard(rank, ranks), width, unit) for rank in range(ranks) for width, unit in widths)
+    return not all(keeps_groups(part) for part in parts if part)
 
 
 def if_shared(shard: Shard, heads: int, *widths: int) -> Shard:

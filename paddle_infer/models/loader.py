@@ -10,6 +10,7 @@ import paddle
 from paddle_infer.card import ModelCard
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
+from paddle_infer.checkpoint.quantized.tensors import check_method_was_read
 from paddle_infer.checkpoint.remap import Rule
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
@@ -17,7 +18,7 @@ from paddle_infer.errors import RequestError
 from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.layers.fused import FusedLayer, fused_layers, other_formats, size_in_bytes
 from paddle_infer.layers.loading import load_layers
-from paddle_infer.layers.sharding import can_share
+from paddle_infer.layers.sharding import can_share, cuts_groups
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
 from paddle_infer.models.family import Blueprint, Family, forbid_experts
 from paddle_infer.models.text.ernie import ernie4_5
@@ -35,8 +36,8 @@ from paddle_infer.models.vision.paligemma import paligemma
 from paddle_infer.models.vision.smolvlm import smolvlm
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.products import auto_format
-from paddle_infer.quantization import QUANTIZED_FORMATS
-from paddle_infer.specs import WHOLE, Shard, WeightFormat
+from paddle_infer.quantization import CODINGS, GROUP, QUANTIZED_FORMATS
+from paddle_infer.specs import WEIGHT_FORMATS, WHOLE, Shard, WeightFormat
 
 FAMILIES: dict[str, Family] = {
     "ernie4_5": ernie4_5,
@@ -103,10 +104,12 @@ def plan_model(
     tensors, blueprint = checkpoint.tensors, _read_blueprint(checkpoint)
     _check_heads(blueprint, shard.size)
     weight_format = _choose_format(tensors, backend, weight_format)
+    if weight_format in CODINGS:
+        _check_groups(blueprint, tensors, shard.size)
 
     embedding_keys, head_keys = _vocabulary_keys(blueprint, tensors)
     model = CausalLM(blueprint.spec, backend, weight_format, embedding_keys == head_keys, shard)
-    layers, rules = fused_layers(model), _decoder_rules(blueprint, model, embedding_keys, head_keys)
+    layers, rules = fused_layers(model), _decoder_rules(blueprint, model, tensors, embedding_keys, head_keys)
     vision, encoder = blueprint.vision, None
     if vision:
         encoder = vision.build(backend, at_least_8_bits(weight_format), shard)
@@ -126,7 +129,7 @@ def load_model(
     """The card's cache and bytes are the shard's own."""
     plan = plan_model(checkpoint, backend, weight_format, shard)
     checkpoint, blueprint, weight_format, model, encoder, layers, rules, ignored = plan
-    load_layers(layers, checkpoint.tensors, rules, ignored, calibrated)
+    quantization = load_layers(layers, checkpoint.tensors, rules, ignored, calibrated)
 
     spec, vision = blueprint.spec, blueprint.vision
     card = ModelCard(
@@ -144,6 +147,7 @@ def load_model(
         other_formats=other_formats(layers.values()),
         calibration=calibrated.name if calibrated else None,
         rotary_switch=spec.transformer.rotary_switch,
+        quantization=quantization,
     )
     return LoadedModel(card, model, encoder)
 
@@ -153,7 +157,7 @@ def _choose_format(tensors: Tensors, backend: Backend, asked: WeightFormat | Non
     stored = tensors.quantized_format()
     if stored is None:
         return asked or auto_format(tensors.stored_format(), backend)
-    own = next((name for name in QUANTIZED_FORMATS if name == stored), "int8")
+    own = next((name for name in WEIGHT_FORMATS if name == stored), "int8")
     if asked in QUANTIZED_FORMATS and asked != own:
         raise RequestError(
             f"The checkpoint is quantised already, and loads as {stored}, so weights cannot be {asked!r}. "
@@ -165,7 +169,7 @@ def _choose_format(tensors: Tensors, backend: Backend, asked: WeightFormat | Non
 def _read_blueprint(checkpoint: Checkpoint) -> Blueprint:
     config = checkpoint.config
     family = find_family(config)
-    config.forbid("quantization_config")
+    check_method_was_read(config, checkpoint.tensors)
     blueprint = family(config, checkpoint.tensors)
     # After the family, which can name what it refuses more exactly.
     for section in (config, blueprint.text_config or config):
@@ -187,7 +191,17 @@ def _check_heads(blueprint: Blueprint, ranks: int) -> None:
         )
 
 
-def _decoder_rules(blueprint: Blueprint, model: CausalLM, embedding_keys: _Keys, head_keys: _Keys) -> list[Rule]:
+def _check_groups(blueprint: Blueprint, tensors: Tensors, ranks: int) -> None:
+    if tensors.quantized_format() not in (None, "int8") and cuts_groups(blueprint.spec.transformer, ranks):
+        raise RequestError(
+            f"The checkpoint is quantised, and {ranks} ranks would cut its matrices inside a group of {GROUP} inputs. "
+            "Lower tensor_parallel, or ask for weights in a float format."
+        )
+
+
+def _decoder_rules(
+    blueprint: Blueprint, model: CausalLM, tensors: Tensors, embedding_keys: _Keys, head_keys: _Keys
+) -> list[Rule]:
     """The family's rules, with those of `stack` shared among the model's stacks, and the vocabulary's."""
     rules = [rule for rule in blueprint.rules if not rule.target.startswith("stack.")]
     for index, stack in enumerate(model.stacks):
@@ -203,7 +217,10 @@ def _decoder_rules(blueprint: Blueprint, model: CausalLM, embedding_keys: _Keys,
     added = blueprint.added_vocabulary
     parts = (blueprint.spec.vocab_size - added.size, added.size) if added else None
     for name, keys in [("head", head_keys)] + [("embedding", embedding_keys)] * (model.embedding is not None):
-        rules.append(Rule(f"{name}.matrix.weight", keys, parts=parts))
+        # Rows are looked up in their columns' order, so a table with an order of its own is taken as floats.
+        is_ordered = any(tensors.entries[key].input_order is not None for key in keys if key in tensors)
+        transform = np.asarray if is_ordered and keys == embedding_keys else None
+        rules.append(Rule(f"{name}.matrix.weight", keys, parts=parts, transform=transform))
     return rules
 
 

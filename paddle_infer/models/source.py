@@ -9,6 +9,7 @@ from pathlib import Path
 from paddle_infer.checkpoint.contents import Checkpoint, read_checkpoint, read_config
 from paddle_infer.checkpoint.folder import VOCABULARY_FILES, is_adapter, is_export
 from paddle_infer.checkpoint.lora_config import read_lora_config
+from paddle_infer.checkpoint.quantized.tensors import read_method
 from paddle_infer.checkpoint.source import Name, base_of, find_adapter, find_folder, is_hub_name, is_same_place
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
@@ -114,3 +115,4 @@ def _check_family(folder: Path) -> None:
     config = read_config(folder)
     if config.values.get("model_type"):  # PaddleNLP's older configs have none, and their weights help to tell.
         find_family(config)
+    read_method(config)

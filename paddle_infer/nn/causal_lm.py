@@ -160,7 +160,8 @@ class FusedCausalLM(paddle.nn.Layer):
 
     def _load(self, checkpoint: Checkpoint) -> None:
         # The keys of a saved state dict name the format, so `auto` must not depend on the processor.
-        weight_format = self._weight_format or checkpoint.tensors.stored_format()
+        tensors = checkpoint.tensors
+        weight_format = self._weight_format or (None if tensors.quantized_format() else tensors.stored_format())
         new = DynamicRunner(checkpoint, self._backend, weight_format, self._threads)
         if new.card.vision:
             raise CheckpointError(

@@ -47,7 +47,9 @@ def _tokenizer(vocabulary: Vocabulary, is_phi3: bool) -> dict[str, Any]:
     else:
         steps, merges = _sentencepiece_steps(vocabulary), piece_merges(ids, _scores(vocabulary))
     added = [role for role, wanted in (("bos", vocabulary.add_bos), ("eos", vocabulary.add_eos)) if wanted]
-    steps.post_processor = frame({f"{role}_token": (tokens[vocabulary.ids[role]], vocabulary.ids[role]) for role in added})
+    steps.post_processor = frame(
+        {f"{role}_token": (tokens[vocabulary.ids[role]], vocabulary.ids[role]) for role in added}
+    )
     # The long lists go straight into the JSON: building a model of them only to write it out takes seconds.
     content: dict[str, Any] = json.loads(steps.to_str())
     content["model"] |= {"vocab": ids, "merges": merges}

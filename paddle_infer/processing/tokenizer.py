@@ -231,7 +231,9 @@ class Tokenizer:
     def _frame_with_bos_and_eos(self, settings: TokenizerSettings) -> None:
         roles = (role for role in ("bos_token", "eos_token") if settings.values.get(f"add_{role}"))
         added = {role: self.special_tokens[role] for role in roles}
-        self._model.post_processor = frame({role: (each, self._model.token_to_id(each)) for role, each in added.items()})
+        self._model.post_processor = frame(
+            {role: (each, self._model.token_to_id(each)) for role, each in added.items()}
+        )
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:

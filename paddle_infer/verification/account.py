@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 
-from paddle_infer.batch import Array
 from paddle_infer.checkpoint.stored import Window
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import some_of
+from paddle_infer.quantization import Values
 from paddle_infer.verification.findings import Finding
 
 CHECK = "tensors"
@@ -21,6 +22,7 @@ _REASONS = {
     r".*decoder\.version": "version number",
     r".*vision_model\.(head|post_layernorm)\..*": "part of the image tower that the features do not pass",
     r"(model\.)?(vision_tower|multi_modal_projector)\..*": "for images, which this family does not take",
+    r".*\.bias": "bias of zeros, which the model does not have",
     r".*": "known to hold no weights of this model",
 }
 
@@ -34,13 +36,16 @@ class TensorAccount:
 
     def watch(self, tensors: Tensors) -> None:
         """Also notes what is read from these, which are the same checkpoint's."""
-        read = tensors.read
 
-        def read_and_note(key: str, window: Window | None = None) -> Array:
-            self._read.add(tensors.entries[key].stored_key)
-            return read(key, window)
+        def noting(read: Callable[[str, Window | None], Values]) -> Callable[..., Values]:
+            def read_and_note(key: str, window: Window | None = None) -> Values:
+                self._read.add(tensors.entries[key].stored_key)
+                return read(key, window)
 
-        tensors.read = read_and_note  # type: ignore[method-assign]
+            return read_and_note
+
+        for name in ("read", "read_as_stored"):
+            setattr(tensors, name, noting(getattr(tensors, name)))
 
     def finding(self, tied: bool) -> Finding:
         skipped = defaultdict(list)

@@ -142,7 +142,8 @@ class Verification:
                 yield exports.compare_export(folder, name, original, self._probe, backend, self._threads)
             elif skipped := self._skipped(exports.CHECK):
                 yield skipped
-        formats = (self._weights,) if self._weights else QUANTIZED_FORMATS
+        only = self._weights or (checked_format(self._card.weights) if self._card.quantization else None)
+        formats = (only,) if only else QUANTIZED_FORMATS
         yield self._skipped(quality.CHECK) or quality.measure_formats(
             lambda name: self._load(backend, name), formats, self._passage, self._card.vision is not None
         )

@@ -46,6 +46,7 @@ _FEATURES: dict[str, Callable[[ModelCard, int], bool]] = {
     "uint4": lambda card, _: card.weights == "uint4",
     "matrix_formats": lambda card, _: bool(card.other_formats),
     "long_rotary": lambda card, _: card.rotary_switch is not None,
+    "quantization": lambda card, _: card.quantization is not None,  # Its matrices may have an `input_order`.
 }
 # They lie beside `model`, with checksums of their own, because the first release refuses any new key inside it.
 _SECTIONS = ("requires", "programs", "preprocessing", "calibration")

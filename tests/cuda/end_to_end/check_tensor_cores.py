@@ -11,6 +11,7 @@ from paddle_infer.quantization import QuantizedMatrix
 from tests.cuda.emulation_counts import graph_launches, kernel_launches
 from tests.support.command import run_python
 from tests.support.oracle import TINY_LLAMA, random_model, random_prompts, reference_logits, relative_error
+from tests.support.packed_files import Scheme, save_packed
 
 # Together they take the prefill kernel, and the last one alone takes the decode kernel.
 PROMPTS = random_prompts([70, 1, 4])
@@ -106,6 +107,18 @@ def test_a_model_of_mixed_formats_gives_transformers_logits(tmp_path, capfd, mon
     # A lone token is a decoding step, which runs as a graph from the second time on.
     for _ in range(3):
         assert relative_error(engine.logits([PROMPTS[1]])[0], expected[len(PROMPTS[0])][None]) < 3e-2
+    assert graph_launches() - graphs == 2
+    assert "warning" not in capfd.readouterr().err
+
+
+def test_a_gptq_file_in_activation_order_gives_transformers_logits(tmp_path, capfd):
+    model = random_model("llama", **TINY_LLAMA | {"hidden_size": 96, "intermediate_size": 64, "head_dim": 16})
+    save_packed(tmp_path, model, Scheme(symmetric=False, reordered=True))
+    engine = Engine.from_pretrained(tmp_path, cache_bytes=1 << 20, prefix_caching=False)
+    assert (engine.info.backend, engine.info.weights) == ("cuda", "uint4")
+    graphs = graph_launches()
+    for prompt in (PROMPTS[0], *[PROMPTS[1]] * 3):
+        assert relative_error(engine.logits([prompt])[0], reference_logits(model, prompt)) < 3e-2
     assert graph_launches() - graphs == 2
     assert "warning" not in capfd.readouterr().err
 

@@ -1,0 +1,1 @@
+"""Checkpoints whose matrices are packed integers: GPTQ, AWQ and compressed-tensors."""
