@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -166,7 +167,7 @@ def _translated(name: str, stored: Stored, base_config: Settings) -> Iterator[tu
 def _update(config: LoraConfig, module: str, up: Stored, down: Stored, magnitude: Stored | None = None) -> Update:
     rank, scale = config.rank_and_scale(module)
     # A convolution's B has trailing ones.
-    if len(up.shape) < 2 or (up.shape[1], np.prod(up.shape[2:]), down.shape[:1]) != (rank, 1, (rank,)):
+    if len(up.shape) < 2 or (up.shape[1], prod(up.shape[2:]), down.shape[:1]) != (rank, 1, (rank,)):
         raise TensorError(
             f"{config.path} gives {module} the rank {rank}, but its tensors have the shapes {list(down.shape)} and "
             f"{list(up.shape)}. Check that the config and the tensors are of the same adapter."
@@ -175,7 +176,7 @@ def _update(config: LoraConfig, module: str, up: Stored, down: Stored, magnitude
 
 
 def _checked_vector(vector: Stored, up: Stored) -> Stored:
-    if not vector.shape or np.prod(vector.shape) != up.shape[0]:
+    if not vector.shape or prod(vector.shape) != up.shape[0]:
         raise TensorError(
             f"The adapter's {vector.key} has shape {list(vector.shape)}, but its module has {up.shape[0]} outputs. "
             f"{_SAVE_AGAIN}"

@@ -150,7 +150,7 @@ class MergedTensors(Tensors):
         stored = [key for key in (embedding, head) if key in self._base]
         if not stored:
             raise TensorError(f"The checkpoint is missing the tensor {embedding}. Download or save it again.")
-        is_one = len(stored) == 1 or np.array_equal(*map(self._base.read, stored))
+        is_one = len(stored) == 1 or np.array_equal(self._base.read(embedding), self._base.read(head))
         return Stored(self._base, stored[0]) if is_one else None
 
     def _as_floats(self, key: str, start: Stored) -> Stored:
