@@ -1,6 +1,7 @@
 """Host memory that NumPy and Paddle share without copies."""
 
 import contextlib
+import ctypes
 import importlib
 import math
 import mmap
@@ -73,6 +74,14 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     memory = LazyMemory(shape, dtype)
     memory.use_huge_pages(0, memory.array.nbytes)
     return memory.array
+
+
+def release_pages(array: Array) -> None:
+    """Gives back the pages that lie wholly within a contiguous array, which must not be read again."""
+    start, stop = array.ctypes.data, array.ctypes.data + array.nbytes
+    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if start < stop:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 
 def as_tensor(array: Array, place: Place = CPU, share: bool = True) -> paddle.Tensor:

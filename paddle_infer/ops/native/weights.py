@@ -10,7 +10,7 @@ from paddle_infer.batch import Array
 from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
 from paddle_infer.ops.gpu import part_of
-from paddle_infer.ops.host import as_array, as_tensor, lazy_zeros
+from paddle_infer.ops.host import as_array, as_tensor, lazy_zeros, release_pages
 from paddle_infer.ops.native.tiles import lay_out, packed_shape
 from paddle_infer.quantization import MatrixFormat, QuantizedMatrix
 from paddle_infer.specs import WeightFormat
@@ -130,7 +130,9 @@ class PackedWeights(Weights):
     def _gathered(self, stack: Tensor, layers: list[int]) -> Tensor:
         gathered = self._zeros((len(layers), *stack.shape[1:]), "uint8")
         for index, layer in enumerate(layers):
-            self._write(gathered, index, self._read(stack, layer))
+            values = self._read(stack, layer)
+            self._write(gathered, index, values)
+            release_pages(values)  # Or all of these layers would be in memory twice.
         return gathered
 
     def _read(self, stack: Tensor, layer: int) -> Array:
