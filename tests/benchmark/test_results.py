@@ -76,6 +76,12 @@ def test_a_speed_is_met_by_its_ratio_to_the_peers_or_by_its_share_of_the_limit()
     assert marks(0.81 * limit, 0.7 * limit, peer=limit) == "✓✗"
 
 
+def test_a_gguf_file_is_judged_by_llamacpp_on_the_same_file():
+    peers = decoder("llamacpp", 30, "Q4_0"), decoder("llamacpp", 10, "Q4_K_M")
+    marks = [report_of(decoder("gguf", speed, "Q4_K_M", is_ours=True), *peers)[0][0][-1] for speed in (11, 9)]
+    assert marks == ["✓", "✗"]
+
+
 def test_memory_and_kl_are_shown_with_their_bounds():
     plain = decoder("dynamic", 1, memory=551e6, held=100e6, kl=0.15, is_ours=True)
     calibrated = decoder("calibrated", 1, memory=549e6, held=100e6, kl=0.15, is_ours=True)
@@ -91,6 +97,7 @@ def test_a_selection_drops_what_is_skipped_and_adds_the_baseline():
     everything = {"prefill", "decode", "quality"}
     assert {contender.label: measurements for contender, measurements in cell.entries} == {
         **dict.fromkeys(["paddle-infer int4", "paddle-infer uint4", "llama.cpp Q4_K_M", "old int4"], everything),
+        "paddle-infer GGUF Q4_K_M": everything,
         "paddle-infer int4, calibrated": {"quality"},
         "paddle-infer uint4, calibrated": {"quality"},
         "llama.cpp Q4_0": {"prefill", "quality"},

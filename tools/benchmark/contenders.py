@@ -17,7 +17,7 @@ class Engine:
     name: str  # as given to --engines
     adapter: str  # a module of `adapters`
     environment: Environment = environments.CURRENT
-    converter: str | None = None  # a module of `converters`; None reads the checkpoint itself
+    converter: str | None = None  # a module of `converters`; None reads the checkpoint or the source as it is
     is_ours: bool = False
     unsupported: Mapping[str, str] = field(default_factory=dict)  # model name -> reason
     converter_arguments: tuple[str, ...] = ()
@@ -28,6 +28,8 @@ DYNAMIC = Engine("dynamic", "paddle_infer", is_ours=True)
 EXPORTED = Engine("exported", "paddle_infer", converter="to_export", is_ours=True)
 # Calibration changes the levels and scales, not the layout, so only its quality is of interest.
 CALIBRATED = replace(EXPORTED, name="calibrated", converter_arguments=("auto",), is_timed=False)
+# On the very file that llama.cpp runs.
+GGUF = Engine("gguf", "paddle_infer", is_ours=True, unsupported={"gpt2": "the benchmark converts no GPT-2 to GGUF"})
 TRANSFORMERS = Engine("transformers", "transformers")
 CTRANSLATE2 = Engine("ctranslate2", "ctranslate2", environments.CTRANSLATE2, "to_ctranslate2")
 OPENVINO = Engine("openvino", "openvino", environments.OPENVINO, "to_openvino")
@@ -39,7 +41,8 @@ LLAMACPP = Engine(
     unsupported={"opt-125m": "llama.cpp has no OPT architecture"},
 )
 ENGINES = {
-    engine.name: engine for engine in (DYNAMIC, EXPORTED, CALIBRATED, TRANSFORMERS, CTRANSLATE2, OPENVINO, LLAMACPP)
+    engine.name: engine
+    for engine in (DYNAMIC, EXPORTED, CALIBRATED, GGUF, TRANSFORMERS, CTRANSLATE2, OPENVINO, LLAMACPP)
 }
 
 
@@ -51,19 +54,22 @@ class Contender:
     engine: Engine
     weights: str  # in the engine's own words
     options: Mapping[str, Any] = field(default_factory=dict)  # for the adapter
-    source: "Contender | None" = None  # whose model the converter reads, in place of the checkpoint
+    source: "Contender | None" = None  # whose model is read, in place of the checkpoint
     baseline: Checkout | None = None  # another commit of this project, to run in place of this one
 
     def prepare(self, model: Model, exports: Path) -> Path:
         """Installs the engine and returns the model in its format."""
         engine, converter = self.engine, self.engine.converter
         engine.environment.install()
+
+        def source() -> Path:
+            return self.source.prepare(model, exports) if self.source else model.checkpoint()
+
         if converter is None:
-            return model.checkpoint()
+            return source()
 
         def convert(draft: Path) -> None:
-            source = self.source.prepare(model, exports) if self.source else model.checkpoint()
-            engine.environment.convert(converter, source, self.weights, draft, *engine.converter_arguments)
+            engine.environment.convert(converter, source(), self.weights, draft, *engine.converter_arguments)
 
         # Our exports stay out of the cache: they would go stale as the engine changes.
         folder = exports if engine.is_ours else CACHE / "models"
@@ -112,6 +118,7 @@ CONTENDERS = {
         *_ours("int4"),
         _dynamic("paddle-infer uint4", "uint4"),
         *(Contender(f"paddle-infer {weights}, calibrated", CALIBRATED, weights) for weights in ("int4", "uint4")),
+        Contender("paddle-infer GGUF Q4_K_M", GGUF, "Q4_K_M", {"backend": "cpu"}, *_quantized_llamacpp("Q4_K_M")),
         *_quantized_openvino("int4"),
         *_quantized_llamacpp("Q4_0", "Q4_K_M"),
     ],

@@ -1,6 +1,6 @@
 """What this project's rows should reach. A verdict is None where there is no target, or too little to judge by."""
 
-from .contenders import CALIBRATED, DYNAMIC
+from .contenders import CALIBRATED, DYNAMIC, GGUF, LLAMACPP
 from .results import Comparison, Row
 
 RATIOS = {  # to the fastest peer
@@ -25,6 +25,10 @@ def is_fast_enough(comparison: Comparison, row: Row, workload: str, limit: float
     speed = row.speed(workload)
     if not row.is_ours or speed is None:
         return None
+    if row.engine == GGUF.name:
+        same_file = (each for each in comparison.rows if (each.engine, each.weights) == (LLAMACPP.name, row.weights))
+        rival = next((each.speed(workload) for each in same_file), None)
+        return None if rival is None else speed > rival
     if speed >= SHARE_OF_LIMIT * limit:
         return True
     if row.weights == "uint4":
