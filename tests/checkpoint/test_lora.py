@@ -13,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from tests.support.packed_files import Scheme, save_packed
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from paddle_infer import CheckpointError, Engine, FusedCausalLM, Prompt, RequestError
@@ -20,11 +21,11 @@ from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.jobs.outputs.run_settings import difference, run_settings
 from paddle_infer.models.source import find_model
 from paddle_infer.options import EngineOptions
-from tests.support import vision
+from tests.support import gguf_files, vision
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import ABSENT, edit_json, edit_tensors, save_tiny
+from tests.support.checkpoints import ABSENT, TINY, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
-from tests.support.oracle import random_prompts, reference_logits, relative_error
+from tests.support.oracle import random_model, random_prompts, reference_logits, relative_error
 
 [PROMPT] = random_prompts([23], 200)
 TOLERANCE = 2e-5
@@ -193,6 +194,33 @@ def test_it_is_merged_before_quantising_and_calibrating(bases, tmp_path):
         save_tokenizer(tmp_path / name, words)
     for options in ({"weights": "int8"}, {"weights": "int4", "calibration": [" ".join(words * 3)]}):
         assert np.array_equal(logits_of(tmp_path / "adapter", **options), logits_of(tmp_path / "merged", **options))
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "targets"),
+    [
+        ("llama", None, [*QV, "embed_tokens"]),
+        ("llama", Scheme(symmetric=False, reordered=True), [*QV, "down_proj"]),
+        ("llama", Scheme("awq", symmetric=False), "all-linear"),
+        ("gpt2", Scheme(), ["c_proj"]),
+    ],
+    ids=str,
+)
+def test_a_quantised_base(tmp_path, family, scheme, targets):
+    """No scheme stands for GGUF."""
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 16, "intermediate_size": 96}
+    model = random_model(family, **TINY[family] | sizes | {"tie_word_embeddings": True})
+    if scheme:
+        save_packed(base := tmp_path / "base", model, scheme)
+    else:
+        base = gguf_files.write_file(tmp_path / "m.gguf", *gguf_files.converted(model, lambda _: gguf_files.Type.Q4_0))
+    expected = reference_logits(save_adapter(tmp_path / "adapter", model, base, target_modules=targets), PROMPT)
+    assert relative_error(logits_of(tmp_path / "adapter", weights="float32"), expected) < TOLERANCE
+    # The portable backend does not round the inputs, so the error is that of the merged matrices' eight bits.
+    engine = Engine.from_pretrained(base, backend="portable", adapter=tmp_path / "adapter")
+    effect = relative_error(reference_logits(model, PROMPT), expected)
+    assert engine.info.weights.endswith("int4") and relative_error(engine.logits([PROMPT])[0], expected) < effect / 5
+    assert relative_error(logits_of(tmp_path / "adapter"), expected) < effect / 3
 
 
 def test_a_change_that_bfloat16_would_round_away_is_kept(bases, tmp_path):
