@@ -31,8 +31,6 @@ def from_sentencepiece(files: Mapping[str, bytes], name: str, settings: Tokenize
         _split_as_sentencepiece(tokenizer, model, spaced)
     else:
         _split_as_transformers(tokenizer, model, spaced, settings)
-    if is_ernie:
-        tokenizer.add_special_tokens([entry.piece for entry in model.pieces if entry.type == entry.CONTROL])
     roles = {"bos_token": model.trainer_spec.bos_id, "eos_token": model.trainer_spec.eos_id}
     named = {role: pieces[index] for role, index in roles.items() if index >= 0}
     settings.set_defaults(**named, unk_token=unknown, add_bos_token="bos_token" in named and not is_ernie)
