@@ -62,9 +62,8 @@ def ernie(folder, name="Ernie4_5_Tokenizer", **options):
 
 def gemma(folder):
     special = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>", "bos_piece": "<bos>"}
-    symbols = ["<mask>", "<end_of_turn>", "\n", "\n\n", "</s>", "▁▁", "▁▁▁", "▁▁▁▁"]
-    special |= {"add_dummy_prefix": False, "allow_whitespace_only_pieces": False}
-    ids = write_pieces(folder, user_defined_symbols=symbols, **special)
+    symbols = ["<mask>", "<end_of_turn>", "\n", "\n\n", "</s>"]
+    ids = write_pieces(folder, add_dummy_prefix=False, user_defined_symbols=symbols, **special)
     specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<end_of_turn>"]
     added = {ids[token]: described(token, token in specials) for token in specials + symbols}
     write_settings(folder, "gemma3_text", "GemmaTokenizer", add_bos_token=True, added_tokens_decoder=added)
@@ -124,8 +123,9 @@ def test_ids_text_and_chat_equal_transformers(tmp_path, kind):
 
 
 def test_runs_of_spaces_that_share_a_score_are_split_as_sentencepiece_splits_them(tmp_path):
-    write_pieces(tmp_path)
-    tokenizer, reference = load_tokenizer(tmp_path), processor_of(sentencepiece_proto())
+    """Transformers breaks such ties by id, when it has no tokenizer.json."""
+    write_pieces(tmp_path, tied_spaces=True)
+    tokenizer, reference = load_tokenizer(tmp_path), processor_of(sentencepiece_proto(tied_spaces=True))
     for count in range(60):
         text = "the" + " " * count + "keeper"
         assert tokenizer.encode(text, False) == reference.encode(text)

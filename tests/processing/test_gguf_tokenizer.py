@@ -59,7 +59,7 @@ def streamed(tokenizer, ids):
 
 @pytest.fixture(scope="module")
 def llama():
-    return sentencepiece_proto()
+    return sentencepiece_proto(tied_spaces=True)
 
 
 @pytest.mark.parametrize(("source", "pre"), [(SMOLLM2, "smollm"), (GPT2, "gpt-2")])
@@ -241,7 +241,7 @@ def test_a_model_and_its_export_chat_alike(tmp_path):
     architecture, metadata, tensors = converted(random_model("llama", **TINY_LLAMA | {"vocab_size": len(TOKENS)}))
     metadata |= keyed(BYTE_LEVEL | {"tokenizer.chat_template": CHATML})
     file = write_file(tmp_path / "model.gguf", architecture, metadata, tensors)
-    engine, params = Engine.from_pretrained(file, threads=1), SamplingParams(max_tokens=8, temperature=0)
+    engine, params = Engine.from_pretrained(file, threads=1), SamplingParams(max_new_tokens=8, temperature=0)
     engine.export(tmp_path / "export")
     file.unlink()
     exported, answer = Engine.from_pretrained(tmp_path / "export", threads=1), engine.chat(HELLO, params)

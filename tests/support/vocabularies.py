@@ -35,8 +35,8 @@ def byte_level_vocabulary():
     return content["vocab"], [tuple(merge) for merge in content["merges"]]
 
 
-def sentencepiece_proto(**options):
-    """With Llama's settings. As in Llama, the runs of spaces share the lowest score."""
+def sentencepiece_proto(tied_spaces=False, **options):
+    """With Llama's settings. `tied_spaces` gives all runs of spaces the lowest score, as Llama does."""
     llama = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "split_digits": True}
     llama |= {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True, "vocab_size": 420}
     content = io.BytesIO()
@@ -45,7 +45,7 @@ def sentencepiece_proto(**options):
     )
     proto = sentencepiece_model_pb2.ModelProto.FromString(content.getvalue())
     for entry in proto.pieces:
-        if entry.type == entry.NORMAL and set(entry.piece) == {"▁"}:
+        if tied_spaces and set(entry.piece) == {"▁"}:
             entry.score = -1e9
     return proto
 
