@@ -17,6 +17,7 @@ from paddle_infer.checkpoint.source import find_folder
 from paddle_infer.processing.chat import render_chat
 from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.tokenizer import load_tokenizer
+from paddle_infer.runtime.export.manifest import read_manifest
 from tests.support.chat_tokenizers import CHATML
 from tests.support.gguf_files import converted, write_file
 from tests.support.oracle import GPT2, SMOLLM2, TINY_LLAMA, random_model
@@ -250,4 +251,4 @@ def test_a_model_and_its_export_chat_alike(tmp_path):
     assert list(prompt).count(end) == 1  # The message's own stays text.
     assert answer.text
     assert exported.chat(HELLO, params).text == answer.text
-    assert exported.card.eos_token_ids == engine.card.eos_token_ids == (BYTE_LEVEL["eos_token_id"], end)
+    assert read_manifest(tmp_path / "export").card.eos_token_ids == (BYTE_LEVEL["eos_token_id"], end)
