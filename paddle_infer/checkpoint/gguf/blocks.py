@@ -26,15 +26,15 @@ def unpack_rows(kind: Type, rows: Array) -> QuantizedMatrix:
     """`rows` is [outputs, bytes]. Scales that overflow float16 become infinite, which loading refuses."""
     block_type, (block_values, block_bytes) = BLOCK_TYPES[kind], GGML_QUANT_SIZES[kind]
     coding, blocks = CODINGS[block_type.format], rows.reshape(-1, block_bytes)
-    levels = np.empty((len(blocks), block_values), np.int8)
-    factors = [np.empty((len(blocks), block_values // GROUP), np.float16) for _ in range(1 + coding.has_offsets)]
+    arrays: list[Array] = [np.empty((len(blocks), block_values), np.int8)]
+    arrays += [np.empty((len(blocks), block_values // GROUP), np.float16) for _ in range(1 + coding.has_offsets)]
     step = _CHUNK_VALUES // block_values
     with np.errstate(all="ignore"):
         for start in range(0, len(blocks), step):
             chunk = slice(start, start + step)
-            for whole, part in zip((levels, *factors), block_type.unpack(blocks[chunk]), strict=True):
+            for whole, part in zip(arrays, block_type.unpack(blocks[chunk]), strict=True):
                 whole[chunk] = part
-    levels, scales, *offsets = (whole.reshape(len(rows), -1) for whole in (levels, *factors))
+    levels, scales, *offsets = (whole.reshape(len(rows), -1) for whole in arrays)
     return QuantizedMatrix(levels, scales, offsets[0] if offsets else None, coding.bits)
 
 
