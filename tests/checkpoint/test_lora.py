@@ -13,7 +13,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from tests.support.packed_files import Scheme, save_packed
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from paddle_infer import CheckpointError, Engine, FusedCausalLM, Prompt, RequestError
@@ -26,6 +25,7 @@ from tests.support.adapters import save_adapter
 from tests.support.checkpoints import ABSENT, TINY, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
 from tests.support.oracle import random_model, random_prompts, reference_logits, relative_error
+from tests.support.packed_files import Scheme, save_packed
 
 [PROMPT] = random_prompts([23], 200)
 TOLERANCE = 2e-5
