@@ -12,7 +12,7 @@ from paddle_infer.errors import CheckpointError, RequestError
 from tests.support.checkpoints import ABSENT, TINY, edit_json, edit_tensors
 from tests.support.command import run_command
 from tests.support.oracle import load_reference, random_model, random_prompts, reference_logits, relative_error
-from tests.support.packed_files import Scheme, save_packed
+from tests.support.packed_files import Scheme, fit_tables_to_int8, save_packed
 from tests.support.private_network import private_network
 
 PROMPTS = random_prompts([37, 1])
@@ -30,12 +30,7 @@ EXACT, OFFSETS, EIGHT_BITS = 1e-4, 3e-3, 5e-2
 def save(folder, scheme, family="llama", choose=None, **options):
     """Returns Transformers' logits."""
     model = random_model(family, **TINY[family] | OTHER_SIZES.get(family, SIZES) | options)
-    for table in (model.get_output_embeddings().weight.data, model.get_input_embeddings().weight.data):
-        table.copy_((table * 256).round().clamp(-127, 127) / 256)  # Values that int8 holds.
-        table[:, 0] = 127 / 256
-    for name, parameter in model.named_parameters():
-        if name.endswith(("model.norm.weight", "ln_f.weight", "r.final_layer_norm.weight", "final_layernorm.weight")):
-            parameter.data.fill_(1)  # Quantising moves part of it into the head.
+    fit_tables_to_int8(model)
     save_packed(folder, model, scheme, choose)
     return np.concatenate([reference_logits(model, prompt) for prompt in PROMPTS])
 

@@ -70,6 +70,16 @@ def pack_matrix(weights, scheme):
     return {name: it.contiguous() for name, it in parts.items()}, (codes - zeros[:, groups]) * scales[:, groups]
 
 
+def fit_tables_to_int8(model):
+    """The embedding and the head of a quantised file take eight bits, which then change none of their values."""
+    for table in (model.get_output_embeddings().weight.data, model.get_input_embeddings().weight.data):
+        table.copy_((table * 256).round().clamp(-127, 127) / 256)
+        table[:, 0] = 127 / 256
+    for name, parameter in model.named_parameters():
+        if name.endswith(("model.norm.weight", "ln_f.weight", "r.final_layer_norm.weight", "final_layernorm.weight")):
+            parameter.data.fill_(1)  # Quantising moves part of it into the head.
+
+
 def save_packed(folder, model, scheme, choose=None):
     """Gives the model the rounded weights. `choose` takes a module's name, and gives its own scheme or None."""
     packed = {}

@@ -11,7 +11,7 @@ from paddle_infer.quantization import QuantizedMatrix
 from tests.cuda.emulation_counts import graph_launches, kernel_launches
 from tests.support.command import run_python
 from tests.support.oracle import TINY_LLAMA, random_model, random_prompts, reference_logits, relative_error
-from tests.support.packed_files import Scheme, save_packed
+from tests.support.packed_files import Scheme, fit_tables_to_int8, save_packed
 
 # Together they take the prefill kernel, and the last one alone takes the decode kernel.
 PROMPTS = random_prompts([70, 1, 4])
@@ -113,6 +113,7 @@ def test_a_model_of_mixed_formats_gives_transformers_logits(tmp_path, capfd, mon
 
 def test_a_gptq_file_in_activation_order_gives_transformers_logits(tmp_path, capfd):
     model = random_model("llama", **TINY_LLAMA | {"hidden_size": 96, "intermediate_size": 64, "head_dim": 16})
+    fit_tables_to_int8(model)
     save_packed(tmp_path, model, Scheme(symmetric=False, reordered=True))
     engine = Engine.from_pretrained(tmp_path, cache_bytes=1 << 20, prefix_caching=False)
     assert (engine.info.backend, engine.info.weights) == ("cuda", "uint4")
