@@ -4,11 +4,14 @@ import itertools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 
 _locks: weakref.WeakValueDictionary[int, "threading.RLock"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _locks_lock = threading.RLock()
 _forking = threading.local()
+# Every fork calls these once it holds the locks, when no new work can start.
+last_before_fork: list[Callable[[], None]] = []
 
 
 def fork_safe_lock() -> "threading.RLock":
@@ -26,6 +29,8 @@ def _acquire_all() -> None:
     _acquire(_locks_lock)
     for lock in reversed(list(_locks.values())):
         _acquire(lock)
+    for function in last_before_fork:
+        function()
 
 
 def _acquire(lock: "threading.RLock") -> None:

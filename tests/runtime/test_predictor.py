@@ -14,7 +14,7 @@ import pytest
 
 from paddle_infer import BackendError, Engine
 from paddle_infer.batch import Run
-from paddle_infer.runtime.export import predictor
+from paddle_infer.runtime.export import fork_safety, predictor
 from paddle_infer.runtime.export.predictor import PredictorRunner
 from tests.support.command import ROOT
 
@@ -86,6 +86,14 @@ def test_a_forked_child_runs_and_drops_an_inherited_export(original, steps):
         finally:
             os._exit(code)
     assert os.waitpid(child, 0)[1] == 0 and logits() == expected
+
+
+def test_a_fork_waits_until_native_threads_rest(native, monkeypatch):
+    running = iter([True, True, False, False])
+    monkeypatch.setattr(fork_safety, "_has_running_native_thread", lambda: next(running))
+    if not (child := os.fork()):
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0 and list(running) == [False]
 
 
 def test_an_earlier_error_is_not_blamed(native, tiny_folder):

@@ -2,9 +2,17 @@
 
 import ctypes
 import os
+import threading
+import time
 import weakref
+from contextlib import suppress
+from pathlib import Path
 
 from paddle import inference
+
+from paddle_infer.forking import last_before_fork
+
+_LONGEST_WAIT = 2.0  # In seconds. Another library's threads may never rest.
 
 
 class ForkSafePredictor:
@@ -36,4 +44,24 @@ def _inherit_predictors() -> None:
         predictor.inherit()
 
 
+def _has_running_native_thread() -> bool:
+    in_python = {str(thread.native_id) for thread in threading.enumerate()} | {str(threading.get_native_id())}
+    for task in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # It has ended.
+            if task.name not in in_python and b"\nState:\tR" in (task / "status").read_bytes():
+                return True
+    return False
+
+
+def _await_freeing() -> None:
+    """The freeing thread outlasts a run, and takes a lock of Paddle's allocator that a child would find taken.
+
+    Paddle has no call that waits for it.
+    """
+    deadline = time.monotonic() + _LONGEST_WAIT
+    while _predictors and _has_running_native_thread() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+last_before_fork.append(_await_freeing)
 os.register_at_fork(after_in_child=_inherit_predictors)
