@@ -52,7 +52,8 @@ arrived = {
 }
 with mock.patch.dict(sys.modules, {"paddle_infer.cluster.replicas": (replicas := mock.Mock())}):
     with mock.patch.object(ray_serve, "check_ray"):
-        ray_serve.build_app({"adapter-scale": "0.5"})
+        # A hub model would also get the revision that is cached here.
+        ray_serve.build_app({"model": "/models/local", "adapter-scale": "0.5"})
 arrived["build_app"] = answer_settings(replicas.application.call_args.args[0].args[0].options)
 print(json.dumps(arrived | {"imports Paddle": "paddle" in sys.modules}))
 """
