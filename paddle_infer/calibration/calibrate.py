@@ -93,6 +93,7 @@ def _round_matrices(
         def round_and_keep(matrix: Remapped, inputs: Array) -> None:
             if not matrix.target.startswith(_ROUNDED_PARTS):
                 return
+            assert isinstance(matrix.values, np.ndarray)
             if not -_LARGEST_WEIGHT <= matrix.values.min() <= matrix.values.max() <= _LARGEST_WEIGHT:
                 raise unfit_error(matrix, weight_format)
             try:

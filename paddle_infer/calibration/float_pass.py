@@ -85,13 +85,13 @@ class FloatPass:
 
     def _connect(self, observe: Observer, threads: Threads) -> None:
         def multiply(rule: Rule, layer: int, inputs: Array) -> Array:
-            matrix = self._read(rule, layer)
-            matrix = replace(matrix, values=matrix.values.astype(np.float32, copy=False))
-            observe(matrix, inputs)
-            return threads.project(inputs, matrix.values)
+            matrix, stored = self._read(rule, layer)
+            values = stored.astype(np.float32, copy=False)
+            observe(replace(matrix, values=values), inputs)
+            return threads.project(inputs, values)
 
         def read_rows(rule: Rule, layer: int, rows: Array) -> Array:
-            return self._read(rule, layer).values[rows].astype(np.float32)
+            return self._read(rule, layer)[1][rows].astype(np.float32)
 
         rules = {rule.target: rule for rule in self.plan.rules}
         for name, layer in self.plan.layers.items():
@@ -102,7 +102,9 @@ class FloatPass:
                     layer.weights.multipliers[key] = partial(multiply, rule)
                     layer.weights.row_readers[key] = partial(read_rows, rule)
 
-    def _read(self, rule: Rule, layer: int) -> Remapped:
+    def _read(self, rule: Rule, layer: int) -> tuple[Remapped, Array]:
+        """The matrix, and its floats. A quantised checkpoint is refused before it gets here."""
         one_layer = {rule.target: replace(self.slots[rule.target], layers=1)}
         [matrix] = remap(self.plan.checkpoint.tensors, [replace(rule, first_layer=rule.first_layer + layer)], one_layer)
-        return replace(matrix, layer=layer)
+        assert isinstance(matrix.values, np.ndarray)
+        return replace(matrix, layer=layer), matrix.values

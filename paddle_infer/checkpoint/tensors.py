@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import paddle
@@ -177,7 +177,7 @@ class Tensors:
     def quantized_format(self) -> MatrixFormat | None:
         """The format that most of the quantised matrices have, if there are any."""
         counts = Counter(entry.dtype for entry in self.entries.values() if entry.dtype in _QUANTIZED)
-        return cast(MatrixFormat, counts.most_common(1)[0][0]) if counts else None
+        return counts.most_common(1)[0][0] if counts else None
 
 
 class ArrayTensors(Tensors):

@@ -157,7 +157,7 @@ def _choose_format(tensors: Tensors, backend: Backend, asked: WeightFormat | Non
     stored = tensors.quantized_format()
     if stored is None:
         return asked or auto_format(tensors.stored_format(), backend)
-    own = next((name for name in WEIGHT_FORMATS if name == stored), "int8")
+    own: WeightFormat = next((name for name in WEIGHT_FORMATS if name == stored), "int8")
     if asked in QUANTIZED_FORMATS and asked != own:
         raise RequestError(
             f"The checkpoint is quantised already, and loads as {stored}, so weights cannot be {asked!r}. "
