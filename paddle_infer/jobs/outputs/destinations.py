@@ -33,6 +33,12 @@ def partial_path(path: Path) -> Path:
     return Path(f"{os.path.realpath(path)}.partial")
 
 
+def touched_paths(path: Path) -> tuple[Path, Path, Path]:
+    """The output, the file that grows as rows come, and the one that is renamed at the end."""
+    partial = partial_path(path)
+    return path, partial, partial_path(partial)
+
+
 def check_working_file(path: Path) -> None:
     """A pipe in its place would block for ever, and a link would lead the rows into another file."""
     with suppress(OSError):

@@ -12,12 +12,14 @@ from typing import Any
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs import exact_json
 from paddle_infer.jobs.inputs.row import Row
-from paddle_infer.jobs.outputs.destinations import check_working_file, creation_mode, open_output, partial_path
+from paddle_infer.jobs.outputs.destinations import check_working_file, open_output, touched_paths
+from paddle_infer.jobs.outputs.partial_file import open_partial
 from paddle_infer.jobs.outputs.result_files import Record, json_line
-from paddle_infer.jobs.outputs.resumable import ResumableOutput, open_resumable
-from paddle_infer.jobs.outputs.write_errors import write_errors
+from paddle_infer.jobs.outputs.resumable import ResumableOutput
+from paddle_infer.jobs.outputs.table import Table
 
 _CHECKSUM = "checksum"
+_ANY_ANSWER = (str, int, float, exact_json.Number, list, dict)
 # In the partial file, a user's field of such a name has one more underscore, which keeps it apart from ours.
 _CLASHING = re.compile(rf"_*({_CHECKSUM}|settings)")
 
@@ -25,24 +27,25 @@ _CLASHING = re.compile(rf"_*({_CHECKSUM}|settings)")
 class OrderedOutput:
     """Until the end, records are in NAME.partial, each with the run's settings and a checksum of its input row."""
 
-    def __init__(self, partial: Path, file: ResumableOutput) -> None:
-        self._partial = partial
+    def __init__(self, file: ResumableOutput) -> None:
         self._file = file
         self.has_result = False  # Whether any row has not failed.
 
-    def skip_done(self, rows: Iterator[Row]) -> tuple[int, int]:
-        """Takes the rows that an earlier run wrote off the input. Returns their number, and how many of them failed."""
-        done = failed = 0
-        for earlier in self._file.earlier_rows():
-            done, failed = done + 1, failed + ("error" in earlier)
+    def skip_done(self, rows: Iterator[Row]) -> Iterator[Record]:
+        """Takes the rows that an earlier run wrote off the input, and yields their records."""
+        for done, earlier in enumerate(self._file.earlier_rows(), 1):
             if (row := next(rows, None)) is None or not _is_made_from(earlier, row):
                 raise RequestError(
-                    f"{self._partial} is from a run on another input: they differ at prompt {done}. Use the same "
+                    f"{self._file.path} is from a run on another input: they differ at prompt {done}. Use the same "
                     "input, name another output, or delete that file to start again."
                 )
+            self.has_result |= "error" not in earlier
+            yield _finished(earlier)
         self._file.note_unchecked_rows()
-        self.has_result = failed < done
-        return done, failed
+
+    def records(self) -> Iterator[Record]:
+        """All that are stored, whichever run wrote them."""
+        return map(_finished, self._file.earlier_rows())
 
     def append(self, row: Row, record: Record) -> None:
         kept = {f"_{name}" if _CLASHING.fullmatch(name) else name: value for name, value in record.items()}
@@ -51,29 +54,22 @@ class OrderedOutput:
 
 
 @contextmanager
-def open_ordered(path: Path, settings: dict[str, Any], answer: str) -> Iterator[OrderedOutput]:
-    """What is at the path is replaced only once every row is done, and only if some row has a result."""
-    if os.path.isdir(path):
-        raise RequestError(f"The output {path} is a folder. Name a file.")
-    _, partial, finishing = touched_paths(path)
-    check_working_file(partial)
-    check_working_file(finishing)
-    with write_errors(path):
-        mode = creation_mode(path)
-    with open_resumable(partial, _CHECKSUM, settings, answer, mode) as file:
-        yield (output := OrderedOutput(partial, file))
-        if output.has_result:
-            with open_output(path, finishing) as finished:
-                for record in file.earlier_rows():
-                    print(json_line(_finished(record)), file=finished)
-    with write_errors(partial):
-        partial.unlink(missing_ok=True)
-
-
-def touched_paths(path: Path) -> tuple[Path, Path, Path]:
-    """The output, the file that grows as rows come, and the one that is renamed at the end."""
-    partial = partial_path(path)
-    return path, partial, partial_path(partial)
+def open_ordered(
+    output: Path | None, table: Table | None, settings: dict[str, Any], answer: str
+) -> Iterator[OrderedOutput]:
+    """The output and the table are replaced only once every row is done, and only if some row has a result."""
+    if output and os.path.isdir(output):
+        raise RequestError(f"The output {output} is a folder. Name a file.")
+    if output:
+        check_working_file(touched_paths(output)[2])
+    with open_partial([output, table and table.path], _CHECKSUM, settings, answer, _ANY_ANSWER) as file:
+        yield (ordered := OrderedOutput(file))
+        if ordered.has_result and output:
+            with open_output(output, touched_paths(output)[2]) as finished:
+                for record in ordered.records():
+                    print(json_line(record), file=finished)
+        if ordered.has_result and table:
+            table.write(ordered.records, answer)
 
 
 def _finished(record: Record) -> Record:

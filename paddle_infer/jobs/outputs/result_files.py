@@ -1,6 +1,7 @@
 """Writes results as JSON Lines."""
 
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from paddle_infer.generation.params import SamplingParams
@@ -9,18 +10,30 @@ from paddle_infer.jobs import exact_json
 
 Record = dict[str, Any]  # One line of an output.
 
-_OWN_FIELDS = ("finish_reason", "error", "token_ids", "logprobs", "top_logprobs", "candidates")
+_READ_BY_JOBS = ("error", "finish_reason", "candidates")  # Whatever the task, so no input field may have these names.
+_OWN_FIELDS = ("token_ids", "logprobs", "top_logprobs")
 
 
 def result_record(fields: dict[str, Any], outcome: Result | str, answer: str = "text") -> Record:
-    """The input's fields and then the result or the error. An input field with one of our names is renamed."""
-    record, own = {}, (answer, *_OWN_FIELDS)
+    """The input's fields and then the result or the error."""
+    record = input_fields(fields, (answer, *_OWN_FIELDS))
+    return record | ({"error": outcome} if isinstance(outcome, str) else _result_fields(outcome, answer))
+
+
+def input_fields(fields: dict[str, Any], own: Collection[str]) -> Record:
+    """The start of a record. A field with one of the job's own names gets the prefix `input_`."""
+    record = {}
     for name, value in fields.items():
         kept = name
-        while kept in own or (kept != name and kept in fields):
+        while kept in own or kept in _READ_BY_JOBS or (kept != name and kept in fields):
             kept = f"input_{kept}"
         record[kept] = value
-    return record | ({"error": outcome} if isinstance(outcome, str) else _result_fields(outcome, answer))
+    return record
+
+
+def is_cut_off(record: Record) -> bool:
+    """Whether the token limit ended any of the record's answers."""
+    return any(each.get("finish_reason") == "length" for each in record.get("candidates") or [record])
 
 
 def needs_json(params: SamplingParams) -> bool:

@@ -18,6 +18,8 @@ from paddle_infer.jobs.outputs.result_files import json_line
 from paddle_infer.jobs.outputs.run_settings import difference, lacks_checksums
 from paddle_infer.jobs.outputs.write_errors import write_errors
 
+AnswerType = type | tuple[type, ...]
+
 
 class ResumableOutput:
     """Rows are only ever appended, so a kill can damage no more than the last line.
@@ -26,11 +28,14 @@ class ResumableOutput:
     in the rows rather than beside the file, they survive copying, filtering and joining.
     """
 
-    def __init__(self, path: Path, file: FileIO, key: str, settings: dict[str, Any], answer: str) -> None:
-        self._path = path
+    def __init__(
+        self, path: Path, file: FileIO, key: str, settings: dict[str, Any], answer: str, answer_type: AnswerType
+    ) -> None:
+        self.path = path
         self._file = file
         self._key = key
-        self._answer = answer  # The field that holds the text of a row that did not fail.
+        self._answer = answer  # The field that holds the result of a row that did not fail.
+        self._answer_type = answer_type
         self._settings = json.loads(json.dumps(settings))  # As they are read back: a tuple as a list.
         self._cut_line_start: int | None = None
         self._lacks_newline = False
@@ -38,9 +43,9 @@ class ResumableOutput:
 
     def earlier_rows(self) -> Iterator[dict[str, Any]]:
         """The whole rows of earlier runs. Read them all before appending: this refuses what must not be continued."""
-        if is_stream(self._path):
+        if is_stream(self.path):
             return
-        with write_errors(self._path), self._path.open("rb") as file:
+        with write_errors(self.path), self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 row = _parse(line)
                 if row is None and self._is_cut_row(line, number):
@@ -54,7 +59,7 @@ class ResumableOutput:
         """Call it once the earlier rows have been read."""
         if self._has_unchecked_rows:
             print(
-                f"{self._path} has rows from an earlier release. They record only the model's name, its config and "
+                f"{self.path} has rows from an earlier release. They record only the model's name, its config and "
                 "samples of its weights, so a change in its other files is not noticed.",
                 file=sys.stderr,
             )
@@ -62,14 +67,14 @@ class ResumableOutput:
     def append(self, row: dict[str, Any]) -> None:
         line = ("\n" * self._lacks_newline + json_line(row | {"settings": self._settings}) + "\n").encode()
         self.drop_cut_line()
-        with write_errors(self._path):
+        with write_errors(self.path):
             while line:
                 line = line[self._file.write(line) :]
         self._lacks_newline = False
 
     def drop_cut_line(self) -> None:
         if self._cut_line_start is not None:
-            with write_errors(self._path):
+            with write_errors(self.path):
                 self._file.truncate(self._cut_line_start)
             self._cut_line_start = None
 
@@ -82,17 +87,21 @@ class ResumableOutput:
         is_ours = (
             isinstance(row, dict)
             and isinstance(row.get(self._key), str | list)
-            and isinstance(row.get("error", row.get(self._answer)), str)
+            and (
+                isinstance(row["error"], str)
+                if "error" in row
+                else isinstance(row.get(self._answer), self._answer_type)
+            )
             and isinstance(row.get("settings"), dict)
         )
         if not is_ours:
             raise RequestError(
-                f"{self._path} cannot be continued: line {number} is not a row that this command wrote. "
-                "Name another --output, or delete the line or the file."
+                f"{self.path} cannot be continued: line {number} is not a row that this command wrote. "
+                "Name another output, or delete the line or the file."
             )
         if differing := difference(row["settings"], self._settings):
             raise RequestError(
-                f"{self._path} was written with {differing}. Use the same settings, name another --output, or delete "
+                f"{self.path} was written with {differing}. Use the same settings, name another output, or delete "
                 "the file."
             )
         self._has_unchecked_rows |= lacks_checksums(row["settings"], self._settings)
@@ -101,7 +110,12 @@ class ResumableOutput:
 
 @contextmanager
 def open_resumable(
-    path: Path, key: str, settings: dict[str, Any], answer: str = "text", mode: int = 0o666
+    path: Path,
+    key: str,
+    settings: dict[str, Any],
+    answer: str = "text",
+    mode: int = 0o666,
+    answer_type: AnswerType = str,
 ) -> Iterator[ResumableOutput]:
     """A run that writes no row leaves the file as it was, or absent. `mode` is for a new file."""
     if os.path.isdir(path):
@@ -114,7 +128,7 @@ def open_resumable(
         if not is_stream(path):
             _lock(file, path)
         try:
-            output = ResumableOutput(path, file, key, settings, answer)
+            output = ResumableOutput(path, file, key, settings, answer, answer_type)
             yield output
             output.drop_cut_line()
         finally:
@@ -130,7 +144,7 @@ def _lock(file: FileIO, path: Path) -> None:
     """
     with suppress(OSError):  # Some network file systems have no locks.
         if not filelock.lock_descriptor(file.fileno(), blocking=False):
-            raise RequestError(f"Another run is writing {path}. Wait for it, or name another --output.")
+            raise RequestError(f"Another run is writing {path}. Wait for it, or name another output.")
 
 
 def _parse(line: bytes) -> Any:
