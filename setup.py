@@ -96,6 +96,7 @@ setup(
         "gguf>=0.17",
         "huggingface_hub>=1.24",  # It caches the listing that shows a download to be whole.
         "jinja2>=3.1.6",
+        "llguidance>=1.9,<2",
         "ml_dtypes>=0.4",
         "numpy>=1.24",
         "protobuf>=3.20.2",

@@ -50,13 +50,14 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def flag(name: str, kind: Any, default: Any, help: str) -> Parameter:
+def flag(name: str, kind: Any, default: Any, help: str, metavar: str | None = None) -> Parameter:
     spelling = flag_name(name)
     if default is True:
         spelling += f"/{flag_name(f'no_{name}')}"
     if get_origin(kind) is list:
         help += " May be repeated."
-    annotation = Annotated[kind | None if default is None else kind, Option(spelling, help=help)]  # type: ignore[valid-type]
+    option = Option(spelling, help=help, metavar=metavar)
+    annotation = Annotated[kind | None if default is None else kind, option]  # type: ignore[valid-type]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from paddle_infer.cli.flag_groups import FlagGroup, field_flag, flag, flag_name, parse_bytes
+from paddle_infer.cli.grammar_flags import PARSED_FLAGS
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
@@ -54,10 +55,14 @@ def _sampling_flags() -> FlagGroup[SamplingParams]:
     for each in fields(SamplingParams):
         # A default of None tells whether a flag was given, and so whether it clashes with --sampler.
         keeps_default = each.type is bool or each.name == "max_new_tokens"
-        flags[each.name] = field_flag(each, each.default if keeps_default else None)
+        if each.name in PARSED_FLAGS:
+            flags[each.name] = PARSED_FLAGS[each.name].parameter
+        else:
+            flags[each.name] = field_flag(each, each.default if keeps_default else None)
     sampler = flag("sampler", str, None, 'Such as greedy, "temperature(0.7)" or "nucleus(0.9, t=0.8)".')
 
     def build(**values: Any) -> SamplingParams:
+        values |= {name: parsed.parse(values[name]) for name, parsed in PARSED_FLAGS.items() if values.get(name)}
         return SamplingParams.from_sampler(**values) if "sampler" in values else SamplingParams(**values)
 
     return FlagGroup({"sampler": sampler, **flags}, build)

@@ -1,14 +1,17 @@
 """The settings of one request."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from paddle_infer.errors import RequestError
+from paddle_infer.generation.constraint_values import bias_pairs, choice_tuple, grammar_text, schema_text
 from paddle_infer.generation.sampler_names import parse_sampler
 from paddle_infer.validation import check_flag, check_integer, check_number
 
 _MAX_SEQUENCES = 4096
+_CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 _NUMBER_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("a number of at least 0", lambda value: value >= 0),
@@ -50,6 +53,12 @@ class SamplingParams:
     num_beams: int = _param(1, "Above 1, search with this many beams.")
     length_penalty: float = _param(0.0, "Rank beams by score / length ** this.")
     speculate: bool = _param(False, "Faster where the answer copies from the prompt.", changes_answers=False)
+    json_schema: str | Mapping[str, Any] | type | None = _param(None, "Answer in JSON that fits this schema.")
+    regex: str | None = _param(None, "The whole answer matches this regular expression.")
+    choices: Sequence[str] | None = _param(None, "Answer with one of these.")
+    grammar: str | None = _param(None, "Answer in the language of this Lark grammar.")
+    logit_bias: Mapping[Any, float] | Sequence[tuple[int, float]] | None = _param(None, "Added to tokens' logits.")
+    skip_special_tokens: bool = _param(True, "Leave special tokens out of the text.")
 
     def __post_init__(self) -> None:
         self._check_each()
@@ -78,7 +87,7 @@ class SamplingParams:
             normalize(name, check_integer(name, getattr(self, name), 1, _MAX_SEQUENCES))
         if self.seed is not None:
             normalize("seed", check_integer("seed", self.seed, -(2**63), 2**64 - 1))
-        for name in ("ignore_eos", "logprobs", "speculate"):
+        for name in ("ignore_eos", "logprobs", "speculate", "skip_special_tokens"):
             check_flag(name, getattr(self, name))
         for name, (expected, holds) in _NUMBER_RANGES.items():
             normalize(name, check_number(name, getattr(self, name), expected, holds))
@@ -92,9 +101,22 @@ class SamplingParams:
             raise RequestError(f"stop_token_ids must be a list of token ids, not {ids!r}.")
         normalize("stop_token_ids", tuple(check_integer("Each of stop_token_ids", token, 0) for token in ids))
 
+        plain_forms: dict[str, Callable[[Any], object]] = {
+            "json_schema": schema_text,
+            "regex": partial(grammar_text, "regex"),
+            "choices": choice_tuple,
+            "grammar": partial(grammar_text, "grammar"),
+            "logit_bias": bias_pairs,
+        }
+        for name, plain_form in plain_forms.items():
+            if (value := getattr(self, name)) is not None:
+                normalize(name, plain_form(value))
+
     def _check_together(self) -> None:
         beams, greedy = self.num_beams > 1, self.temperature == 0
+        constraints = constraint_names(self)
         contradictions = (
+            (len(constraints) > 1, f"{' and '.join(constraints)} each describe the whole answer, so give only one"),
             (self.min_new_tokens > self.max_new_tokens, "min_new_tokens must not exceed max_new_tokens"),
             (self.samples < self.n, "best_of must be at least n"),
             (beams and not greedy, "num_beams searches rather than samples, so temperature must be 0"),
@@ -110,3 +132,8 @@ class SamplingParams:
         for contradicts, message in contradictions:
             if contradicts:
                 raise RequestError(f"{message}.")
+
+
+def constraint_names(params: SamplingParams) -> list[str]:
+    """Those of json_schema, regex, choices and grammar that are set. Valid parameters have at most one."""
+    return [name for name in _CONSTRAINTS if getattr(params, name) is not None]

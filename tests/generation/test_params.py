@@ -27,12 +27,18 @@ INVALID = {
     "num_beams": [0, 10**6],
     "length_penalty": [math.nan, 1000],
     "speculate": [1],
+    "json_schema": ["", "{", "[]", [], True, int, {"const": math.nan}, {"enum": {1}}, {"const": "\ud800"}, "[" * 9999],
+    "regex": ["", 1, b"a", "\ud800"],
+    "choices": [[], [""], ["a", 1], "ab"],
+    "grammar": ["", {}],
+    "logit_bias": [[1], {-1: 1}, {"a": 1}, {1.5: 1}, {1: 101}, {1: math.nan}, {1: "1"}, {True: 1}],
+    "skip_special_tokens": [0, None],
 }
 
 
 @pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(SamplingParams)])
 def test_an_invalid_value_is_refused_by_name(name):
-    for value in [*INVALID[name], object(), *([] if name == "stop" else ["1"])]:
+    for value in [*INVALID[name], object(), *([] if name in ("stop", "regex", "grammar") else ["1"])]:
         with pytest.raises(RequestError, match=rf"\b{name} must be"):
             SamplingParams(**{name: value})
 
@@ -47,6 +53,8 @@ def test_an_invalid_value_is_refused_by_name(name):
         ({"num_beams": 2, "n": 3}, "num_beams n"),
         ({"num_beams": 2, "speculate": True}, "num_beams speculate"),
         ({"length_penalty": 1}, "length_penalty num_beams"),
+        ({"json_schema": {}, "regex": "a"}, "json_schema regex"),
+        ({"choices": ["a"], "grammar": "a"}, "choices grammar"),
         ({"n": 2}, "n temperature"),
         ({"best_of": 2}, "best_of temperature"),
     ],
