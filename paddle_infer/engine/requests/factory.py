@@ -5,11 +5,13 @@ from typing import Any, TypeVar
 
 from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.requests.base import ImagesRequest, Request
+from paddle_infer.engine.requests.classification import ClassificationRequest
 from paddle_infer.engine.requests.generation import BeamRequest, GenerationRequest, SamplingRequest
 from paddle_infer.engine.requests.images import PromptImage
 from paddle_infer.engine.requests.scoring import LogitsRequest, PromptLogprobsRequest, ScoreRequest
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.continuation import Continuation
+from paddle_infer.generation.label_spelling import LabelSpeller
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.resolved import ResolvedParams
 from paddle_infer.processing.detokenizer import Detokenizer
@@ -49,6 +51,11 @@ class RequestFactory:
         request = ScoreRequest(self._prompts.encode(prompt), token_ids)
         # The last token is only scored, so it needs no position.
         self._prompts.check_length(request.longest, "The prompt with all but the last token of its continuation")
+        return self._checked(request)
+
+    def classification(self, prompt: PromptLike, labels: LabelSpeller) -> ClassificationRequest:
+        request = ClassificationRequest(*labels.after(self._prompts.encode(prompt)))
+        self._prompts.check_length(request.longest, "The prompt with all but the last token of its longest label")
         return self._checked(request)
 
     def prompt_logprobs(self, prompt: EncodedPrompt, top: int) -> PromptLogprobsRequest:
