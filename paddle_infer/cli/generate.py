@@ -8,7 +8,9 @@ import typer
 
 from paddle_infer.cli.flag_groups import with_flag_groups
 from paddle_infer.cli.flags import INPUT_FLAGS, SAMPLING_FLAGS, TEXT_ENGINE_FLAGS, WORKER_FLAGS
-from paddle_infer.cli.reports import exit_if_any_failed, report_prompt_error, under_label
+from paddle_infer.cli.prompt_flags import PROMPTING_FLAGS
+from paddle_infer.cli.reports import exit_if_any_failed, report_prompt_error, report_totals, shown_prompt, under_label
+from paddle_infer.cli.table_flag import TableFlag
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
@@ -16,6 +18,8 @@ from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.inputs.source import PromptFile
 from paddle_infer.jobs.job import Job
 from paddle_infer.jobs.outputs.result_files import Record, needs_json, print_record
+from paddle_infer.jobs.outputs.table import Table
+from paddle_infer.jobs.prompting import Prompting
 from paddle_infer.jobs.tasks.generate import GenerateTask
 from paddle_infer.jobs.workers import Workers
 from paddle_infer.jobs.worklists.prompts import PromptWorklist
@@ -24,33 +28,39 @@ from paddle_infer.jobs.worklists.prompts import PromptWorklist
 @with_flag_groups
 def generate(
     file: Annotated[PromptFile | None, INPUT_FLAGS],
+    prompting: Annotated[Prompting, PROMPTING_FLAGS],
     factory: Annotated[EngineFactory, TEXT_ENGINE_FLAGS],
     params: Annotated[SamplingParams, SAMPLING_FLAGS],
     workers: Annotated[Workers | None, WORKER_FLAGS],
     prompts: Annotated[list[str] | None, typer.Argument(help="The texts to continue.", show_default=False)] = None,
     output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file. A killed run resumes.")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Put each prompt into the model's chat template.")] = False,
+    table: TableFlag = None,
 ) -> None:
     """Continue prompts, as one batch."""
     if not prompts and not file:
         raise RequestError('There is no prompt. Give one, as in `paddle-infer generate "Once upon"`, or --input.')
-    worklist = PromptWorklist([Row({"prompt": prompt}, prompt) for prompt in prompts or []], file, output)
-    job = Job(GenerateTask(params, chat), factory, workers)
+    worklist = PromptWorklist(
+        prompting.rows(prompts), prompting.file(file), output, table and Table(table, params.json_schema)
+    )
+    job = Job(GenerateTask(params, prompting), factory, workers)
     with worklist.opened(job), closing(job.run(worklist)) as results:
         for row, record in results:
             if "error" in record:
                 report_prompt_error(worklist, record)
-            if output is None and needs_json(params):
+            if worklist.destination is None and needs_json(params):
                 print_record(record)
-            elif output is None and "error" not in record:
+            elif worklist.destination is None and "error" not in record:
                 print(_as_text(row, record, labelled=worklist.total != 1 or params.n > 1), flush=True)
-    exit_if_any_failed(worklist.failed, worklist.done, output)
+    if file or worklist.destination:
+        report_totals(job, worklist.done, worklist.failed, worklist.cut_off)
+    exit_if_any_failed(worklist.failed, worklist.done, worklist.destination)
 
 
 def _as_text(row: Row, record: Record, labelled: bool) -> str:
+    shown = shown_prompt(row)
     # A model without a tokenizer takes ids and has only ids to show.
     texts = [
-        each["text"] or ("" if isinstance(row.prompt, str) else str(each["token_ids"]))
+        each["text"] or ("" if isinstance(shown, str) else str(each["token_ids"]))
         for each in record.get("candidates", [record])
     ]
-    return under_label(row.prompt, texts) if labelled else texts[0]
+    return under_label(shown, texts) if labelled else texts[0]

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from paddle_infer.engine.factory import EngineFactory
@@ -11,6 +11,7 @@ from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.outputs.result_files import Record
 from paddle_infer.jobs.outputs.run_settings import Settings, run_settings
 from paddle_infer.jobs.task import NumberedRow, Task
+from paddle_infer.jobs.throughput import Throughput
 from paddle_infer.jobs.workers import Workers
 from paddle_infer.progress import progress_bar
 
@@ -34,6 +35,7 @@ class Job:
     task: Task[Any]
     factory: EngineFactory
     workers: Workers | None = None
+    throughput: Throughput = field(default_factory=Throughput, init=False)
 
     def settings(self) -> Settings:
         """What an earlier run must have had, for this one to continue its output."""
@@ -49,21 +51,23 @@ class Job:
             return
         rows = itertools.chain([first], remaining)
         if self.workers:
-            outcomes = self.workers.outcomes(self.task, self.factory, rows)
+            outcomes = self.workers.outcomes(self.task, self.factory, rows, self.throughput)
         else:
-            outcomes = _local_outcomes(self.task, self.factory.load(), rows)
+            outcomes = _local_outcomes(self.task, self.factory.load(), rows, self.throughput)
         with closing(outcomes), progress_bar(self.task.activity, worklist.remaining_count(), at_once=True) as advance:
             for row, outcome in outcomes:
                 record = self.task.record(row, outcome)
                 worklist.add(row, record)
+                self.throughput.add_row(0 if isinstance(outcome, str) else self.task.token_count(outcome))
                 yield row, record
                 advance(1)
 
 
 def _local_outcomes(
-    task: Task[Any], engine: "Engine", rows: Iterator[NumberedRow]
+    task: Task[Any], engine: "Engine", rows: Iterator[NumberedRow], throughput: Throughput
 ) -> Generator[tuple[Row, Any], None, None]:
     task.prepare(engine)
+    throughput.start()
     read_ahead, answered = itertools.tee(rows)
     with closing(task.outcomes(engine, read_ahead)) as outcomes:
         for outcome, (_, row) in zip(outcomes, answered, strict=True):

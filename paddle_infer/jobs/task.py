@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
-from paddle_infer.jobs.inputs.row import Row
+from paddle_infer.jobs.inputs.row import Row, shallow
 from paddle_infer.jobs.outputs.result_files import Record
 from paddle_infer.jobs.outputs.run_settings import Settings
 
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 NumberedRow = tuple[int, Row]  # From 0, and counting the rows of earlier runs.
 Answer = TypeVar("Answer")
 
-_MOST_SENT_DEPTH = 20
-
 
 class Task(ABC, Generic[Answer]):
     """`prepare` and `outcomes` run beside the engine. On Ray that is in a worker, on a pickled copy of the task."""
@@ -23,6 +21,7 @@ class Task(ABC, Generic[Answer]):
     activity: ClassVar[str]  # The progress bar's label.
     answer_field: ClassVar[str] = "text"  # Every record has either this or `error`.
     batch_rows: ClassVar[int] = 128  # The default of --batch-rows.
+    counted_tokens: ClassVar[str] = "generated"  # Or "prompt": which tokens `token_count` counts.
 
     @abstractmethod
     def settings(self) -> Settings:
@@ -40,15 +39,10 @@ class Task(ABC, Generic[Answer]):
     def record(self, row: Row, outcome: Answer | str) -> Record:
         """What the output holds for the row."""
 
+    def token_count(self, answer: Answer) -> int:
+        """The row's part in the job's tokens/s."""
+        return 0
+
     def for_worker(self, row: Row) -> Row:
         """The part of a row that `outcomes` needs, in a form for another machine."""
-        return Row({}, _shallow(row.prompt, _MOST_SENT_DEPTH), row.error)
-
-
-def _shallow(prompt: Any, depth: int) -> Any:
-    """JSON can nest deeper than pickle can. Such a prompt is refused whatever its depths hold."""
-    if isinstance(prompt, list):
-        return [_shallow(each, depth - 1) for each in prompt] if depth else []
-    if isinstance(prompt, dict):
-        return {name: _shallow(each, depth - 1) for name, each in prompt.items()} if depth else {}
-    return prompt
+        return Row({}, shallow(row.prompt), row.error, row.cell_spans)  # A deeper prompt is refused in any case.

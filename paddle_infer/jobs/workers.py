@@ -1,7 +1,9 @@
 """Runs a task on engines in a Ray cluster."""
 
 import functools
+import time
 from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ from paddle_infer.cluster.session import check_ray, ray_session
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.task import NumberedRow, Task
+from paddle_infer.jobs.throughput import Throughput
 from paddle_infer.validation import check_integer
 
 
@@ -26,7 +29,7 @@ class Workers:
         check_ray(self.address)
 
     def outcomes(
-        self, task: Task[Any], factory: EngineFactory, rows: Iterable[NumberedRow]
+        self, task: Task[Any], factory: EngineFactory, rows: Iterable[NumberedRow], throughput: Throughput
     ) -> Generator[tuple[Row, Any], None, None]:
         """Yields each row with its outcome, in order."""
         factory = for_cluster(factory, self.address)
@@ -36,10 +39,21 @@ class Workers:
             reservation = reserve_engines(factory, self.count, may_grow=self.address is not None)
             start = functools.partial(_start_worker, task, factory, self.count)
             pairs = ((row, (number, task.for_worker(row))) for number, row in rows)
-            yield from map_on_workers(start, pairs, reservation, self.batch_rows or task.batch_rows)
+            with closing(map_on_workers(start, pairs, reservation, self.batch_rows or task.batch_rows)) as results:
+                for place, (row, (outcome, batch_seconds)) in enumerate(results):
+                    if place == 0:  # Only a worker knows when its model was loaded and the work began.
+                        throughput.start(batch_seconds)
+                    yield row, outcome
 
 
 def _start_worker(task: Task[Any], factory: EngineFactory, engines: int) -> Callable[[list[NumberedRow]], list[Any]]:
     engine = load_reserved(factory, engines)
     task.prepare(engine)
-    return lambda batch: list(task.outcomes(engine, batch))
+
+    def work(batch: list[NumberedRow]) -> list[tuple[Any, float]]:
+        started = time.perf_counter()
+        outcomes = list(task.outcomes(engine, batch))
+        seconds = time.perf_counter() - started
+        return [(outcome, seconds) for outcome in outcomes]
+
+    return work

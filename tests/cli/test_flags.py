@@ -65,7 +65,7 @@ def test_a_new_field_arrives_as_a_flag_and_among_the_settings_of_a_resume():
     assert "Scales the adapter." in ran.stdout and "Answer with one of these." in ran.stdout
     scale = {"adapter_scale": 0.5}
     assert json.loads(ran.stdout.splitlines()[-1]) == {
-        "generate": scale | {"chat": None, "choices": ["yes", "no"]},
+        "generate": scale | {"chat": None, "system": None, "template": None, "choices": ["yes", "no"]},
         "chat": scale,
         "build_app": scale,
         "imports Paddle": False,

@@ -17,7 +17,7 @@ from paddle_infer.cli.app import main
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.jobs.outputs.resumable import ResumableOutput
 from paddle_infer.jobs.tasks.generate import row_seed
-from tests.support.command import assert_refused, run_command
+from tests.support.command import assert_refused, run_command, untimed
 
 TABLE = "Prompt;settings;_checksum\nOne;007;a\nOne;007;a\nbad\nThree;1e3;b\nFour;;c\n"
 
@@ -134,7 +134,11 @@ def test_pipes_are_read_once_and_written_directly(run):
     (prompts, feed), (results, sink) = os.pipe(), os.pipe()
     os.write(feed, b"One\nTwo\n")
     os.close(feed)
-    assert run("--input", f"/dev/fd/{prompts}", "--output", f"/dev/fd/{sink}") == (0, "", "")
+    assert untimed(run("--input", f"/dev/fd/{prompts}", "--output", f"/dev/fd/{sink}")) == (
+        0,
+        "",
+        "2 rows done, 0 failed, 2 cut off by the token limit.\n",
+    )
     assert [json.loads(line)["prompt"] for line in os.read(results, 4096).splitlines()] == ["One", "Two"]
     for descriptor in (prompts, results, sink):
         os.close(descriptor)

@@ -6,7 +6,7 @@ import signal
 import threading
 from pathlib import Path
 
-from tests.support.command import run_command
+from tests.support.command import run_command, without_speed
 from tests.support.ray_processes import public_listeners, started
 
 # What Arrow would change or refuse, and rows that fail here and in the worker.
@@ -50,6 +50,7 @@ def test_two_workers_give_the_single_process_rows_though_one_is_killed(captioner
         assert job.finish() == alone.code
         assert not job.processes()
         notes = ("Waiting for Ray", "A worker died")
-        assert [line for line in job.err.splitlines() if not line.startswith(notes)] == alone.err.splitlines()
+        lines = [line for line in without_speed(job.err).splitlines() if not line.startswith(notes)]
+        assert lines == without_speed(alone.err).splitlines() and "tokens/s" in job.err
         assert job.out == alone.out
     assert output.read_bytes() == (tmp_path / "alone").read_bytes()

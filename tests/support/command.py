@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -38,6 +39,14 @@ def run_python(*arguments, cwd=ROOT, **variables):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, check=False)
     return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def without_speed(stderr):
+    return re.sub(r"; [\d.]+ \w+ tokens/s", "", stderr)
+
+
+def untimed(outcome):
+    return outcome._replace(err=without_speed(outcome.err))
 
 
 def assert_refused(outcome, *words):

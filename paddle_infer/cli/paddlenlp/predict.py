@@ -1,7 +1,6 @@
 """predictor.py with PaddleNLP's flags."""
 
 import sys
-import time
 from collections.abc import Collection, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -32,6 +31,9 @@ def predict(theirs: Mapping[str, Any], ours: Collection[str], given: Mapping[str
     """`ours` are those of `generate`'s flags that were given too, and `given` is the parameters that they set."""
     if "--output_path" in theirs:
         raise RequestError("--output_path belongs to export_model.py. Give --output_file for the results.")
+    for flag in ("--template", "--system", "--table"):
+        if flag in ours:
+            raise RequestError(f"{flag} does not work beside PaddleNLP's flags. Use `paddle-infer generate`.")
     refuse_overlaps(theirs, ours, {"--data_file": "--input", "--output_file": "--output", "--chat_template": "--chat"})
     factory = TEXT_ENGINE_FLAGS.build(**TEXT_ENGINE_FLAGS.pick(given) | model_settings(theirs, ours))
     params = sampling_params(theirs, ours, SAMPLING_FLAGS.pick(given))
@@ -49,8 +51,8 @@ def predict(theirs: Mapping[str, Any], ours: Collection[str], given: Mapping[str
                 report_prompt_error(worklist, record)
             else:
                 _show(row, record)
-        if theirs.get("--benchmark") and task.tokens:
-            tokens, seconds = task.tokens, time.perf_counter() - task.started
+        if theirs.get("--benchmark") and job.throughput.tokens:
+            tokens, seconds = job.throughput.tokens, job.throughput.seconds
             print(f"Generated {tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s.", file=sys.stderr)
     exit_if_any_failed(worklist.failed, worklist.done, worklist.output)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 # A quote that is never closed would otherwise draw the whole file into memory.
 MOST_ROW_CHARACTERS = 1 << 25
+MOST_DEPTH = 100  # Of a prompt's JSON, which can nest deeper than pickle can.
 # The line that a table or JSON has before and after it when it is copied from a chat.
 FENCE = r"[ \t]*```\w*[ \t]*"
 
@@ -19,6 +20,16 @@ class Row:
     fields: dict[str, Any]  # Carried through to the output.
     prompt: Any = None  # A string or a list, unless there is an error.
     error: str | None = None
+    cell_spans: tuple[tuple[int, int], ...] = ()  # Where in the prompt a template has put cells.
+
+
+def shallow(prompt: Any, depth: int = MOST_DEPTH) -> Any:
+    """A copy without what is nested deeper."""
+    if isinstance(prompt, list):
+        return [shallow(each, depth - 1) for each in prompt] if depth else []
+    if isinstance(prompt, dict):
+        return {name: shallow(each, depth - 1) for name, each in prompt.items()} if depth else {}
+    return prompt
 
 
 def unpadded(name: str) -> str:
@@ -29,6 +40,12 @@ def named_like(column: str, names: Iterable[str]) -> list[int]:
     """The places of the names that differ from the column's only in letter case and padding."""
     folded = unpadded(column).casefold()
     return [place for place, name in enumerate(names) if len(name) < 1000 and unpadded(name).casefold() == folded]
+
+
+def matching(column: str, fields: dict[str, Any]) -> list[str]:
+    """The names of the fields that could be the column. Its exact spelling outranks the others."""
+    names = list(fields)
+    return [column] if column in fields else [names[place] for place in named_like(column, names)]
 
 
 def encoding_error(text: str, place: str) -> str | None:
@@ -44,7 +61,7 @@ def encoding_error(text: str, place: str) -> str | None:
     return None
 
 
-def quoted(names: Iterable[str]) -> str:
+def quoted(names: Iterable[str], width: int = 120) -> str:
     """For a message of one short line."""
     listed = ", ".join(map(repr, names))
-    return listed if len(listed) <= 120 else f"{listed[:120]}..."
+    return listed if len(listed) <= width else f"{listed[:width]}..."

@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.inputs.columns import PromptColumns
+from paddle_infer.jobs.inputs.conversations import MESSAGES, is_conversation
 from paddle_infer.jobs.inputs.decoding import Text
 from paddle_infer.jobs.inputs.json_rows import json_rows, looks_like_json
 from paddle_infer.jobs.inputs.row import Row, encoding_error
 from paddle_infer.jobs.inputs.table_rows import find_headers, fits_header, table_rows
+from paddle_infer.jobs.inputs.template import Template
 from paddle_infer.validation import check_choice
 
 FORMATS = ("text", "jsonl", "json", "csv", "tsv")
@@ -31,6 +34,8 @@ class PromptFile:
     column: str | None = None
     encoding: str | None = None
     quoting: str | None = None
+    template: Template | None = None
+    chat: bool = False  # Whether a row may hold a conversation.
 
     def __post_init__(self) -> None:
         if self.format is not None:
@@ -39,6 +44,8 @@ class PromptFile:
             check_choice("--input-quoting", self.quoting, ("csv", "none"))
         if self.column is not None and not self.column.strip():
             raise RequestError("--prompt-column is empty. Give the name of the column that holds the prompts.")
+        if self.column is not None and self.template:
+            raise RequestError("--template names its own columns. Leave out --prompt-column.")
 
     @property
     def name(self) -> str:
@@ -50,7 +57,7 @@ class PromptFile:
             raise RequestError("Cannot read stdin, as it is closed. Give --input a file.")
         try:
             with nullcontext(sys.stdin.buffer) if self.path == "-" else open(self.path, "rb") as stream:
-                yield from self._parse(Text(stream, self.name, self.encoding), note)
+                yield from self._checked(self._parse(Text(stream, self.name, self.encoding), note), note)
         except OSError as error:
             raise RequestError(f"Cannot read {self.name}: {error.strerror}. Check the path.") from None
         except UnicodeError:
@@ -61,7 +68,7 @@ class PromptFile:
 
     def count(self) -> int | None:
         """Reads a file through, so that its faults show before any work is done. A pipe can be read only once."""
-        if self.path == "-" or (os.path.exists(self.path) and not os.path.isfile(self.path)):
+        if self._is_pipe():
             return None
         count, first_error, any_good = 0, None, False
         for row in self.rows(note=lambda _: None):
@@ -78,24 +85,46 @@ class PromptFile:
             return stat.S_ISREG(own.st_mode) and os.path.samestat(own, theirs)
         return False
 
+    def _is_pipe(self) -> bool:
+        return self.path == "-" or (os.path.exists(self.path) and not os.path.isfile(self.path))
+
+    def _checked(self, rows: Iterator[Row], note: Callable[[str], None]) -> Iterator[Row]:
+        """The first row stands for the others, in what must be said before any work is done."""
+        if (first := next(rows, None)) is None:
+            return
+        # A row that could not be read has just the template's first column, and says nothing about the others.
+        if self.template and self._is_pipe() and list(first.fields) != self.template.columns[:1]:
+            self.template.check(first.fields, f"The first row of {self.name}")
+        if self._columns.may_be_messages and "prompt" in first.fields and is_conversation(first.fields.get(MESSAGES)):
+            note(f'{self.name}: "prompt" is used where a row has one. For "messages", give --prompt-column messages.')
+        yield first
+        yield from rows
+
+    @property
+    def _columns(self) -> PromptColumns:
+        return PromptColumns(self.column, self.template, self.chat)
+
     def _parse(self, text: Text, note: Callable[[str], None]) -> Iterator[Row]:
-        column = self.column or "prompt"
-        kind = self.format or _SUFFIXES.get(Path(self.path).suffix.lower()) or self._detect(text.head, column, note)
+        columns = self._columns
+        kind = self.format or _SUFFIXES.get(Path(self.path).suffix.lower()) or self._detect(text.head, note)
         if kind in ("csv", "tsv"):
-            return table_rows(text, self.name, column, self.column is not None, note, kind == "tsv", self.quoting)
+            return table_rows(text, self.name, columns, note, kind == "tsv", self.quoting)
         if self.quoting is not None:
             raise RequestError("--input-quoting is for CSV and TSV. Leave it out, or give another --input-format.")
         if kind in ("json", "jsonl"):
-            return json_rows(text, self.name, column, says_lines=kind == "jsonl")
+            return json_rows(text, self.name, columns, says_lines=kind == "jsonl")
         if self.column is not None:
             raise RequestError("Text has no columns. Leave out --prompt-column, or give another --input-format.")
-        return _text_rows(text)
+        if self.template:
+            self.template.check(["prompt"], "A file of text")
+        return _text_rows(text, columns)
 
-    def _detect(self, head: str, column: str, note: Callable[[str], None]) -> str:
+    def _detect(self, head: str, note: Callable[[str], None]) -> str:
         """For stdin, the content decides if it is clear. A file of any other name is text, unless a column is named."""
-        header = next(find_headers(head, column), None)
-        kind = "json" if looks_like_json(head) else "csv" if header or self.column else "text"
-        if kind == "text" or self.column:
+        columns = self._columns
+        header = next(find_headers(head, columns.required), None)
+        kind = "json" if looks_like_json(head) else "csv" if header or columns.are_chosen else "text"
+        if kind == "text" or columns.are_chosen:
             return kind
         if self.path != "-":
             note(f"{self.name} is read as a prompt on each line. If it is {kind.upper()}, give --input-format {kind}.")
@@ -109,8 +138,9 @@ class PromptFile:
         return kind
 
 
-def _text_rows(text: Text) -> Iterator[Row]:
+def _text_rows(text: Text, columns: PromptColumns) -> Iterator[Row]:
     for number, line in enumerate(text.lines(), 1):
         if line.strip():
-            prompt = line.rstrip("\n")
-            yield Row({"prompt": prompt}, prompt, encoding_error(prompt, f"Line {number}"))
+            prompt, place = line.rstrip("\n"), f"Line {number}"
+            error = encoding_error(prompt, place)
+            yield Row({"prompt": prompt}, prompt, error) if error else columns.text_row(prompt, place)

@@ -3,9 +3,11 @@
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.inputs.columns import PromptColumns
+from paddle_infer.jobs.inputs.conversations import MESSAGES
 from paddle_infer.jobs.inputs.decoding import Text
 from paddle_infer.jobs.inputs.row import FENCE, MOST_ROW_CHARACTERS, Row, encoding_error, named_like, quoted, unpadded
 from paddle_infer.jobs.inputs.table_records import NO_DELIMITER, Header, RecordReader
@@ -15,15 +17,16 @@ _MOST_TITLE_LINES = 20
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*', re.IGNORECASE)
 
 
-def find_headers(head: str, column: str) -> Iterator[Header]:
-    """The lines near the start that name the column. Whichever delimiter sets its name apart is the file's."""
+def find_headers(head: str, columns: Sequence[str]) -> Iterator[Header]:
+    """The lines near the start that name all the columns. Whichever delimiter sets them apart is the file's."""
     delimiters, title_lines = _DELIMITERS, 0
     for number, line in enumerate(head.split("\n"), 1):
         if declared := _SEPARATOR_LINE.fullmatch(line):
             delimiters = declared[1]
         elif line.strip(f'{delimiters}" ') and title_lines <= _MOST_TITLE_LINES:
             splits = {each: _split(line, each) for each in delimiters}
-            if fitting := [each for each, cells in splits.items() if named_like(column, cells)]:
+            fitting = [each for each, cells in splits.items() if all(named_like(column, cells) for column in columns)]
+            if fitting:
                 delimiter = max(fitting, key=lambda each: len(splits[each]))
                 cells = splits[delimiter]
                 is_spaced = line.count(f"{delimiter} ") >= len(cells) - 1 > 0
@@ -44,32 +47,30 @@ def fits_header(head: str, header: Header, quoting: str | None) -> bool:
 def table_rows(
     text: Text,
     name: str,
-    column: str,
-    is_named: bool,
+    columns: PromptColumns,
     note: Callable[[str], None],
     says_tabs: bool = False,
     quoting: str | None = None,
 ) -> Iterator[Row]:
-    """`is_named` says that the user chose the column, whose exact spelling then decides among several."""
     if not text.head.strip():
         return
-    header = _header(text.head, name, column)
-    names = _field_names(header, name, column, is_named)
+    header = _header(text.head, name, columns)
+    names = _field_names(header, name, columns)
     if header.title_lines:
         note(f"{name}: the header is on line {header.line}, and what is above it is skipped.")
     reader = RecordReader(header, name, note, says_tabs, quoting)
     for line, source, cells in reader.records(itertools.islice(text.lines(), header.line, None)):
         place = f"Line {line}"
         if cells is None:
-            yield Row({column: source}, error=_parse_error(source, place))
+            yield columns.unread_row(source, _parse_error(source, place))
         elif any(map(str.strip, cells)) and not _repeats(header, cells) and not re.fullmatch(FENCE, source):
             # A column without a name counts only where it holds something.
             filled = zip(names, header.cells, cells, strict=False)
             fields = {field: cell for field, written, cell in filled if unpadded(written) or cell.strip()}
             if error := encoding_error(source, place) or _width_error(header, cells, source, line):
-                yield Row({column: source}, error=error)
+                yield columns.unread_row(source, error)
             else:
-                yield Row(fields, fields[column])
+                yield columns.row(fields, place)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -79,15 +80,13 @@ def _split(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def _header(head: str, name: str, column: str) -> Header:
-    first, second = itertools.islice(itertools.chain(find_headers(head, column), [None, None]), 2)
+def _header(head: str, name: str, columns: PromptColumns) -> Header:
+    headers = list(find_headers(head, columns.required))
+    if not headers and columns.may_be_messages:
+        headers = list(find_headers(head, [MESSAGES]))
+    first, second, *_ = *headers, None, None
     if first is None:
-        line = next(line for line in head.split("\n") if line.strip())
-        raise RequestError(
-            encoding_error(line, f"The start of {name}")
-            or f"{name} has no header with a column {column!r}; it starts with {quoted([line])}. Add a header, "
-            "name the column with --prompt-column, or give --input-format text for a prompt on each line."
-        )
+        raise RequestError(_no_header_error(head, name, columns))
     if second and second.title_lines == first.title_lines + 1 and len(first.names) == 1 < len(second.names):
         raise RequestError(
             f"In {name}, both line {first.line} and line {second.line} could be the header. Delete the first if it "
@@ -98,26 +97,61 @@ def _header(head: str, name: str, column: str) -> Header:
     return first
 
 
-def _field_names(header: Header, name: str, column: str, is_named: bool) -> list[str]:
-    """One for each cell, and all different."""
-    places = named_like(column, header.cells)
-    exact = [place for place in places if is_named and unpadded(header.cells[place]) == column]
-    if len(exact or places) > 1:
-        raise RequestError(
-            f"{name} has {len(places)} columns that could be the prompt: "
-            f"{quoted(header.cells[place] for place in places)}. Rename all but one, or give the exact spelling of "
-            "one as --prompt-column."
-        )
-    [chosen] = exact or places
+def _no_header_error(head: str, name: str, columns: PromptColumns) -> str:
+    line = next(line for line in head.split("\n") if line.strip())
+    if error := encoding_error(line, f"The start of {name}"):
+        return error
+    if columns.template and (error := columns.template.missing_error(_likeliest_names(head, columns.required), name)):
+        return error
+    return (
+        f"{name} has no header with a column {columns.required[0]!r}; it starts with {quoted([line])}. Add a header, "
+        "name the column with --prompt-column or several with --template, or give --input-format text for a prompt "
+        "on each line."
+    )
+
+
+def _likeliest_names(head: str, columns: Sequence[str]) -> list[str]:
+    """For a message, where no line names all the columns: the first that names the most, or else has several cells."""
+    lines = [each for column in columns for each in find_headers(head, [column])] or list(find_headers(head, []))
+    ranks = [
+        (sum(bool(named_like(column, each.cells)) for column in columns), len(each.names) > 1, -each.line)
+        for each in lines
+    ]
+    return lines[ranks.index(max(ranks))].names if lines else []
+
+
+def _field_names(header: Header, name: str, columns: PromptColumns) -> list[str]:
+    """One for each cell, and all different. Only the prompt's own column is respelt."""
+    chosen = {
+        _place(header, name, column, columns): column for column in columns.required if named_like(column, header.cells)
+    }
+    if not chosen:
+        chosen = {_place(header, name, MESSAGES, columns): MESSAGES}
     names = [unpadded(cell) for cell in header.cells]
-    taken = {column}
+    if columns.template:
+        chosen = {place: names[place] for place in chosen}
+    taken = set(chosen.values())
     for place, written in enumerate(names):
         field = written or f"column_{place + 1}"
         while field in taken or (field != written and field in names):
             field = f"{field}_{place + 1}"
-        names[place] = column if place == chosen else field
+        names[place] = chosen.get(place, field)
         taken.add(names[place])
     return names
+
+
+def _place(header: Header, name: str, column: str, columns: PromptColumns) -> int:
+    """If the user named the column, its exact spelling decides among several."""
+    places, is_named = named_like(column, header.cells), columns.named or columns.template
+    exact = [place for place in places if is_named and unpadded(header.cells[place]) == column]
+    if len(exact or places) > 1:
+        what, how = (repr(column), "in --template") if columns.template else ("the prompt", "as --prompt-column")
+        raise RequestError(
+            f"{name} has {len(places)} columns that could be {what}: "
+            f"{quoted(header.cells[place] for place in places)}. Rename all but one, or give the exact spelling of "
+            f"one {how}."
+        )
+    return (exact or places)[0]
 
 
 def _repeats(header: Header, cells: list[str]) -> bool:

@@ -14,7 +14,7 @@ from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.outputs.result_files import Record, result_record
 from paddle_infer.jobs.outputs.run_settings import Settings, answer_settings
 from paddle_infer.jobs.task import NumberedRow, Task
-from paddle_infer.jobs.tasks.generate import continuations
+from paddle_infer.jobs.tasks.generate import continuations, generated_tokens
 
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine
@@ -56,6 +56,9 @@ class CaptionTask(Task[Result]):
     def record(self, row: Row, outcome: Result | str) -> Record:
         trimmed = outcome if isinstance(outcome, str) else _trimmed(outcome)
         return result_record({"image": row.prompt}, trimmed) | row.fields  # The file's size and checksum go last.
+
+    def token_count(self, answer: Result) -> int:
+        return generated_tokens(answer)
 
     def for_worker(self, row: Row) -> Row:
         return Row({}, for_sending(row.prompt))

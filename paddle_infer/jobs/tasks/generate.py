@@ -12,6 +12,7 @@ from paddle_infer.generation.results import Result
 from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.outputs.result_files import Record, result_record
 from paddle_infer.jobs.outputs.run_settings import Settings, answer_settings
+from paddle_infer.jobs.prompting import Prompting
 from paddle_infer.jobs.task import NumberedRow, Task
 
 if TYPE_CHECKING:
@@ -22,16 +23,15 @@ if TYPE_CHECKING:
 @dataclass
 class GenerateTask(Task[Result]):
     params: SamplingParams
-    chat: bool
+    prompting: Prompting
 
     activity = "Generating"
 
     def settings(self) -> Settings:
-        return {"chat": self.chat or None} | answer_settings(self.params)
+        return self.prompting.settings() | answer_settings(self.params)
 
     def prepare(self, engine: "Engine") -> None:
-        if self.chat:
-            engine.chat_prompt([{"role": "user", "content": "?"}])
+        self.prompting.prepare(engine)
 
     def outcomes(self, engine: "Engine", rows: Iterable[NumberedRow]) -> Generator[Result | str, None, None]:
         return continuations(engine, ((number, self._checked_prompt(engine, row)) for number, row in rows), self.params)
@@ -39,15 +39,22 @@ class GenerateTask(Task[Result]):
     def record(self, row: Row, outcome: Result | str) -> Record:
         return result_record(row.fields, outcome, self.answer_field)
 
+    def token_count(self, answer: Result) -> int:
+        return generated_tokens(answer)
+
     def prompt(self, engine: "Engine", row: Row) -> "PromptLike":
         """Raises RequestError to fail the row."""
-        return engine.chat_prompt([{"role": "user", "content": row.prompt}]) if self.chat and row.prompt else row.prompt
+        return self.prompting.prompt(engine, row)
 
     def _checked_prompt(self, engine: "Engine", row: Row) -> "PromptLike | RequestError":
         try:
             return RequestError(row.error) if row.error else self.prompt(engine, row)
         except RequestError as refusal:
             return refusal
+
+
+def generated_tokens(result: Result) -> int:
+    return sum(len(each.token_ids) for each in result.candidates or [result])
 
 
 def continuations(

@@ -1,7 +1,6 @@
 """PaddleNLP's predictor: rows with `src` and `tgt` gain an `output`."""
 
 import itertools
-import time
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING
 
@@ -12,6 +11,7 @@ from paddle_infer.generation.results import Result
 from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.outputs.result_files import Record, needs_json
 from paddle_infer.jobs.outputs.run_settings import Settings, answer_settings
+from paddle_infer.jobs.prompting import Prompting
 from paddle_infer.jobs.task import NumberedRow
 from paddle_infer.jobs.tasks.generate import GenerateTask
 
@@ -30,13 +30,11 @@ class PredictTask(GenerateTask):
         self, params: SamplingParams, factory: EngineFactory, chat: bool | None, src_length: int, batch_size: int | None
     ) -> None:
         """If `chat` is None, a template is used where the model has one."""
-        super().__init__(params, bool(chat))
+        super().__init__(params, Prompting(bool(chat)))
         self._factory = factory.pinned()
         self._requested_chat = chat
         self._src_length = src_length
         self._batch_size = batch_size
-        self.started = time.perf_counter()
-        self.tokens = 0  # Generated so far.
 
     def settings(self) -> Settings:
         own = {"chat_template": "none" if self._requested_chat is False else None, "src_length": self._src_length}
@@ -48,9 +46,8 @@ class PredictTask(GenerateTask):
         tokenizer = load_tokenizer(self._factory.source().tokenizer_path)
         self._tokenizer = tokenizer and tokenizer.within(engine.info.context_length)
         if self._requested_chat is None:
-            self.chat = bool(self._tokenizer and self._tokenizer.chat_template)
+            self.prompting = Prompting(bool(self._tokenizer and self._tokenizer.chat_template))
         super().prepare(engine)
-        self.started = time.perf_counter()
 
     def outcomes(self, engine: "Engine", rows: Iterable[NumberedRow]) -> Generator[Result | str, None, None]:
         remaining = iter(rows)
@@ -61,7 +58,6 @@ class PredictTask(GenerateTask):
     def record(self, row: Row, outcome: Result | str) -> Record:
         record = super().record(row, outcome)
         if not isinstance(outcome, str):
-            self.tokens += sum(len(each.token_ids) for each in outcome.candidates or [outcome])
             del record["finish_reason"]  # PaddleNLP's files have neither this nor `token_ids`.
             if not needs_json(self.params) and not isinstance(row.prompt[0], int):
                 record.pop("token_ids", None)
@@ -72,7 +68,7 @@ class PredictTask(GenerateTask):
         if not turns or not all(isinstance(turn, str) and turn for turn in turns):
             # Token ids, or something for the engine to refuse.
             return self._within_src_length(row.prompt, len(row.prompt))
-        if self.chat:
+        if self.prompting.chat:
             prompt = engine.chat_prompt(_conversation(turns, row.fields.get("tgt")))
             return self._within_src_length(prompt, 0 if prompt.token_ids is None else len(prompt.token_ids))
         if len(turns) > 1:
