@@ -18,8 +18,9 @@ from paddle_infer.version import __version__ as __version__
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine
     from paddle_infer.engine.info import EngineInfo
+    from paddle_infer.generation.labels import Classification
     from paddle_infer.generation.params import SamplingParams
-    from paddle_infer.generation.results import Chunk, Result
+    from paddle_infer.generation.results import Chunk, Result, ToolCall
     from paddle_infer.models.vision.perceiver import PerceiverResampler
     from paddle_infer.nn.causal_lm import FusedCausalLM
     from paddle_infer.ops.padding import get_padding_offset, rebuild_padding
@@ -29,6 +30,7 @@ __all__ = [
     "BackendError",
     "CheckpointError",
     "Chunk",
+    "Classification",
     "Engine",
     "EngineInfo",
     "ExportError",
@@ -41,6 +43,7 @@ __all__ = [
     "RequestError",
     "Result",
     "SamplingParams",
+    "ToolCall",
     "get_padding_offset",
     "rebuild_padding",
 ]
@@ -48,6 +51,7 @@ __all__ = [
 # Loaded on first use: importing Paddle takes seconds, which `--help` should not pay.
 _MODULES = {
     "Chunk": "generation.results",
+    "Classification": "generation.labels",
     "Engine": "engine.engine",
     "EngineInfo": "engine.info",
     "FusedCausalLM": "nn.causal_lm",
@@ -55,6 +59,7 @@ _MODULES = {
     "Prompt": "processing.prompt",
     "Result": "generation.results",
     "SamplingParams": "generation.params",
+    "ToolCall": "generation.results",
     "get_padding_offset": "ops.padding",
     "rebuild_padding": "ops.padding",
 }

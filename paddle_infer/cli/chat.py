@@ -63,14 +63,22 @@ def _read_line(interactive: bool) -> str:
 
 
 def _answer(engine: "Engine", messages: list[dict[str, str]], params: SamplingParams) -> str:
+    """Prints the answer as it comes, and the model's reasoning on stderr."""
     text = ""
     with contextlib.suppress(KeyboardInterrupt):
         if params.samples > 1 or params.num_beams > 1:
             result = engine.chat(messages, params)
             text, reason = result.text, result.finish_reason
+            if result.reasoning:
+                print(result.reasoning, end="\n\n", file=sys.stderr, flush=True)
             print(text, end="")
         else:
+            reasoning = False
             for chunk in engine.stream(engine.chat_prompt(messages), params):
+                reasoning = reasoning or bool(chunk.reasoning)
+                print(
+                    chunk.reasoning, end="\n\n" if reasoning and chunk and not text else "", file=sys.stderr, flush=True
+                )
                 text, reason = text + chunk, chunk.finish_reason or "stop"
                 print(chunk, end="", flush=True)
         if reason == "length":

@@ -3,8 +3,8 @@
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -14,10 +14,13 @@ from paddle_infer.engine.core import EngineCore
 from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.loading import Loader
 from paddle_infer.engine.requests.base import BaseRequest, ImagesRequest, Request
-from paddle_infer.engine.requests.generation import SamplingRequest
+from paddle_infer.engine.requests.generation import GenerationRequest, SamplingRequest
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Group
 from paddle_infer.errors import NumericalError, RequestError
+from paddle_infer.generation.chat_results import ChunkParser, parsed_result
+from paddle_infer.generation.label_spelling import LabelSpeller
+from paddle_infer.generation.labels import Classification
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Chunk, Result
 from paddle_infer.options import EngineOptions, takes_options
@@ -84,7 +87,7 @@ class Engine:
         self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Iterable[ParamsLike] = None
     ) -> Generator[Outcome, None, None]:
         """Like `generate`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
-        return self._generate_iter(with_params(each_prompt(prompts), params))
+        return self._run_iter(self._generation_request, with_params(each_prompt(prompts), params))
 
     def stream(self, prompt: PromptLike, params: ParamsLike = None) -> Generator[Chunk, None, None]:
         """Yields the text as it is generated. Closing or dropping the stream cancels the request."""
@@ -93,13 +96,46 @@ class Engine:
             raise RequestError("A stream is one continuation, so n, best_of and num_beams must be 1. Use generate.")
         return self._stream(self._generation_request(prompt, params, streamed=True))
 
-    def chat(self, messages: Sequence[Message], params: ParamsLike = None) -> Result:
-        """The assistant's next turn, after messages such as {"role": "user", "content": "Hello"}."""
-        return self.generate([self.chat_prompt(messages)], params)[0]
+    def chat(
+        self,
+        messages: Sequence[Message],
+        params: ParamsLike = None,
+        *,
+        tools: Sequence[object] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """The assistant's next turn, after messages such as {"role": "user", "content": "Hello"}.
 
-    def chat_prompt(self, messages: Sequence[Message]) -> Prompt:
+        docs/tools.md describes `tools` and the options after it.
+        """
+        prompt = self.chat_prompt(
+            messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            template_options=template_options,
+        )
+        return self.generate([prompt], params)[0]
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[object] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> Prompt:
         """The conversation in the model's chat template, for `generate` or `stream`."""
-        return self._core.prompts.chat_prompt(messages)
+        return self._core.prompts.chat_prompt(
+            messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            template_options=template_options,
+        )
 
     def caption_prompt(self, image: object, question: str | None = None) -> Prompt:
         """Asks for a caption, or the answer to a question, in the way that the model was trained to be asked."""
@@ -123,6 +159,18 @@ class Engine:
         listed = as_list(prompts)
         each = one_each("continuations", as_list(continuations, "continuations"), listed)
         return self._run(self._core.requests.score, listed, each)
+
+    def classify(self, prompts: Iterable[PromptLike] | PromptLike, labels: Iterable[str]) -> list[Classification]:
+        """For each prompt, the label that is likeliest to follow it, and each label's probability."""
+        speller, listed = LabelSpeller(labels, self._core.prompts), as_list(prompts)
+        return self._run(self._core.requests.classification, listed, [speller] * len(listed))
+
+    def classify_iter(
+        self, prompts: Iterable[PromptLike] | PromptLike, labels: Iterable[str]
+    ) -> Generator[Classification | RequestError | NumericalError, None, None]:
+        """Like `classify`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
+        speller = LabelSpeller(labels, self._core.prompts)
+        return self._run_iter(self._core.requests.classification, ((each, speller) for each in each_prompt(prompts)))
 
     def export(self, folder: str | os.PathLike[str], *, loop: bool = False) -> None:
         """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
@@ -177,12 +225,16 @@ class Engine:
         if isinstance(request.outcome, Exception):
             raise request.outcome
         assert request.outcome is not None
+        if isinstance(request, GenerationRequest):
+            return cast(T, parsed_result(request.outcome, request.reply))
         return request.outcome
 
-    def _generate_iter(self, prompts: Iterable[tuple[PromptLike, SamplingParams]]) -> Generator[Outcome, None, None]:
-        window: deque[Request[Result] | RequestError] = deque()
+    def _run_iter(
+        self, new_request: Callable[..., Request[T]], arguments: Iterable[tuple[Any, ...]]
+    ) -> Generator[T | RequestError | NumericalError, None, None]:
+        window: deque[Request[T] | RequestError] = deque()
 
-        def take_first() -> Outcome:
+        def take_first() -> T | RequestError | NumericalError:
             try:
                 return window[0] if isinstance(window[0], RequestError) else self._wait(window[0])
             except NumericalError as error:
@@ -190,9 +242,9 @@ class Engine:
 
         group, tiles = Group(), 0
         try:
-            for prompt, params in prompts:
+            for each in arguments:
                 try:
-                    window.append(request := self._generation_request(prompt, params))
+                    window.append(request := new_request(*each))
                     tiles += sum(image.tile_count for image in request.images)
                     self._core.submit([request], group)
                 except RequestError as error:
@@ -209,14 +261,14 @@ class Engine:
 
     def _stream(self, request: Request[Result]) -> Generator[Chunk, None, None]:
         assert isinstance(request, SamplingRequest)
-        chunks = request.collect_chunks()
+        chunks, parser = request.collect_chunks(), ChunkParser(request.reply)
         try:
             self._core.submit([request])
             # In this order: another thread adds the last chunk before it sets the outcome.
             while request.outcome is None or chunks:
                 self._core.run_until(lambda: bool(chunks) or request.outcome is not None)
                 while chunks:
-                    yield chunks.popleft()
+                    yield parser.parsed(chunks.popleft())
             self._wait(request)
         finally:
             self._core.cancel([request])

@@ -28,8 +28,16 @@ class TemplateLimitError(CheckpointError):
     """The chat template took more work, memory or text than a conversation of this size can need."""
 
 
-def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
-    """The conversation, followed by the opening of the assistant's turn. The messages must be plain data."""
+def render_chat(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    add_generation_prompt: bool = True,
+    options: Mapping[str, Any] | None = None,
+) -> str:
+    """The conversation, followed by the opening of the assistant's turn. The messages must be plain data.
+
+    `options` are further variables for the template, such as `tools`.
+    """
     if (template := tokenizer.chat_template) is None:
         raise RequestError(
             "This model has no chat template. Give it a plain prompt, or use an instruction-tuned model."
@@ -41,6 +49,7 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], add_generatio
         tools=None,
         documents=None,
     )
+    variables.update(options or {})
     source = template if isinstance(template, str) else tuple(template)
     request = marshal.dumps((source, variables), _MARSHAL_VERSION)
     outcome, text = _ask_worker(request, Limits.for_conversation(len(messages), len(request)))

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from paddle_infer.errors import PaddleInferError
 from paddle_infer.preprocessing import IMAGE
+from paddle_infer.processing.call_formats import SAMPLE_MESSAGES, SAMPLE_TOOLS, CallFormat, format_of
 from paddle_infer.processing.chat import Message, TemplateLimitError, render_chat, template_strings
 from paddle_infer.processing.quoting import MARK, only_within, quote, quote_edges, unquote
 from paddle_infer.processing.tokenizer import Tokenizer
@@ -68,6 +69,17 @@ class ConversationWriter:
             if len(token.content.strip()) > 1 and (token.special or any(token.content in each for each in samples))
         )
 
+    @functools.cached_property
+    def call_format(self) -> CallFormat | None:
+        """How the template writes a tool call, if it shows tools and does so in a known way."""
+        messages = [self._shaped(message) for message in SAMPLE_MESSAGES]
+        with _unless_rejected():
+            return format_of(render_chat(self._tokenizer, messages, options={"tools": SAMPLE_TOOLS}))
+        return None
+
+    def shows_role(self, role: str) -> bool:
+        return self._reads(role, "string") or self._reads(role, "one part")
+
     def shows_all_of(self, count: int) -> bool:
         """Whether the template writes every one of so many messages, rather than only the latest."""
         turn = [self._shaped({"role": role, "content": _FIRST}) for role in ("user", "assistant")]
@@ -76,11 +88,13 @@ class ConversationWriter:
             return render_chat(self._tokenizer, turn * (count // 2) + turn[:1]).count(_FIRST) >= count
         return False
 
-    def write(self, messages: Sequence[Message], quoted: Collection[str]) -> str:
-        """Takes what `read_messages` gives. Wherever the messages spell one of `quoted`, the text has it quoted."""
+    def write(
+        self, messages: Sequence[Message], quoted: Collection[str], options: Mapping[str, Any] | None = None
+    ) -> str:
+        """Takes what `read_messages` gives. Wherever messages or options spell one of `quoted`, it is quoted."""
         shaped = [self._shaped(message) for message in messages]
         as_given = all(map(operator.is_, shaped, messages))  # Then no image has a place to be filled in.
-        text = render_chat(self._tokenizer, shaped) if as_given else self._render(shaped, str)
+        text = render_chat(self._tokenizer, shaped, options=options) if as_given else self._render(shaped, options, str)
         self._tokenizer.check_length(text)
         if not (tokens := [token for token in quoted if token in text]):
             return text
@@ -95,7 +109,7 @@ class ConversationWriter:
             return quote(string, tokens)
 
         def render(mark: Callable[[str], str]) -> str:
-            marked = self._render(shaped, mark)
+            marked = self._render(shaped, options, mark)
             return marked if _ESCAPED_MARK in text else marked.replace(_ESCAPED_MARK, MARK)
 
         # A template can join a token from pieces of messages, which marks on the edges give away. But they also hide
@@ -106,10 +120,9 @@ class ConversationWriter:
                     return only_within(marked, tokens)
         return render(lambda string: quote(string, tokens))
 
-    def _render(self, messages: list[Message], mark: Callable[[str], str]) -> str:
-        return render_chat(
-            self._tokenizer, _map_strings(messages, lambda each: mark(each).replace(_IMAGE_PLACE, IMAGE))
-        )
+    def _render(self, messages: list[Message], options: Mapping[str, Any] | None, mark: Callable[[str], str]) -> str:
+        marked = _map_strings(messages, lambda each: mark(each).replace(_IMAGE_PLACE, IMAGE))
+        return render_chat(self._tokenizer, marked, options=_map_strings(options, mark))
 
     def _shaped(self, message: Message) -> Message:
         """Content stays as it was given if the template reads it so."""

@@ -49,7 +49,7 @@ def _message(given: object, index: int, images: list[object]) -> dict[str, Any]:
     # Templates read earlier reasoning under either of two names.
     if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
-    copied: dict[str, Any] = _plain(message)
+    copied: dict[str, Any] = plain_data(message)
     return copied | {"content": parts} if has_parts else copied
 
 
@@ -58,7 +58,7 @@ def _part(given: object, index: int, images: list[object]) -> Mapping[str, Any]:
         return dict(given)
     part = _fields(given) or {}
     if part.get("type") == "text" and isinstance(part.get("text"), str):
-        copied: dict[str, Any] = _plain(part)
+        copied: dict[str, Any] = plain_data(part)
         return copied
     if part.get("type") == "image" and part.get("image") is not None:
         images.append(part["image"])
@@ -86,8 +86,8 @@ def _fields(value: Any) -> Mapping[str, Any] | None:
     return value.model_dump() if hasattr(type(value), "model_dump") else None
 
 
-def _plain(value: object) -> Any:
-    """Any other object could have a method that writes files."""
+def plain_data(value: object) -> Any:
+    """A copy made of strings, numbers, lists and dicts. Any other object could have a method that writes files."""
     if isinstance(value, str):
         check_unicode(value)
         return str.__str__(value)
@@ -98,7 +98,7 @@ def _plain(value: object) -> Any:
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+        return (list if isinstance(value, list) else tuple)(map(plain_data, value))
     if (fields := _fields(value)) is not None:
-        return {_plain(key): _plain(each) for key, each in fields.items()}
+        return {plain_data(key): plain_data(each) for key, each in fields.items()}
     return f"<{type(value).__name__}>"

@@ -13,10 +13,11 @@ from paddle_infer.card import ModelCard
 from paddle_infer.errors import RequestError
 from paddle_infer.preprocessing import IMAGE
 from paddle_infer.processing.chat import Message
-from paddle_infer.processing.conversation import ConversationWriter
+from paddle_infer.processing.chat_writer import ChatOptions, ChatWriter
 from paddle_infer.processing.image_prompts import SLOT, ImageProcessor
 from paddle_infer.processing.messages import read_messages
-from paddle_infer.processing.quoting import quote
+from paddle_infer.processing.quoting import quote, quote_spans
+from paddle_infer.processing.replies import ReplyFormat
 from paddle_infer.processing.tokenizer import Tokenizer, check_unicode
 from paddle_infer.processing.tokenizer import TooLongError as TooLongError
 
@@ -28,6 +29,7 @@ class Prompt:
     `embeds` is [positions, embedding width], like one row of Transformers' `inputs_embeds`.
     `images` are paths, bytes, PIL images or arrays. `<image>` marks the place of each; without it they come first.
     With `opens_turn`, which `chat_prompt` sets, the answer is a text of its own rather than the rest of the prompt's.
+    `reply` is also set by `chat_prompt`: it says how to find reasoning and tool calls in the answer.
     """
 
     text: str | None = None
@@ -35,6 +37,7 @@ class Prompt:
     embeds: ArrayLike | None = None
     images: Sequence[object] | None = None
     opens_turn: bool = field(default=False, kw_only=True, compare=False)
+    reply: ReplyFormat | None = field(default=None, kw_only=True, compare=False, repr=False)
 
 
 PromptLike = str | Sequence[int] | Array | Prompt
@@ -49,6 +52,7 @@ class EncodedPrompt:
     # mean that the tokens from there on see no image.
     images: tuple[Array, ...] = ()
     opens_turn: bool = False
+    reply: ReplyFormat | None = None
 
 
 class PromptEncoder:
@@ -65,8 +69,8 @@ class PromptEncoder:
         self._special_tokens_in_messages = special_tokens_in_messages
 
     @functools.cached_property
-    def _writer(self) -> ConversationWriter:
-        return ConversationWriter(self.tokenizer("chat"))
+    def _writer(self) -> ChatWriter:
+        return ChatWriter(self.tokenizer("chat"))
 
     def tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -99,35 +103,60 @@ class PromptEncoder:
         if not encoded.token_ids:
             raise RequestError("The prompt is empty. Give some text, or at least one token id.")
         self.check_length(len(encoded.token_ids), "The prompt with its images" if encoded.images else "The prompt")
-        return replace(encoded, opens_turn=True) if prompt.opens_turn else encoded
+        return replace(encoded, opens_turn=True, reply=prompt.reply) if prompt.opens_turn else encoded
 
     def tiles(self, image: object) -> Array:
         """float32 [tiles, 3, size, size]."""
         return self._image_processor().tiles(image).values
 
-    def chat_prompt(self, messages: Sequence[Message]) -> Prompt:
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: object = None,
+        tool_choice: object = None,
+        parallel_tool_calls: bool = True,
+        template_options: object = None,
+    ) -> Prompt:
         """The conversation in the model's chat template. In a message's text, `<image>` is always only text."""
-        context = self._card.context_length
-        if isinstance(messages, list | tuple) and len(messages) > context and self._writer.shows_all_of(context + 1):
-            self.check_length(len(messages), "The conversation, at one token a message,")  # Before they are all read.
+        options = ChatOptions.read(tools, tool_choice, parallel_tool_calls, template_options)
+        count, context = len(messages) if isinstance(messages, list | tuple) else 0, self._card.context_length
+        if count > context and self._writer.plain.shows_all_of(context + 1):
+            self.check_length(count, "The conversation, at one token a message,")  # Before they are all read.
         tokenizer, (read, images) = self.tokenizer("chat"), read_messages(messages)
-        if self._images and tokenizer.chat_template is None:
+        if self._images and tokenizer.chat_template is None and not options.tools:
             return self.caption_prompt(*_lone_question(read, images))
-        return self._conversation(read, images, () if self._special_tokens_in_messages else self._writer.control_tokens)
+        return self._conversation(read, images, options, not self._special_tokens_in_messages)
 
-    def _conversation(self, messages: Sequence[Message], images: list[object], quoted: Collection[str]) -> Prompt:
+    def _conversation(
+        self, messages: Sequence[Message], images: list[object], options: ChatOptions, quote_controls: bool
+    ) -> Prompt:
         tokenizer = self.tokenizer("chat")
         if self._images is None and not images:
-            encode = tokenizer.encode_quoted if quoted else tokenizer.encode
-            return Prompt(token_ids=encode(self._writer.write(messages, quoted), False), opens_turn=True)
-        processor, text = self._image_processor(), self._writer.write(messages, {IMAGE, *quoted})
+            text, reply = self._writer.write(messages, options, (), quote_controls)
+            encode = tokenizer.encode_quoted if quote_controls else tokenizer.encode
+            return Prompt(token_ids=encode(text, False), opens_turn=True, reply=reply)
+        processor = self._image_processor()
+        text, reply = self._writer.write(messages, options, {IMAGE}, quote_controls)
         if text.count(IMAGE) != len(images):
             raise RequestError(
                 f"The model's chat template places {text.count(IMAGE)} images, but the messages have {len(images)}. "
                 "Give it a plain prompt instead."
             )
         ids = processor.format.encode_chat(tokenizer, text, processor.marker)
-        return Prompt(token_ids=ids, images=images or None, opens_turn=True)
+        return Prompt(token_ids=ids, images=images or None, opens_turn=True, reply=reply)
+
+    def literal_prompt(self, text: str, spans: Collection[tuple[int, int]]) -> PromptLike:
+        """A plain prompt in which no control token is read within the spans, or across their edges."""
+        tokenizer = self.tokenizer("a text prompt")
+        check_unicode(text)
+        tokenizer.check_length(text)
+        quoted = quote_spans(text, spans, {*self._writer.plain.control_tokens, *([IMAGE] if self._images else [])})
+        if quoted == text:
+            return text
+        if self._images:
+            return Prompt(token_ids=self._images.encode_text(tokenizer, quoted, 0))
+        return Prompt(token_ids=tokenizer.encode_quoted(quoted, add_special_tokens=True))
 
     def caption_prompt(self, image: object, question: str | None = None) -> Prompt:
         """Asks the question, or else for a caption, as the family expects. No special token is read in the question."""
@@ -135,10 +164,12 @@ class PromptEncoder:
         if not isinstance(question, str | None):
             raise RequestError(f"The question must be a string, not {type(question).__name__}.")
         check_unicode(question or "")
-        controls, caption = self._writer.control_tokens, processor.vision.preprocessing.caption
+        controls, caption = self._writer.plain.control_tokens, processor.vision.preprocessing.caption
         if caption.chat_question is not None and tokenizer.chat_template is not None:
             content = [{"type": "image", "image": ""}, {"type": "text", "text": question or caption.chat_question}]
-            return self._conversation([{"role": "user", "content": content}], [image], controls)
+            return self._conversation(
+                [{"role": "user", "content": content}], [image], ChatOptions(), quote_controls=True
+            )
         ids = processor.format.caption(tokenizer, question and quote(question, {IMAGE, *controls}), processor.marker)
         return Prompt(token_ids=ids, images=[image], opens_turn=caption.opens_turn)
 

@@ -20,6 +20,13 @@ def quote(text: str, tokens: Iterable[str]) -> str:
     return text
 
 
+def quote_spans(text: str, spans: Collection[tuple[int, int]], tokens: Iterable[str]) -> str:
+    """Quotes each spelling of one of `tokens` that has any of its characters in one of the spans."""
+    spellings = (found.span() for token in tokens for found in re.finditer(re.escape(token), text))
+    marks = {start + 1 for start, end in spellings if any(max(start, low) < min(end, high) for low, high in spans)}
+    return MARK.join(text[start:end] for start, end in itertools.pairwise([0, *sorted(marks), len(text)]))
+
+
 def quote_edges(text: str, tokens: Collection[str]) -> str:
     """Marks each sign that could open or close one of `tokens`, in case the rest is joined to it later."""
     for sign in {token[0] for token in tokens}:

@@ -25,11 +25,13 @@ class TurnTemplates(NamedTuple):
     query: str | None
 
 
-def find_template(files: Mapping[str, bytes], of_processor: bool = False) -> str | TurnTemplates | None:
+def find_template(
+    files: Mapping[str, bytes], of_processor: bool = False, name: str = "default"
+) -> str | TurnTemplates | None:
     """A processor and a tokenizer look in different places. Each falls back to the other's."""
 
-    def read(name: str) -> dict[str, Any]:
-        return parse_json(files[name], name) if name in files else {}
+    def read(file: str) -> dict[str, Any]:
+        return parse_json(files[file], file) if file in files else {}
 
     own_file, config = read("chat_template.json"), read("tokenizer_config.json").get("chat_template")
     jinja = files["chat_template.jinja"].decode("utf-8-sig") if "chat_template.jinja" in files else None
@@ -40,7 +42,7 @@ def find_template(files: Mapping[str, bytes], of_processor: bool = False) -> str
     if isinstance(template, list):
         template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
     if isinstance(template, dict):
-        template = template.get("default")
+        template = template.get(name)
     return template if isinstance(template, str | TurnTemplates) else None
 
 

@@ -48,6 +48,7 @@ class Request(BaseRequest[T]):
         self.root = Sequence(prompt.token_ids[:], first_logit_position, prompt.inputs, owner=self)
         self.longest = longest  # The most tokens that one of its sequences can have in the cache.
         self.sequences = {self.root}
+        self.reply = prompt.reply
 
     def start(self, scheduler: Scheduler, group: Group) -> None:
         if self.images:
