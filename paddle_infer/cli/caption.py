@@ -10,14 +10,16 @@ import typer
 
 from paddle_infer.cli.flag_groups import with_flag_groups
 from paddle_infer.cli.flags import CAPTION_ENGINE_FLAGS, SAMPLING_FLAGS, WORKER_FLAGS
-from paddle_infer.cli.reports import exit_if_any_failed, under_label
+from paddle_infer.cli.reports import exit_if_any_failed, report_totals, under_label
+from paddle_infer.cli.table_flag import TableFlag
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.jobs.job import Job
 from paddle_infer.jobs.outputs.destinations import partial_path
 from paddle_infer.jobs.outputs.gallery import check_gallery_path, write_gallery
-from paddle_infer.jobs.outputs.result_files import Record, needs_json, print_record
+from paddle_infer.jobs.outputs.result_files import Record, is_cut_off, needs_json, print_record
+from paddle_infer.jobs.outputs.table import Table
 from paddle_infer.jobs.tasks.caption import CaptionTask
 from paddle_infer.jobs.workers import Workers
 from paddle_infer.jobs.worklists.images import ImageWorklist, note_paths
@@ -34,29 +36,36 @@ def caption(
     prompt: Annotated[str | None, typer.Option(help="A question to ask of each image, in place of a caption.")] = None,
     output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file, or continue it.")] = None,
     html: Annotated[Path | None, typer.Option(help="Also write a self-contained gallery to this file.")] = None,
+    table: TableFlag = None,
 ) -> None:
     """Caption images, or ask one question about each."""
-    worklist = ImageWorklist(sources, output)
+    table_file = Table(table, params.json_schema) if table else None
+    worklist = ImageWorklist(sources, output, table_file)
     if html:
         check_gallery_path(html)
+        if table_file:
+            table_file.check_apart_from("--html", html)
         if output and Path(os.path.realpath(output)) in (Path(os.path.realpath(html)), partial_path(html)):
             raise RequestError(f"--html would overwrite the output {output}. Name another file.")
     is_one_file = len(sources) == 1 and not os.path.isdir(sources[0])
     job = Job(CaptionTask(params, prompt, factory.model), factory, workers)
     with worklist.opened(job), closing(job.run(worklist)) as results:
         for _, record in results:
-            _show(record, params, on_stdout=not output, labelled=not is_one_file or params.n > 1)
+            _show(record, params, on_stdout=not worklist.destination, labelled=not is_one_file or params.n > 1)
         summaries = worklist.summaries()
         failed = sum("error" in each for each in summaries)
         if failed == len(summaries):
-            exit_if_any_failed(failed, failed, output or html)  # Before the gallery or the output is changed.
+            report_totals(job, failed, failed, 0)
+            exit_if_any_failed(
+                failed, failed, worklist.destination or html
+            )  # Before the gallery or the output is changed.
         if html:
             write_gallery(html, summaries, factory.model, prompt)
     note_paths("Skipped, as hidden or not named like an image", worklist.skipped)
-    cut_off = [each["image"] for each in summaries if each.get("finish_reason") == "length"]
+    cut_off = [each["image"] for each in summaries if is_cut_off(each)]
     note_paths("Cut off by --max-new-tokens or the context", cut_off)
-    if output:
-        print(f"Captioned {len(summaries) - failed} of {len(summaries)} in {output}.", file=sys.stderr)
+    if worklist.destination or not is_one_file:
+        report_totals(job, len(summaries), failed, len(cut_off))
     exit_if_any_failed(failed, len(summaries))
 
 

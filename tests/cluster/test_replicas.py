@@ -100,7 +100,8 @@ def test_caption_joins_the_cluster_and_gives_the_single_process_files(server, ca
     address = re.search(r"--gcs-address=(\S+)", " ".join(server.processes("raylet").values()))[1]
     with started(*flags, "--workers", 1, "--batch-rows", 3, "--ray-address", address, **TOKEN) as job:
         assert job.finish() == 1, job.err
-        assert job.err.endswith(alone.err[alone.err.index("Cut off") :]) and "Resuming" in job.err
+        cut_off, totals = job.err.splitlines()[-2:]
+        assert cut_off == alone.err.splitlines()[-2] and "Resuming" in job.err and "in an earlier run" in totals
     assert (Path("out.jsonl").read_bytes(), Path("out.html").read_bytes()) == (rows, gallery)
     wait_until(lambda: not server.processes("ray::MapWorker"))
 
