@@ -1,0 +1,11 @@
+"""Regular expressions, where the dialects that users check answers with disagree."""
+
+import re
+
+_ESCAPE_OR_NEGATED_CLASS = re.compile(r"\\.|\[\^(?:\\.|[^\]\\])*\]?", re.DOTALL)
+_NARROWER = {r"\D": r"\P{Nd}", r"\W": r"[^\p{L}\p{M}\p{N}\p{Pc}]"}
+
+
+def narrowed_pattern(pattern: str) -> str:
+    """Keeps other scripts' digits out of `\\D` and their letters out of `\\W`, as Python does."""
+    return _ESCAPE_OR_NEGATED_CLASS.sub(lambda found: _NARROWER.get(found[0], found[0]), pattern)
