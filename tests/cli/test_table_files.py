@@ -11,8 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paddle_infer import Result
 from paddle_infer.jobs import exact_json
 from paddle_infer.jobs.inputs.source import PromptFile
+from paddle_infer.jobs.outputs.result_files import result_record
 from paddle_infer.jobs.outputs.schema_fields import top_level_fields
 from paddle_infer.jobs.outputs.table import Table
 
@@ -103,6 +105,16 @@ def test_no_clash_of_names_loses_a_cell(folder, inputs, fields):
         expected += [*json.loads(answer["text"]).values(), *answer.values()]
     assert row == [*expected, ""] and len(set(header)) == len(row)
     assert [row[header.index(name)] for name in ("text", "text_2")] == [each["text"] for each in answers]
+
+
+def test_reasoning_is_kept_and_leaves_an_input_of_that_name_alone(folder):
+    thought, plain = Result("4", [1], "stop", 1, reasoning="2 and 2"), Result("5", [1], "stop", 1)
+    assert result_record({}, thought) == {"text": "4", "finish_reason": "stop", "reasoning": "2 and 2"}
+    assert written(folder / "why.csv", [result_record({"reasoning": "mine"}, each) for each in (plain, thought)]) == [
+        ["reasoning", "text", "finish_reason", "answer_reasoning", "error"],
+        ["mine", "5", "stop", "", ""],
+        ["mine", "4", "stop", "2 and 2", ""],
+    ]
 
 
 class Tree(pydantic.BaseModel):

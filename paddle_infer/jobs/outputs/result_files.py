@@ -17,7 +17,10 @@ _OWN_FIELDS = ("token_ids", "logprobs", "top_logprobs")
 def result_record(fields: dict[str, Any], outcome: Result | str, answer: str = "text") -> Record:
     """The input's fields and then the result or the error."""
     record = input_fields(fields, (answer, *_OWN_FIELDS))
-    return record | ({"error": outcome} if isinstance(outcome, str) else _result_fields(outcome, answer))
+    reasoning = "reasoning"
+    while reasoning in record:  # Here ours gives way: most models never reason, and inputs often have such a field.
+        reasoning = f"answer_{reasoning}"
+    return record | ({"error": outcome} if isinstance(outcome, str) else _result_fields(outcome, answer, reasoning))
 
 
 def input_fields(fields: dict[str, Any], own: Collection[str]) -> Record:
@@ -52,8 +55,10 @@ def print_record(record: Record) -> None:
     print(json_line(record) if is_utf8 else exact_json.dumps(record), flush=True)
 
 
-def _result_fields(result: Result, answer: str) -> dict[str, Any]:
+def _result_fields(result: Result, answer: str, reasoning: str) -> dict[str, Any]:
     fields: dict[str, Any] = {answer: result.text, "finish_reason": result.finish_reason}
+    if result.reasoning is not None:
+        fields[reasoning] = result.reasoning
     if result.logprobs is not None or not result.text:
         fields["token_ids"] = result.token_ids
     if result.logprobs is not None:
@@ -61,5 +66,5 @@ def _result_fields(result: Result, answer: str) -> dict[str, Any]:
     if result.top_logprobs is not None:
         fields["top_logprobs"] = result.top_logprobs
     if result.candidates:
-        fields["candidates"] = [_result_fields(candidate, answer) for candidate in result.candidates]
+        fields["candidates"] = [_result_fields(candidate, answer, reasoning) for candidate in result.candidates]
     return fields
