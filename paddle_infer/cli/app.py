@@ -9,6 +9,7 @@ import typer
 
 from paddle_infer.cli.caption import caption
 from paddle_infer.cli.chat import chat
+from paddle_infer.cli.classify import classify
 from paddle_infer.cli.export import export
 from paddle_infer.cli.generate import generate
 from paddle_infer.cli.info import info
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, caption, chat, serve, export, verify, info):
+for command in (generate, classify, caption, chat, serve, export, verify, info):
     app.command()(command)
 
 
