@@ -8,6 +8,7 @@ from paddle_infer.errors import RequestError
 from paddle_infer.generation.label_tree import LabelTree
 from paddle_infer.generation.labels import checked_labels
 from paddle_infer.processing.prompt import EncodedPrompt, PromptEncoder
+from paddle_infer.processing.replies import END_THINK, THINK
 
 _FOLLOWED_BY_SPACE = tuple(string.ascii_letters + string.digits + ":;,.?!")
 
@@ -43,6 +44,7 @@ class LabelSpeller:
 
     def after(self, prompt: EncodedPrompt) -> tuple[EncodedPrompt, LabelTree]:
         """The prompt without a final space, which tokenizers join to the next word, and the labels that follow it."""
+        prompt = self._without_reasoning(prompt)
         *head, last = prompt.token_ids
         text = self._text_of(last)
         if text.endswith(" ") and len(head) >= max(1, prompt.inputs.prefix_length):
@@ -51,6 +53,20 @@ class LabelSpeller:
         if text[-1:].isspace():
             return prompt, self._tree(_Ending.WHITESPACE)
         return prompt, self._tree(_Ending.WORD if text.endswith(_FOLLOWED_BY_SPACE) else _Ending.OTHER)
+
+    def _without_reasoning(self, prompt: EncodedPrompt) -> EncodedPrompt:
+        """Gives a reasoning model an empty thought, as its next token would otherwise be no part of its answer."""
+        tokenizer = self._tokenizer
+        if prompt.reply is None:
+            return prompt
+        end = tokenizer.added_id(END_THINK)
+        if prompt.reply.opens_reasoning:
+            thought = f"\n{END_THINK}\n\n"
+        elif end is not None and end not in prompt.token_ids[-3:] and "enable_thinking" in str(tokenizer.chat_template):
+            thought = f"{THINK}\n\n{END_THINK}\n\n"  # What such a template writes when thinking is off.
+        else:
+            return prompt
+        return replace(prompt, token_ids=prompt.token_ids + tokenizer.encode_continuation(thought))
 
     def _text_of(self, token: int) -> str:
         """The token's text within a longer text. A special token has none, and neither has an embedding's place."""

@@ -13,17 +13,18 @@ from paddle_infer import Engine, Prompt, RequestError
 from paddle_infer.checkpoint.source import find_folder
 from paddle_infer.generation.label_tree import LabelTree
 from paddle_infer.generation.labels import MAX_LABELS
-from tests.support.chat_tokenizers import save_tokenizer, trained
+from tests.support.chat_tokenizers import CHATML, save_tokenizer, trained
 from tests.support.checkpoints import save_tiny
 from tests.support.oracle import SMOLLM2
+from tests.support.vision import build, random_image
 
 CONTEXT = 96
 LABELS = ["cat", "cat said", "cat said no", "cat sat", "the", "them", "user", "q"]
 
 
-def save(folder, tokenizer):
+def save(folder, tokenizer, **config):
     save_tiny(folder, "llama", vocab_size=tokenizer.get_vocab_size(), max_position_embeddings=CONTEXT)
-    save_tokenizer(folder, tokenizer)
+    save_tokenizer(folder, tokenizer, **config)
     return folder
 
 
@@ -130,6 +131,37 @@ def test_embeddings_stand_for_a_prompt(load, folder):
     prompt = Prompt(embeds=np.ones((3, engine._runner.card.embedding_width)))
     chance = {label: sum(math.exp(sum(engine.score(prompt, gap + label)[0])) for gap in ("", " ")) for label in "xy"}
     assert_equals(engine.classify(prompt, ["x", "y"])[0], chance)
+
+
+@pytest.mark.parametrize("family", ["paligemma", "idefics"])
+def test_labels_see_the_image(load, tmp_path, family):
+    build(family, tmp_path)
+    engine, labels = load(source=tmp_path), ["cat", "dog"]
+    prompt = Prompt(text="What is it?", images=[random_image(0)])
+    space = "" if family == "paligemma" else " "  # Its prompts end with a line break.
+    chances = {label: math.exp(sum(engine.score(prompt, space + label)[0])) for label in labels}
+    assert_equals(engine.classify(prompt, labels)[0], chances)
+
+
+THOUGHT = "<think>\n\n</think>\n\n"
+SWITCHED = "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("ending", "options", "thought"),
+    [
+        ("", None, ""),
+        ("{{ '<think>\\n' }}", None, THOUGHT),
+        (SWITCHED, None, THOUGHT),
+        (SWITCHED, {"enable_thinking": False}, THOUGHT),
+    ],
+)
+def test_a_chats_labels_are_scored_where_the_answer_starts(load, tmp_path, ending, options, thought):
+    tokenizer, labels = trained("byte_level"), ["x", "yz"]
+    engine = load(source=save(tmp_path, tokenizer, chat_template=CHATML + ending))
+    prompt = engine.chat_prompt([{"role": "user", "content": "Z"}], template_options=options)
+    text = f"<|im_start|>user\nZ<|im_end|>\n<|im_start|>assistant\n{thought}"
+    assert_equals(engine.classify(prompt, labels)[0], brute_force(engine, tokenizer, text, labels, [""]))
 
 
 def test_classify_iter_is_lazy_and_yields_errors_in_place(load, folder):
