@@ -23,6 +23,7 @@ from paddle_infer.generation.label_spelling import LabelSpeller
 from paddle_infer.generation.labels import Classification
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Chunk, Result
+from paddle_infer.generation.tool_grammar import with_tool_grammar
 from paddle_infer.options import EngineOptions, takes_options
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.image_prompts import ImageProcessor
@@ -186,8 +187,8 @@ class Engine:
         return self._core.info
 
     def _generation_request(self, prompt: PromptLike, params: ParamsLike, streamed: bool = False) -> Request[Result]:
-        params = as_params(params)
-        return self._core.requests.generation(self._core.prompts.encode(prompt), params, streamed)
+        params, encoded = as_params(params), self._core.prompts.encode(prompt)
+        return self._core.requests.generation(encoded, with_tool_grammar(params, encoded.reply), streamed)
 
     def _run(self, new_request: Callable[..., Request[T]], *arguments: Sequence[Any]) -> list[T]:
         def named(error: Exception, index: int) -> Exception:
