@@ -43,7 +43,7 @@ def classify(
     task = ClassifyTask(_parse_labels(labels or []), prompting)
     if not prompts and not file:
         raise RequestError('There is no prompt. Give one, as in `paddle-infer classify "The film was"`, or --input.')
-    worklist = PromptWorklist(prompting.rows(prompts), prompting.file(file), output, table and Table(table))
+    worklist = PromptWorklist(prompting.rows(prompts), prompting.file(file), output, Table(table) if table else None)
     job = Job(task, factory, workers)
     with worklist.opened(job), closing(job.run(worklist)) as results:
         for row, record in results:
