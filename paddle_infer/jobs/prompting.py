@@ -46,6 +46,10 @@ class Prompting:
             raise RequestError(row.error)
         if self.chat and row.prompt:
             return engine.chat_prompt(self._conversation(row.prompt))
+        if row.cell_spans and row.prompt:
+            from paddle_infer.engine.engine import core_of  # It imports Paddle.
+
+            return core_of(engine).prompts.literal_prompt(row.prompt, row.cell_spans)
         prompt: PromptLike = row.prompt
         return prompt
 

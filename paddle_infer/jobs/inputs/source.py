@@ -15,7 +15,8 @@ from paddle_infer.jobs.inputs.conversations import MESSAGES, is_conversation
 from paddle_infer.jobs.inputs.decoding import Text
 from paddle_infer.jobs.inputs.json_rows import json_rows, looks_like_json
 from paddle_infer.jobs.inputs.row import Row, encoding_error
-from paddle_infer.jobs.inputs.table_rows import find_headers, fits_header, table_rows
+from paddle_infer.jobs.inputs.table_headers import find_headers, fits_header
+from paddle_infer.jobs.inputs.table_rows import table_rows
 from paddle_infer.jobs.inputs.template import Template
 from paddle_infer.validation import check_choice
 
@@ -123,6 +124,8 @@ class PromptFile:
         """For stdin, the content decides if it is clear. A file of any other name is text, unless a column is named."""
         columns = self._columns
         header = next(find_headers(head, columns.required), None)
+        if header is None and columns.may_be_messages and '"role"' in head:
+            header = next(find_headers(head, [MESSAGES]), None)
         kind = "json" if looks_like_json(head) else "csv" if header or columns.are_chosen else "text"
         if kind == "text" or columns.are_chosen:
             return kind
