@@ -1,7 +1,6 @@
 """What is read from a step's logits: draws, edits and log-probabilities."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -36,10 +35,8 @@ class TokenMask:
         allowed[list(token_ids)] = False
         return cls(np.packbits(allowed, bitorder="little").view(np.int32), vocab_size)
 
-    @cached_property
-    def barred_ids(self) -> Array:
-        barred = np.unpackbits((~self.words).view(np.uint8), count=self.vocab_size, bitorder="little")
-        return np.flatnonzero(barred.view(bool))
+    def allows(self, token: int) -> bool:
+        return bool(self.words.item(token >> 5) >> (token & 31) & 1)
 
 
 class Edits(NamedTuple):

@@ -209,7 +209,7 @@ class Engine:
             for request in requests:
                 outcomes.append(self._wait(request))
             return outcomes
-        except NumericalError as error:
+        except (NumericalError, RequestError) as error:
             raise named(error, len(outcomes)) from None
         finally:
             self._core.cancel(requests)
@@ -238,7 +238,7 @@ class Engine:
         def take_first() -> T | RequestError | NumericalError:
             try:
                 return window[0] if isinstance(window[0], RequestError) else self._wait(window[0])
-            except NumericalError as error:
+            except (NumericalError, RequestError) as error:
                 return error
 
         group, tiles = Group(), 0

@@ -2,7 +2,7 @@
 
 from paddle_infer.engine.scheduler import Scheduled, Scheduler
 from paddle_infer.engine.sequence import Sequence
-from paddle_infer.errors import NumericalError, PaddleInferError
+from paddle_infer.errors import NumericalError, PaddleInferError, RequestError
 from paddle_infer.query import Query
 from paddle_infer.runtime.interface import RunnerLike
 
@@ -37,7 +37,7 @@ class Stepper:
                 if owner := sequence.owner:
                     try:
                         owner.advance(sequence, rows, answers.drawn[draws], answers, self.scheduler)
-                    except NumericalError as error:
+                    except (NumericalError, RequestError) as error:
                         owner.finish(error, self.scheduler)
         except Exception as error:
             for request in requests:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from paddle_infer.generation.continuation import Continuation
 from paddle_infer.generation.resolved import ResolvedParams
-from paddle_infer.query import Logprobs, Scoring
+from paddle_infer.query import BARRED_SCORE, Logprobs, Scoring
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,9 @@ class BeamSearch:
         self._resolved = resolved
         self._finished: list[tuple[float, Continuation]] = []
         self.live = [Beam(start)]
+        params = resolved.params
+        highest_bias = max(dict(params.logit_bias or ()).values(), default=0)
+        self._can_rise = params.frequency_penalty < 0 or params.presence_penalty < 0 or highest_bias > 0
 
     def best(self) -> list[Continuation]:
         return [continuation for _, continuation in self._finished]
@@ -26,8 +29,8 @@ class BeamSearch:
     def scoring(self, beam: Beam) -> Scoring:
         """What `advance` must know of a live beam's next distribution."""
         resolved, params = self._resolved, self._resolved.params
-        # Spare candidates replace those that turn out to complete a stop string.
-        width = params.num_beams * (2 if resolved.stop_strings else 1) + len(resolved.stop_ids)
+        # Spare candidates replace those that turn out to complete a stop string or the grammar.
+        width = params.num_beams * (2 if resolved.stop_strings or resolved.has_grammar else 1) + len(resolved.stop_ids)
         edits = beam.continuation.edits() if len(beam.continuation.token_ids) < resolved.edited_tokens else None
         return Scoring(resolved.stop_ids, params.top_logprobs, width, edits)
 
@@ -37,13 +40,17 @@ class BeamSearch:
         length = len(parents[0].continuation.token_ids) + 1
         candidates = []
         for index, (beam, found) in enumerate(zip(parents, logprobs, strict=True)):
-            tokens = [token for token in found.candidates if token not in resolved.stop_ids]
-            tokens += resolved.stop_ids if length > params.min_new_tokens else ()
+            if resolved.has_grammar:
+                # Half, because float32 rounds the score.
+                tokens = [token for token, score in found.candidates.items() if score > BARRED_SCORE / 2]
+            else:
+                tokens = [token for token in found.candidates if token not in resolved.stop_ids]
+                tokens += resolved.stop_ids if length > params.min_new_tokens else ()
             candidates += [(beam.score + found.candidates[token], index, token) for token in tokens]
 
         self.live = []
         for score, index, token in sorted(candidates, key=lambda candidate: -candidate[0]):
-            ends = token in resolved.stop_ids or length == resolved.token_limit
+            ends = parents[index].continuation.stops_at(token) or length == resolved.token_limit
             if not (self._would_be_kept(score, length) if ends else len(self.live) < params.num_beams):
                 continue
             child = parents[index].continuation.fork()
@@ -63,7 +70,7 @@ class BeamSearch:
         return len(self._finished) < self._resolved.params.n or self._final_score(score, length) > self._finished[-1][0]
 
     def _can_improve(self, score: float, length: int) -> bool:
-        params = self._resolved.params
-        # Unless a penalty is negative, a score only falls, so its best final score is at the next length or the last.
-        can_rise = params.frequency_penalty < 0 or params.presence_penalty < 0
-        return can_rise or any(self._would_be_kept(score, end) for end in (length + 1, self._resolved.token_limit))
+        # Unless an edit can raise it, a score only falls, so its best final score is at the next length or the last.
+        return self._can_rise or any(
+            self._would_be_kept(score, end) for end in (length + 1, self._resolved.token_limit)
+        )

@@ -1,4 +1,4 @@
-"""Turns a request's penalties into logit edits."""
+"""Turns a request's penalties and `logit_bias` into logit edits."""
 
 import copy
 from array import array
@@ -9,7 +9,8 @@ from paddle_infer.query import Edits, TokenMask
 
 
 def has_penalties(params: SamplingParams) -> bool:
-    return params.repetition_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
+    adds_biases = params.frequency_penalty != 0 or params.presence_penalty != 0 or bool(params.logit_bias)
+    return adds_biases or params.repetition_penalty != 1
 
 
 class Penalties:
@@ -21,9 +22,11 @@ class Penalties:
         self._adds_biases = params.frequency_penalty != 0 or params.presence_penalty != 0
         # Only the repetition penalty counts the prompt. A negative id in it is no token.
         self._scaled_ids = array("i", {token for token in prompt if token >= 0} if self._scales else ())
-        self._biased_ids = array("i")
-        self._biases = array("d")
-        self._generated: dict[int, tuple[int, int]] = {}  # By token: its index among the biases, and its count.
+        self._logit_bias = dict(params.logit_bias or ())
+        self._biased_ids = array("i", self._logit_bias)
+        self._biases = array("d", self._logit_bias.values())
+        # By token: its index among the biases, and how often it was generated.
+        self._generated = {token: (index, 0) for index, token in enumerate(self._logit_bias)}
 
     def fork(self) -> "Penalties":
         fork = copy.copy(self)
@@ -37,10 +40,11 @@ class Penalties:
         if self._scales and not count:
             self._scaled_ids.append(token)
         if self._adds_biases:
-            if not count:
+            if index == len(self._biases):
                 self._biased_ids.append(token)
                 self._biases.append(0)
-            self._biases[index] = -((count + 1) * self._params.frequency_penalty + self._params.presence_penalty)
+            penalty = (count + 1) * self._params.frequency_penalty + self._params.presence_penalty
+            self._biases[index] = self._logit_bias.get(token, 0) - penalty
 
     def edits(self, mask: TokenMask | None = None) -> Edits:
         """The result shares this object's arrays, so it is valid until the next `add`."""

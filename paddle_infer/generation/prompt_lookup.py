@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 _NGRAM_SIZES = (4, 2)
 _FIRST_DRAFT_LENGTH = 3
-_MAX_DRAFT_LENGTH = 11
+MAX_DRAFT_LENGTH = 11
 
 
 class PromptLookup:
@@ -24,11 +24,11 @@ class PromptLookup:
         for size in _NGRAM_SIZES:
             if start := self._ngram_ends.get(tuple(tokens[-size:])):
                 # A match close to the end is a repetition, which the draft continues.
-                source = tokens[start : start + _MAX_DRAFT_LENGTH]
+                source = tokens[start : start + MAX_DRAFT_LENGTH]
                 draft = [source[index % len(source)] for index in range(min(self._length, limit))]
                 return draft if min(draft, default=0) >= 0 else []
         return []
 
     def record(self, drafted: int, accepted: int) -> None:
         if drafted:
-            self._length = min(2 * self._length + 1, _MAX_DRAFT_LENGTH) if accepted == drafted else accepted + 1
+            self._length = min(2 * self._length + 1, MAX_DRAFT_LENGTH) if accepted == drafted else accepted + 1

@@ -46,9 +46,10 @@ def generate_padded(
     continuations: list[list[int]] = []
     for row in rows:
         if row in results:
-            continuations += [candidate.token_ids for candidate in results[row].candidates or [results[row]]]
+            found = [candidate.token_ids for candidate in results[row].candidates or [results[row]]]
         else:
-            continuations += [[]] * each[row].n
+            found = []
+        continuations += found + [[]] * (each[row].n - len(found))  # Under a grammar, beams may find fewer than n.
     lengths = np.array([len(tokens) for tokens in continuations], np.int64)
     token_ids = np.full((len(lengths), lengths.max()), pad_token_id, np.int64)
     for padded, tokens in zip(token_ids, continuations, strict=True):

@@ -3,7 +3,7 @@
 import codecs
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from paddle_infer.processing.tokenizer import Tokenizer
 
@@ -18,12 +18,15 @@ class Detokenizer:
     behind the one before. Tokens that split characters are read as bytes. Bytes that can be no character give U+FFFD.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], echoed: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], echoed: bool = False, shown: Collection[int] = ()
+    ) -> None:
         """A character that the prompt leaves unfinished is given once it is finished.
 
         If it never is, it is given, as U+FFFD, only after a prompt that is `echoed` without it.
+        Special tokens give no text, except for those in `shown`.
         """
-        self.tokenizer = tokenizer
+        self.tokenizer, self.shown = tokenizer, shown
         self._previous: tuple[int, ...] = ()
         self._pending = b""  # The start of a character.
         self._inherited = 0  # How many of these bytes are the prompt's.
@@ -34,7 +37,9 @@ class Detokenizer:
 
     def push(self, token_ids: Sequence[int]) -> str:
         """The text that these tokens complete."""
-        return "".join(self._push(token) for token in token_ids if self.tokenizer.gives_text(token))
+        return "".join(
+            self._push(token) for token in token_ids if self.tokenizer.gives_text(token) or token in self.shown
+        )
 
     def flush(self) -> str:
         """Gives up on an unfinished character."""
@@ -42,6 +47,9 @@ class Detokenizer:
 
     def _push(self, token: int) -> str:
         tokenizer, previous = self.tokenizer, self._previous
+        if token in tokenizer.specials:
+            self._previous = tokenizer.some_word
+            return self.flush() + tokenizer.specials[token]
         if (spelt := tokenizer.split_bytes(token)) is not None:
             self._previous, self._each_byte = tokenizer.some_word, tokenizer.is_byte_token(token)
             return self._read(spelt)

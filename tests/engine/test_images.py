@@ -1,5 +1,6 @@
 """Prompts with images go through batching, chunking, caching and every decoding mode as text does."""
 
+import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -162,3 +163,9 @@ def test_cross_attention_keys_and_values_are_computed_once_and_shared_by_beams(l
     assert engine.info.tiles_encoded == 1
     # One copy of the 7 latents' keys and values, for 2 cross-attention layers 54 wide, serves all 4 beams.
     assert steps[1:] == [([1 + 7, 2 * 2 * 54], [[1, 7]] * 4)] * 5  # The first row is a filler.
+
+
+def test_a_grammar_holds_for_answers_about_images(load, checkpoint):
+    modes = [SamplingParams(regex="[a-z]{3}", **mode) for mode in ({}, {"num_beams": 2})]
+    for result in load().generate(checkpoint.prompts[:2], modes):
+        assert re.fullmatch("[a-z]{3}", result.text) and result.finish_reason == "stop"

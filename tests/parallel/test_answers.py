@@ -17,6 +17,7 @@ from paddle_infer.runtime.export.signature import check_agreement
 from paddle_infer.runtime.parallel import runner
 from paddle_infer.specs import Shard
 from tests.support import rank_faults
+from tests.support.chat_model import save_chat_model
 from tests.support.checkpoints import ABSENT, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
 from tests.support.oracle import random_prompts, reference_logits, relative_error
@@ -271,3 +272,11 @@ def test_checking_an_export_leaves_no_copy_in_the_ranks(two, group, tmp_path):
     before = group.call(rank_faults.count_held)
     two.export(tmp_path)
     assert group.call(rank_faults.count_held) <= before
+
+
+def test_a_grammar_and_biases_reach_the_rank_that_samples(tmp_path):
+    save_chat_model(tmp_path)
+    modes = [{"speculate": True}, {"temperature": 1.3, "seed": 1, "n": 2}, {"num_beams": 2}]
+    params = [SamplingParams(regex="[a-z]{4}xyz[0-9]", logit_bias={70: 3}, **mode) for mode in modes]
+    one, two = (Engine.from_pretrained(tmp_path, "float32", tensor_parallel=ranks) for ranks in (1, 2))
+    assert two.generate(PROMPTS, params) == one.generate(PROMPTS, params)

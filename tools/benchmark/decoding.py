@@ -21,6 +21,14 @@ QUESTION = Workload("question", (16,), 1)
 PASSAGE = "\n\n".join(built_in_prose().split("\n\n")[:2])
 COPYING_TASK = f"Repeat the following text exactly, word for word.\n\n{PASSAGE}"
 OPEN_TASK = "Give me some advice for my first job interview."
+PERSON_TASK = "Describe a person in JSON, with a name, an age, a city, hobbies and a story."
+PERSON = {
+    "name": {"type": "string"},
+    "age": {"type": "integer"},
+    "city": {"type": "string"},
+    "hobbies": {"type": "array", "items": {"type": "string"}, "minItems": 3},
+    "story": {"type": "string"},
+}
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,15 @@ def _speculation(name: str, engine: Engine, task: str, target: float) -> Pair:
     return Pair(name, lambda: answer(False), lambda: answer(True), target)
 
 
+def _schema(engine: Engine) -> Pair:
+    prompt = engine.chat_prompt([{"role": "user", "content": PERSON_TASK}])
+    schema = {"type": "object", "properties": PERSON, "required": list(PERSON), "additionalProperties": False}
+    held = SamplingParams(json_schema=schema)
+    free = SamplingParams(max_new_tokens=len(engine.generate(prompt, held)[0].token_ids), ignore_eos=True)
+    name = "A JSON schema, against as many free tokens"
+    return Pair(name, lambda: _timed(engine, prompt, free)[0], lambda: _timed(engine, prompt, held)[0], 1.05)
+
+
 def _pairs(weights: str, threads: int) -> Iterator[Pair]:
     folder = MODELS["smollm2"].checkpoint()
     # With the prefix cache on, each run would save the next one its prompts.
@@ -82,6 +99,7 @@ def _pairs(weights: str, threads: int) -> Iterator[Pair]:
     yield _against_greedy("4 beams, decode workload", engine, WORKLOADS["decode"], 1.6, num_beams=4)
     yield _speculation("Speculation, copying a passage", engine, COPYING_TASK, 1 / 1.5)
     yield _speculation("Speculation, open question", engine, OPEN_TASK, 1.05)
+    yield _schema(engine)
     yield _repeated_prefix(Engine.from_pretrained(folder, weights, threads=threads, device="cpu"))
 
 
@@ -94,7 +112,7 @@ def _row(pair: Pair, weights: str, repeats: int) -> list[str]:
 
 
 def main(repeats: Repeats = 5, threads: Threads = 2, output: TableFile = Path("build/benchmark/decoding.md")) -> None:
-    """Time sampling, beam search, speculation and prefix reuse against plain greedy decoding, on SmolLM2."""
+    """Time sampling, beam search, speculation, a schema and prefix reuse against greedy decoding, on SmolLM2."""
     headings = ["Feature", "Weights", "Without (ms)", "With (ms)", "Time ratio", "Target, at most", "Met"]
     rows = [_row(pair, weights, repeats) for weights in WEIGHTS for pair in _pairs(weights, threads)]
     publish(output, markdown_table(headings, rows, text_columns=(0, 1, -1)))

@@ -10,9 +10,12 @@ from paddle_infer.engine.requests.generation import BeamRequest, GenerationReque
 from paddle_infer.engine.requests.images import PromptImage
 from paddle_infer.engine.requests.scoring import LogitsRequest, PromptLogprobsRequest, ScoreRequest
 from paddle_infer.errors import RequestError
+from paddle_infer.generation.constraint import Constraint
 from paddle_infer.generation.continuation import Continuation
+from paddle_infer.generation.grammars.compiler import compile_grammar
 from paddle_infer.generation.label_spelling import LabelSpeller
-from paddle_infer.generation.params import SamplingParams
+from paddle_infer.generation.params import SamplingParams, constraint_names
+from paddle_infer.generation.reasoning import ThinkTags
 from paddle_infer.generation.resolved import ResolvedParams
 from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.prompt import EncodedPrompt, PromptEncoder, PromptLike
@@ -30,6 +33,7 @@ class RequestFactory:
     ) -> None:
         self._card, self._tokenizer, self._prompts = runner.card, tokenizer, prompts
         self._cache_blocks, self._block_bytes = cache_blocks, runner.block_bytes
+        self._think_tags = tokenizer and ThinkTags(tokenizer, self._card.eos_token_ids, self._card.vocab_size)
 
     def generation(
         self, prompt: EncodedPrompt, params: SamplingParams, streamed: bool = False, echoed: bool = False
@@ -38,8 +42,8 @@ class RequestFactory:
         if params.stop:
             self._prompts.tokenizer("stop")
         resolved = ResolvedParams(params, self._card, prompt.token_ids, streamed)
-        continued = () if prompt.opens_turn else prompt.token_ids
-        start = Continuation(resolved, Detokenizer(self._tokenizer, continued, echoed) if self._tokenizer else None)
+        constraint = self._constraint(prompt, resolved) if resolved.has_grammar else None
+        start = Continuation(resolved, self._detokenizer(prompt, resolved, echoed), constraint)
         kind = BeamRequest if params.num_beams > 1 else SamplingRequest
         return self._checked(kind(prompt, resolved, start))
 
@@ -66,6 +70,23 @@ class RequestFactory:
         if values.ndim == 2:
             raise RequestError("Ready-made features have passed the tower already. Give the image itself.")
         return ImagesRequest([PromptImage(values)])
+
+    def _constraint(self, prompt: EncodedPrompt, resolved: ResolvedParams) -> Constraint:
+        self._prompts.tokenizer(constraint_names(resolved.params)[0])
+        assert self._tokenizer and self._think_tags
+        matcher = compile_grammar(resolved.params, self._tokenizer, self._card)
+        prelude = self._think_tags.start(prompt)
+        return Constraint(matcher, self._tokenizer, resolved, self._think_tags, prelude)
+
+    def _detokenizer(self, prompt: EncodedPrompt, resolved: ResolvedParams, echoed: bool) -> Detokenizer | None:
+        if not (tokenizer := self._tokenizer):
+            return None
+        before: Sequence[int] = () if prompt.opens_turn else prompt.token_ids
+        if resolved.has_grammar:
+            before = tokenizer.some_word  # The text must be what the grammar matched, with any space at its start.
+        markers = prompt.reply.shown_tokens if prompt.reply else ()  # The reply's parser looks for them in the text.
+        shown = markers if resolved.params.skip_special_tokens else tokenizer.specials
+        return Detokenizer(tokenizer, before, echoed, shown)
 
     def _checked(self, request: R) -> R:
         if (blocks := blocks_for(request.longest)) > self._cache_blocks:

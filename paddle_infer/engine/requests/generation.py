@@ -11,7 +11,7 @@ from paddle_infer.engine.sequence import Sequence
 from paddle_infer.generation.beam_search import BeamSearch
 from paddle_infer.generation.continuation import Continuation
 from paddle_infer.generation.logprobs import logprobs_of, non_finite_logits
-from paddle_infer.generation.prompt_lookup import PromptLookup
+from paddle_infer.generation.prompt_lookup import MAX_DRAFT_LENGTH, PromptLookup
 from paddle_infer.generation.resolved import ResolvedParams
 from paddle_infer.generation.results import Chunk, Result
 from paddle_infer.processing.prompt import EncodedPrompt
@@ -37,6 +37,15 @@ class _Sample:
     number: int
     continuation: Continuation
     lookup: PromptLookup | None
+
+    def draft(self, tokens: list[int], limit: int) -> list[int]:
+        """What a grammar forces is a draft that cannot be wrong. Elsewhere the prompt gives a guess."""
+        assert self.lookup
+        constraint = self.continuation.constraint
+        if not constraint:
+            return self.lookup.draft(tokens, limit)
+        forced = constraint.forced_tokens()[: min(limit, MAX_DRAFT_LENGTH)]
+        return constraint.check_draft(forced or self.lookup.draft(tokens, limit))
 
 
 class SamplingRequest(GenerationRequest):
@@ -129,7 +138,7 @@ class SamplingRequest(GenerationRequest):
             self._drop(sequence, scheduler)
         elif sample.lookup:
             sample.lookup.record(len(draft), accepted=row)
-            sequence.draft = sample.lookup.draft(sequence.tokens, self.longest - len(sequence.tokens))
+            sequence.draft = sample.draft(sequence.tokens, self.longest - len(sequence.tokens))
 
     def _emit(self, chunks: deque[Chunk], continuation: Continuation) -> None:
         text = continuation.settled_text()[self._streamed_characters :]

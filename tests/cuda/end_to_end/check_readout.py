@@ -14,6 +14,7 @@ from paddle_infer.ops import transfers
 from paddle_infer.ops.readout.device import DeviceReadout
 from paddle_infer.ops.readout.host import answer_on_host
 from paddle_infer.query import Draw, Edits, Query, Scoring, TokenMask
+from tests.support.chat_model import save_chat_model
 from tests.support.oracle import random_prompts
 
 PROMPT = [5, 9, 2, 5, 9, 2, 5, 9]
@@ -143,3 +144,15 @@ def test_the_op_refuses_bad_tables(device, start, sizes, message):
     logits, words = paddle.zeros([1, 5]), paddle.zeros([16], "int32")._slice(start, 16)
     with pytest.raises(Exception, match=message):
         paddle._C_ops._run_custom_op("paddle_infer_readout", logits, words, sizes)
+
+
+def test_grammars_and_biases_beside_free_requests(tmp_path):
+    save_chat_model(tmp_path)
+    modes = [{"speculate": True}, {"temperature": 1.3, "seed": 1, "n": 2}, {"num_beams": 2, "n": 2}]
+    params = [SamplingParams(regex="[a-c]xyz[0-9]", logit_bias={70: 3}, **mode) for mode in modes]
+    params.append(SamplingParams(max_new_tokens=3))
+    device = Engine.from_pretrained(tmp_path, "float32", "cuda", cache_bytes=1 << 20)
+    host = Engine.from_pretrained(tmp_path, "float32", "portable", device="cpu", cache_bytes=1 << 20)
+    prompts = [PROMPT] * len(params)
+    for actual, expected in zip(device.generate(prompts, params), host.generate(prompts, params), strict=True):
+        assert_same_result(actual, expected)
