@@ -22,6 +22,7 @@ class Progress(NamedTuple):
     token_ids: Sequence[int]
     logprobs: Sequence[float]
     top_logprobs: Sequence[dict[int, float]]
+    ends_in_stop_token: bool = False  # Then the last token is no part of the text.
 
 
 class Continuation:
@@ -32,6 +33,7 @@ class Continuation:
         self.constraint = constraint  # Dropped at the end, as a grammar's state can be large.
         self._detokenizer = detokenizer
         self._decoded_tokens = 0
+        self._ends_in_stop_token = False
         self._text = ""
         specials = (
             detokenizer.tokenizer.specials.values() if detokenizer and resolved.params.skip_special_tokens else ()
@@ -87,7 +89,7 @@ class Continuation:
             self.total_logprob += self._logprobs[-1]
             if resolved.params.top_logprobs:
                 self._top_logprobs.append({best: logprobs.of[best] for best in logprobs.top})
-        is_stop_token = self.stops_at(token)
+        self._ends_in_stop_token = is_stop_token = self.stops_at(token)
         if self.constraint and not is_stop_token:
             self.constraint.advance(token)
         if is_stop_token or (self.constraint and self.constraint.is_finished):
@@ -131,8 +133,8 @@ class Continuation:
         return self._text[: min(starts, default=None)]
 
     def progress(self) -> Progress:
-        ids = self.token_ids
-        return Progress(self.settled_text(), len(ids), self.finish_reason, ids, self._logprobs, self._top_logprobs)
+        ids, scores = self.token_ids, (self._logprobs, self._top_logprobs)
+        return Progress(self.settled_text(), len(ids), self.finish_reason, ids, *scores, self._ends_in_stop_token)
 
     def result(self) -> Result:
         assert self.finish_reason

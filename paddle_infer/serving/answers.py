@@ -4,14 +4,13 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any
 
 from paddle_infer.generation.continuation import Progress
+from paddle_infer.processing.reply_parser import ReplyParser
 from paddle_infer.serving.fields import ChatFields, CompletionFields, Fields, StreamOptions
 from paddle_infer.serving.logprobs import Offsets, Scored, Vocabulary, chat_logprobs, completion_logprobs
+from paddle_infer.serving.replies import Json, stream_deltas, whole_message
 from paddle_infer.serving.submissions import Submission, SubmittedPrompt
-
-Json = dict[str, Any]
 
 # In ASCII, as some clients also split lines at Unicode's separators.
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -37,7 +36,7 @@ class _Choice(ABC):
         if progress.tokens == self._tokens and not progress.finish_reason:
             return []
         scored = self._scored(progress) if self._wants_logprobs else None
-        choices = self._write(progress.text[self._characters :], scored, progress.finish_reason, streamed)
+        choices = self._write(progress.text[self._characters :], scored, progress, streamed)
         if self._wants_ids:
             choices[0]["token_ids"] = progress.token_ids[self._tokens : progress.tokens]
         self._characters, self._tokens = len(progress.text), progress.tokens
@@ -63,21 +62,40 @@ class _Choice(ABC):
         ]
 
     @abstractmethod
-    def _write(self, text: str, scored: list[Scored] | None, finish: str | None, streamed: bool) -> list[Json]: ...
+    def _write(self, text: str, scored: list[Scored] | None, progress: Progress, streamed: bool) -> list[Json]: ...
 
 
 class _ChatChoice(_Choice):
+    def __init__(
+        self, index: int, prompt: SubmittedPrompt, sample: int, fields: Fields, vocabulary: Vocabulary
+    ) -> None:
+        super().__init__(index, prompt, sample, fields, vocabulary)
+        self._parser = ReplyParser(prompt.reply)
+        self._may_call = isinstance(fields, ChatFields) and bool(fields.tools)
+        self._has_called = False
+
     def _scored(self, progress: Progress) -> list[Scored]:
         """A chat's entries spell its content, of which the token that ends the turn is no part."""
-        return [each for each in super()._scored(progress) if each.token not in self._prompt.stop_ids]
+        scored = super()._scored(progress)
+        return scored[:-1] if progress.ends_in_stop_token else scored
 
-    def _write(self, text: str, scored: list[Scored] | None, finish: str | None, streamed: bool) -> list[Json]:
+    def _write(self, text: str, scored: list[Scored] | None, progress: Progress, streamed: bool) -> list[Json]:
         logprobs = None if scored is None else chat_logprobs(scored, self._vocabulary)
+        new = self._parser.feed(text, final=progress.finish_reason is not None)
+        finish = self._parser.finish_reason(progress.finish_reason)
         if not streamed:
-            message = {"role": "assistant", "content": text, "refusal": None}
+            message = whole_message(new)
             return [{"index": self._index, "message": message, "logprobs": logprobs, "finish_reason": finish}]
-        delta = {"content": text} if self._started else {"role": "assistant", "content": text}
-        choices = [{"index": self._index, "delta": delta, "logprobs": logprobs, "finish_reason": None}]
+        self._has_called |= bool(new.calls)
+        # Even an empty piece would give content to a message that turns out to hold only calls.
+        has_content = not (self._has_called if finish else self._may_call)
+        deltas = stream_deltas(new) or [{"content": ""} if has_content else {}]
+        if not self._started:
+            deltas[0] = {"role": "assistant", **deltas[0]}
+        choices: list[Json] = [
+            {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas
+        ]
+        choices[0]["logprobs"] = logprobs
         if finish:  # In an event of its own, as clients stop at it without reading its text.
             choices.append({"index": self._index, "delta": {}, "logprobs": None, "finish_reason": finish})
         return choices
@@ -89,21 +107,30 @@ class _CompletionChoice(_Choice):
     ) -> None:
         super().__init__(index, prompt, sample, fields, vocabulary)
         self._echo = isinstance(fields, CompletionFields) and fields.echo
+        self._skips_special_tokens = fields.skip_special_tokens
         self._offsets: Offsets | None = None
+        tokenizer = vocabulary.tokenizer
+        # A constrained text does not depend on the prompt, and keeps any space at its start.
+        self._before = tokenizer.some_word if tokenizer and fields.constraint else prompt.token_ids
 
-    def _write(self, text: str, scored: list[Scored] | None, finish: str | None, streamed: bool) -> list[Json]:
+    def _write(self, text: str, scored: list[Scored] | None, progress: Progress, streamed: bool) -> list[Json]:
         prompt, echo, logprobs = self._prompt, self._echo and not self._started, None
         if scored is not None:
             self._offsets = self._offsets or Offsets(
-                self._vocabulary, prompt.token_ids, len(prompt.text), echoed=self._echo
+                self._vocabulary,
+                self._before,
+                len(prompt.text),
+                echoed=self._echo,
+                skip_special_tokens=self._skips_special_tokens,
             )
-            offsets = [self._offsets.of(each.token, each.token in prompt.stop_ids) for each in scored]
+            stop_at = len(scored) - 1 if progress.ends_in_stop_token else None
+            offsets = [self._offsets.of(each.token, at == stop_at) for at, each in enumerate(scored)]
             if echo:
                 in_prompt = Offsets(self._vocabulary, [], 0, prompt.text)
                 scored, offsets = self._scored_prompt() + scored, [*map(in_prompt.of, prompt.token_ids), *offsets]
             logprobs = completion_logprobs(scored, offsets, self._vocabulary)
         text = prompt.text + text if echo else text
-        return [{"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": finish}]
+        return [{"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": progress.finish_reason}]
 
     def _scored_prompt(self) -> list[Scored]:
         (first, *others), scoring = self._prompt.token_ids, self._prompt.scoring

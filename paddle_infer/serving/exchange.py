@@ -104,8 +104,8 @@ class Exchange(Response):
         workers = service.workers
         lane = workers.text(len(body)) if len(body) > _SMALL_BODY_BYTES else None
         fields, images = await workers.run(lane, read)
-        if isinstance(fields, ChatFields):  # However small it is, its template may be slow.
-            lane = workers.images if images else workers.text(len(body))
+        if isinstance(fields, ChatFields) or fields.may_need_grammar:  # A template or a grammar may be slow.
+            lane = workers.images if images else workers.text(len(body), fields.may_need_grammar)
         submission = await workers.run(lane, partial(prepare, fields, service.core, settings))
         if isinstance(fields, ChatFields):
             fields.messages = None

@@ -2,38 +2,35 @@
 
 from paddle_infer.serving.errors import ApiError, unsupported
 
-_EMPTY: tuple[object, ...] = ([], {}, "")  # PHP and Lua write an empty list and an empty object alike.
+EMPTY: tuple[object, ...] = ([], {}, "")  # PHP and Lua write an empty list and an empty object alike.
 
-# Each with the values that ask for nothing.
+# Each with the values that ask for nothing. Those that a chat implements are here for the sake of completions.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     # OpenAI's.
     "audio": (),
     "echo": (False,),
     "function_call": ("none", "auto"),
-    "functions": _EMPTY,
-    "logit_bias": _EMPTY,
-    "modalities": (["text"], *_EMPTY),
+    "functions": EMPTY,
+    "modalities": (["text"], *EMPTY),
     "moderation": (),
     "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"}, *_EMPTY),
     "store": (False,),
-    "suffix": _EMPTY,
+    "suffix": EMPTY,
     "tool_choice": ("none", "auto"),
-    "tools": _EMPTY,
+    "tools": EMPTY,
     "top_logprobs": (0,),
     "verbosity": ("medium",),
     "web_search_options": (),  # An empty object turns searching on.
     # vLLM's.
     "add_generation_prompt": (True,),
     "add_special_tokens": (),  # Its neutral value depends on the endpoint.
-    "bad_words": _EMPTY,
-    "chat_template_kwargs": _EMPTY,
+    "bad_words": EMPTY,
+    "chat_template_kwargs": EMPTY,
     "continue_final_message": (False,),
     "early_stopping": (False,),
     "include_stop_str_in_output": (False,),
     "priority": (0,),
     "return_tokens_as_token_ids": (False,),
-    "skip_special_tokens": (True,),
     "spaces_between_special_tokens": (True,),
     "use_beam_search": (False,),
     # llama.cpp's.
@@ -41,6 +38,11 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "repeat_penalty": (1,),
     "typical_p": (1,),
 }
+_REMEDIES = {
+    "function_call": "Use tool_choice, in a chat.",
+    "functions": "Use tools, in a chat.",
+    "reasoning_effort": "Give the template's own option in chat_template_kwargs.",
+} | dict.fromkeys(("chat_template_kwargs", "tool_choice", "tools"), "Only /v1/chat/completions takes it.")
 _WITHOUT_EFFECT = frozenset(
     (
         "cache_prompt",
@@ -68,11 +70,11 @@ _NOTES_ON_A_MESSAGE = frozenset(
 def check_extra_field(name: str, value: object) -> None:
     if name in _NEUTRAL_VALUES:
         if value not in _NEUTRAL_VALUES[name]:
-            raise unsupported(name)
+            raise unsupported(name, _REMEDIES.get(name, "Leave it out."))
     elif name not in _WITHOUT_EFFECT:
         raise ApiError(f"This endpoint has no field {name!r}. Leave it out.", name, code="unknown_parameter")
 
 
 def check_extra_message_key(key: str, value: object, param: str) -> None:
-    if key not in _NOTES_ON_A_MESSAGE and value not in (None, False, *_EMPTY):
+    if key not in _NOTES_ON_A_MESSAGE and value not in (None, False, *EMPTY):
         raise unsupported(f"{param}.{key}")

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
 from paddle_infer.generation.params import SamplingParams
+from paddle_infer.serving.constraints import CONSTRAINT_FIELDS, Constraint, read_constraint
 from paddle_infer.serving.errors import ApiError
-from paddle_infer.serving.extra_fields import check_extra_field
+from paddle_infer.serving.extra_fields import EMPTY, check_extra_field
 from paddle_infer.serving.settings import ServerSettings
 
 _SAME_IN_SAMPLING_PARAMS = (
@@ -17,15 +18,19 @@ _SAME_IN_SAMPLING_PARAMS = (
     "presence_penalty",
     "repetition_penalty",
     "seed",
+    "skip_special_tokens",
     "speculate",
     "stop",
     "stop_token_ids",
 )
+_ABSENT_IF_EMPTY = ("chat_template_kwargs", "logit_bias", "tools")
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
 # Stop strings are searched for after each token, in the step that all requests share.
 StopString = Annotated[str, Field(min_length=1, max_length=128)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]  # JSON's keys are strings.
+Bias = Annotated[float, Field(ge=-100, le=100)]
 F = TypeVar("F", bound="Fields")
 
 
@@ -52,6 +57,7 @@ class Fields(BaseModel):
     best_of: Annotated[int, Field(ge=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[list[StopString], Field(max_length=16, fail_fast=True)] = []
+    logit_bias: Annotated[dict[TokenId, Bias], Field(max_length=1024)] = {}
     stream: bool = False
     stream_options: StreamOptions | None = None
     # Beyond OpenAI's.
@@ -65,6 +71,9 @@ class Fields(BaseModel):
     length_penalty: float = 0.0
     speculate: bool = False
     return_token_ids: bool = False
+    skip_special_tokens: bool = True
+
+    _constraint: Constraint | None = PrivateAttr(None)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -74,7 +83,11 @@ class Fields(BaseModel):
 
     @classmethod
     def read(cls: type[F], body: dict[str, Any], settings: ServerSettings) -> F:
-        given = {name: _plain(value) for name, value in body.items() if value is not None}
+        given = {
+            name: value if name == "chat_template_kwargs" else _plain(value)  # A template can tell null from absent.
+            for name, value in body.items()
+            if not (value is None or name in CONSTRAINT_FIELDS or (name in _ABSENT_IF_EMPTY and value in EMPTY))
+        }
         for name, value in given.items():
             if name not in cls.model_fields and (name, value) != ("add_special_tokens", cls.adds_special_tokens):
                 check_extra_field(name, value)
@@ -85,6 +98,7 @@ class Fields(BaseModel):
             param = ".".join(map(str, first["loc"]))
             raise ApiError(f"{param}: {first['msg']}.", param) from None
         check_model(fields.model, settings)
+        fields._constraint = read_constraint(body)
         fields.check_together(settings)
         return fields
 
@@ -104,6 +118,14 @@ class Fields(BaseModel):
         raise NotImplementedError
 
     @property
+    def constraint(self) -> Constraint | None:
+        return self._constraint
+
+    @property
+    def may_need_grammar(self) -> bool:
+        return self.constraint is not None
+
+    @property
     def repeats_one_answer(self) -> bool:
         """Greedy choices are all the same, so one is computed."""
         return self.num_beams == 1 and (self.temperature == 0 or self.top_p == 0)
@@ -113,6 +135,7 @@ class Fields(BaseModel):
             raise ApiError(f"min_tokens must not exceed the {max_tokens} tokens that may be generated.", "min_tokens")
         default_temperature = 0.0 if self.num_beams > 1 else 1.0
         temperature = default_temperature if self.temperature is None else self.temperature
+        constraint = {self.constraint.parameter: self.constraint.value} if self.constraint else {}
         return SamplingParams(
             max_new_tokens=max_tokens,
             min_new_tokens=self.min_tokens,
@@ -125,7 +148,9 @@ class Fields(BaseModel):
             length_penalty=0.0 if self.num_beams == self.length_penalty == 1 else self.length_penalty,
             logprobs=self.top_count is not None,
             top_logprobs=self.top_count or 0,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
             **{name: getattr(self, name) for name in _SAME_IN_SAMPLING_PARAMS},
+            **constraint,
         )
 
 
@@ -167,6 +192,10 @@ class ChatFields(Fields):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    tools: Annotated[list[Any], Field(max_length=128)] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
 
     def check_together(self, settings: ServerSettings) -> None:
         super().check_together(settings)
@@ -180,6 +209,10 @@ class ChatFields(Fields):
     @property
     def top_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+    @property
+    def may_need_grammar(self) -> bool:
+        return super().may_need_grammar or bool(self.tools)
 
 
 def _plain(value: object) -> object:

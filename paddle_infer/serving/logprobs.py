@@ -49,11 +49,19 @@ class Offsets:
     """Where each token starts in a text, in characters. The parts of one character all start where it does."""
 
     def __init__(
-        self, vocabulary: Vocabulary, before: Sequence[int], start: int, text: str = "", echoed: bool = False
+        self,
+        vocabulary: Vocabulary,
+        before: Sequence[int],
+        start: int,
+        text: str = "",
+        echoed: bool = False,
+        skip_special_tokens: bool = True,
     ) -> None:
         """`text` is a prompt as it was typed, which may spell out special tokens."""
         self._vocabulary, self._offset, self._text = vocabulary, start, text
-        self._detokenizer = vocabulary.tokenizer and Detokenizer(vocabulary.tokenizer, before, echoed)
+        tokenizer = vocabulary.tokenizer
+        shown = tokenizer.specials if tokenizer and not skip_special_tokens else ()
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, before, echoed, shown)
 
     def of(self, token: int, ends_text: bool = False) -> int:
         if ends_text:  # A stop token adds nothing to the text.

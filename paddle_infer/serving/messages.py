@@ -14,8 +14,8 @@ from paddle_infer.serving.errors import ApiError
 from paddle_infer.serving.extra_fields import check_extra_message_key
 from paddle_infer.serving.settings import ServerSettings
 
-_ROLES = ("system", "developer", "user", "assistant")
-_TEXT_KEYS = ("name", "reasoning", "reasoning_content")  # A template may read them.
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_KEYS = ("name", "reasoning", "reasoning_content", "tool_call_id")  # A template may read them.
 _DETAILS = (None, "auto", "low", "high", "original")
 _LOW_DETAIL_SIZE = (512, 512)
 
@@ -49,15 +49,38 @@ def _message(message: object, param: str, settings: ServerSettings) -> Message:
         if key in _TEXT_KEYS:
             if not isinstance(value, str | None):
                 raise ApiError(f"{param}.{key} must be a string.", f"{param}.{key}")
-        elif key not in ("role", "content"):
+        elif key not in ("role", "content") and (role, key) != ("assistant", "tool_calls"):
             check_extra_message_key(key, value, param)
     if isinstance(content, list) and content:
         content = [_part(part, f"{param}.content[{index}]", settings) for index, part in enumerate(content)]
-    elif role == "assistant" and content in (None, []):  # How clients send back an answer that was empty.
+    elif role in ("assistant", "tool") and content in (None, []):  # How clients write an empty answer or result.
         content = ""
     elif not isinstance(content, str):
         raise ApiError(f"{param}.content must be a string or a non-empty list of parts.", f"{param}.content")
-    return {"role": role, "content": content} | {key: message[key] for key in _TEXT_KEYS if message.get(key)}
+    checked = {"role": role, "content": content} | {key: message[key] for key in _TEXT_KEYS if message.get(key)}
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list):
+            raise ApiError(f"{param}.tool_calls must be a list.", f"{param}.tool_calls")
+        checked["tool_calls"] = [_tool_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return checked
+
+
+def _tool_call(call: object, param: str) -> dict[str, object]:
+    """Leaves out what clients add to a call that they send back, such as `index` and `parsed_arguments`."""
+    given = call if isinstance(call, dict) else {}
+    function = given.get("function")
+    if not (
+        given.get("type") in ("function", None)
+        and isinstance(given.get("id"), str | None)
+        and isinstance(function, dict)
+        and isinstance(function.get("name"), str)
+        and isinstance(function.get("arguments"), str | dict | None)
+    ):
+        raise ApiError(
+            f'{param} must be {{"id": ..., "type": "function", "function": {{"name": ..., "arguments": ...}}}}.', param
+        )
+    checked = {"type": "function", "function": {"name": function["name"], "arguments": function.get("arguments") or {}}}
+    return {"id": given["id"], **checked} if given.get("id") else {**checked}
 
 
 def _part(part: Any, param: str, settings: ServerSettings) -> dict[str, object]:

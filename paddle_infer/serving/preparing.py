@@ -1,7 +1,12 @@
 """Turns a request's fields into a submission: templates, tokens, images, and the check that it all fits."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+
 from paddle_infer.engine.core import EngineCore
 from paddle_infer.errors import RequestError
+from paddle_infer.generation.tool_grammar import with_tool_grammar
 from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.prompt import TooLongError
 from paddle_infer.serving.errors import ApiError
@@ -11,6 +16,12 @@ from paddle_infer.serving.settings import ServerSettings
 from paddle_infer.serving.submissions import Submission, SubmittedPrompt
 
 _MOST_LOGPROBS = 4_000_000  # Each takes some hundred bytes until the answer is sent.
+_FIELD_OF_PARAMETER = {
+    "logit_bias": "logit_bias",
+    "template_options": "chat_template_kwargs",
+    "tool_choice": "tool_choice",
+    "tools": "tools",
+}
 
 
 def prepare(fields: Fields, core: EngineCore, settings: ServerSettings) -> Submission:
@@ -46,22 +57,29 @@ def _completion_prompts(fields: CompletionFields, core: EngineCore, settings: Se
 
 def _chat_prompt(fields: ChatFields, core: EngineCore, settings: ServerSettings) -> SubmittedPrompt:
     messages = read_messages(fields.messages, settings)
-    try:
-        encoded = core.prompts.encode(core.prompts.chat_prompt(messages))
-    except RequestError as error:
-        raise _prompt_error(error, "messages") from None
-    params = fields.params(_tokens_to_generate(fields, len(encoded.token_ids), core))
-    return SubmittedPrompt(encoded.token_ids, "", core.requests.generation(encoded, params, fields.stream))
+    with _blaming_a_field(fields, otherwise="messages"):
+        prompt = core.prompts.chat_prompt(
+            messages,
+            tools=fields.tools or None,
+            tool_choice=fields.tool_choice,
+            parallel_tool_calls=fields.parallel_tool_calls,
+            template_options=fields.chat_template_kwargs or None,
+        )
+        encoded = core.prompts.encode(prompt)
+    tokens = _tokens_to_generate(fields, len(encoded.token_ids), core)
+    with _blaming_a_field(fields):
+        params = with_tool_grammar(fields.params(tokens), encoded.reply)
+        generation = core.requests.generation(encoded, params, fields.stream)
+    return SubmittedPrompt(encoded.token_ids, "", generation, reply=encoded.reply)
 
 
 def _completion_prompt(prompt: str | list[int], fields: CompletionFields, core: EngineCore) -> SubmittedPrompt:
-    try:
+    with _blaming_a_field(fields, otherwise="prompt"):
         encoded = core.prompts.encode(prompt)
-    except RequestError as error:
-        raise _prompt_error(error, "prompt") from None
     token_ids, generation, scoring = encoded.token_ids, None, None
     if tokens := _tokens_to_generate(fields, len(token_ids), core):
-        generation = core.requests.generation(encoded, fields.params(tokens), fields.stream, fields.echo)
+        with _blaming_a_field(fields):
+            generation = core.requests.generation(encoded, fields.params(tokens), fields.stream, fields.echo)
     if fields.echo and fields.logprobs is not None and len(token_ids) > 1:
         scoring = core.requests.prompt_logprobs(encoded, fields.logprobs)
     if not isinstance(prompt, str):
@@ -87,9 +105,22 @@ def _tokens_to_generate(fields: Fields, prompt_tokens: int, core: EngineCore) ->
     return asked
 
 
-def _prompt_error(error: RequestError, param: str) -> ApiError:
-    return _too_long(str(error), param) if isinstance(error, TooLongError) else ApiError(str(error), param)
+@contextlib.contextmanager
+def _blaming_a_field(fields: Fields, otherwise: str | None = None) -> Iterator[None]:
+    """Gives the engine's refusal as one of the request's field. Its message opens with the engine's name for that."""
+    try:
+        yield
+    except TooLongError as error:
+        raise _too_long(str(error), otherwise) from None
+    except RequestError as error:
+        field_of = dict(_FIELD_OF_PARAMETER)
+        if constraint := fields.constraint:
+            field_of[constraint.parameter] = constraint.field
+        parameter, rest = re.split(r"(?=\W|$)", str(error), maxsplit=1)
+        if field := field_of.get(parameter):
+            raise ApiError(field + rest, field) from None
+        raise ApiError(str(error), otherwise) from None
 
 
-def _too_long(message: str, param: str) -> ApiError:
+def _too_long(message: str, param: str | None) -> ApiError:
     return ApiError(message, param, code="context_length_exceeded")

@@ -8,6 +8,7 @@ from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.requests.generation import GenerationRequest
 from paddle_infer.engine.requests.scoring import PromptLogprobsRequest
 from paddle_infer.generation.continuation import Progress
+from paddle_infer.processing.replies import ReplyFormat
 
 
 class SubmittedPrompt:
@@ -19,9 +20,10 @@ class SubmittedPrompt:
         text: str,
         generation: GenerationRequest | None,
         scoring: PromptLogprobsRequest | None = None,
+        reply: ReplyFormat | None = None,
     ) -> None:
         self.token_ids, self.text, self.generation, self.scoring = token_ids, text, generation, scoring
-        self.stop_ids = generation.resolved.stop_ids if generation else frozenset()
+        self.reply = reply  # How a chat's answer marks its reasoning and its calls.
         self.requests: list[Request[Any]] = [request for request in (scoring, generation) if request]
         # Replaced whole, never changed. A client that is slow misses some, and so nothing queues up for it.
         self.progress: list[Progress] = []

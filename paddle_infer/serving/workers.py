@@ -19,14 +19,17 @@ class Workers:
     def __init__(self) -> None:
         self.images = asyncio.Semaphore(_THREADS_PER_LANE)  # A body's size says little about its pixels.
         self.answers = asyncio.Semaphore(_THREADS_PER_LANE)
-        self._text_lanes: dict[int, asyncio.Semaphore] = {}
+        self._text_lanes: dict[tuple[int, bool], asyncio.Semaphore] = {}
         self._busy = 0
         self._change = threading.Condition()
 
-    def text(self, body_bytes: int) -> asyncio.Semaphore:
-        """The lane of the bodies that are within a factor of two of this size, so that none waits for a far larger."""
+    def text(self, body_bytes: int, compiles: bool = False) -> asyncio.Semaphore:
+        """The lane of the bodies that are within a factor of two of this size, so that none waits for a far larger.
+
+        Requests that compile a grammar have lanes of their own, since a short one can be slow.
+        """
         bits = max(body_bytes.bit_length(), _SMALLEST_LANE_BITS)
-        return self._text_lanes.setdefault(bits, asyncio.Semaphore(_THREADS_PER_LANE))
+        return self._text_lanes.setdefault((bits, compiles), asyncio.Semaphore(_THREADS_PER_LANE))
 
     async def run(self, lane: asyncio.Semaphore | None, work: Callable[[], T]) -> T:
         """With no lane, here and now. Work that is cancelled while it waits for its lane is dropped at once."""

@@ -32,30 +32,47 @@ BAD_FIELDS = [
     (COMPLETIONS, {"stop": "a" * 129}, "stop.0"),
     (COMPLETIONS, {"stream_options": {"usage": True}}, "stream_options.usage"),
     (COMPLETIONS, {"suffix": "z"}, "suffix"),
-    (COMPLETIONS, {"logit_bias": {"5": 1}}, "logit_bias"),
-    (COMPLETIONS, {"guided_regex": "a"}, "guided_regex"),
+    (COMPLETIONS, {"logit_bias": {"5": 101}}, "logit_bias.5"),
+    (COMPLETIONS, {"logit_bias": {"a": 1}}, "logit_bias.a.[key]"),
+    (COMPLETIONS, {"logit_bias": {"275": 1}}, "logit_bias"),
+    (COMPLETIONS, {"guided_regex": "("}, "guided_regex"),
+    (COMPLETIONS, {"choices": []}, "choices"),
+    (COMPLETIONS, {"grammar": "start: missing"}, "grammar"),
+    (COMPLETIONS, {"json_schema": "{"}, "json_schema"),
+    (COMPLETIONS, {"regex": "a", "response_format": {"type": "json_object"}}, "response_format"),
+    (COMPLETIONS, {"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag"),
+    (COMPLETIONS, {"tools": [TOOL]}, "tools"),
     (COMPLETIONS, {"add_special_tokens": False}, "add_special_tokens"),
-    (COMPLETIONS, {"skip_special_tokens": False}, "skip_special_tokens"),
     (COMPLETIONS, {"repeat_penalty": 1.1}, "repeat_penalty"),
-    (COMPLETIONS, {"guided_json": {}}, "guided_json"),
     (CHAT, {"add_special_tokens": True}, "add_special_tokens"),
     (CHAT, {"continue_final_message": True}, "continue_final_message"),
-    (CHAT, {"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
+    *((CHAT, {"chat_template_kwargs": bad}, "chat_template_kwargs") for bad in (5, {"messages": []})),
     (CHAT, {"web_search_options": {}}, "web_search_options"),
     (CHAT, {"messages": [{"role": "assistant", "content": None, "refusal": "No."}]}, "messages[0].refusal"),
     (CHAT, {"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "messages[0].prefix"),
     (CHAT, {"echo": True}, "echo"),
-    (CHAT, {"tools": [TOOL]}, "tools"),
+    *((CHAT, {"tools": bad}, "tools") for bad in (5, [5], [TOOL] * 2, [TOOL] * 129, [{"type": "custom"}])),
+    (CHAT, {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
+    (CHAT, {"functions": [TOOL["function"]]}, "functions"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+    (CHAT, {"response_format": "json"}, "response_format"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    (CHAT, {"response_format": {"type": "text", "json_schema": {}}}, "response_format.json_schema"),
+    (  # The schema itself where its wrapper belongs.
+        CHAT,
+        {"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}},
+        "response_format.json_schema.type",
+    ),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"max_tokens": 0}, "max_tokens"),
     (CHAT, {"max_completion_tokens": 3}, "max_tokens"),
     *((CHAT, {"messages": bad}, "messages") for bad in (None, [], "a")),
     (CHAT, {"messages": ["a"]}, "messages[0]"),
-    (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
-    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "messages[0].tool_calls"),
+    (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "messages[0].role"),
+    (CHAT, {"messages": [{"role": "user", "content": "a", "tool_calls": [TOOL]}]}, "messages[0].tool_calls"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "messages[0].tool_calls[0]"),
     *((CHAT, {"messages": user(bad)}, "messages[0].content") for bad in (None, [], 5)),
     (CHAT, {"messages": user([{"type": "input_audio"}])}, "messages[0].content[0]"),
 ]
@@ -160,6 +177,16 @@ FULL = {
     COMPLETIONS: SAMPLING | {"prompt": ["a", [4, 5]], "echo": True, "logprobs": 1},
     CHAT: SAMPLING | {"messages": user([{"type": "text", "text": "a"}]), "logprobs": True, "top_logprobs": 1},
 }
+CALL = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "minimum": 0}}, "required": ["a"]}
+SHORT = {"model": MODEL, "max_tokens": 3, "logit_bias": {"5": 1}}
+CONSTRAINED = {
+    COMPLETIONS: SHORT | {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+    CHAT: SHORT
+    | {"tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}], "tool_choice": TOOL}
+    | {"messages": [*user("a"), {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "b"}]}
+    | {"parallel_tool_calls": False, "chat_template_kwargs": {"a": 1}},
+}
 
 
 def places_in(value):
@@ -185,7 +212,7 @@ def test_no_body_fails_the_server_or_harms_a_neighbour(server):
     alone = json.loads(server.ask(COMPLETIONS, neighbour)[1])["choices"]
     for _ in range(15):
         running = server.start(COMPLETIONS, neighbour)
-        bodies = [(path, mutated(body, chance)) for path, body in [*FULL.items()] * 20]
+        bodies = [(path, mutated(body, chance)) for path, body in [*FULL.items()] * 15 + [*CONSTRAINED.items()] * 5]
         for body, connection in [(body, server.start(path, body)) for path, body in bodies]:
             status, content = reply = reply_on(connection)
             statuses.append(status)
