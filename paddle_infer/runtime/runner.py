@@ -14,7 +14,7 @@ from paddle_infer.ops import gpu, transfers
 from paddle_infer.ops.backend import Backend
 from paddle_infer.ops.host import CPU, ReusedTensor, as_array
 from paddle_infer.ops.readout.device import DeviceReadout
-from paddle_infer.ops.readout.host import answer_on_host
+from paddle_infer.ops.readout.host import answer_on_host, draw_edited
 from paddle_infer.query import Answers, Query
 
 
@@ -40,11 +40,8 @@ class Runner(ABC):
 
     def answer(self, runs: Sequence[Run], cache: KVCache, query: Query) -> Answers:
         """Runs a step. The query's rows are the runs' wanted tokens, in order."""
-        if self.backend.name == "cpu" and query.draws and not (query.edits or query.scorings or query.whole_rows):
-            # The usual step. Its logits go from op to op, without the cost of passing through NumPy.
-            logits = self.run_packed(self.pack(runs), cache)[0]
-            draws = self._reused["draws"].holding(np.array(query.draws, np.float64))
-            return Answers(self.backend.draw(logits, draws).numpy().tolist(), {}, {})
+        if self.backend.name == "cpu" and query.draws and not (query.scorings or query.whole_rows):
+            return self._draw_in_place(query, self.run_packed(self.pack(runs), cache)[0])
         if not self.backend.reads_on_device:
             return answer_on_host(query, self.run(runs, cache), self.backend.sample)
         readout = DeviceReadout(query, self.card.vocab_size)
@@ -95,6 +92,16 @@ class Runner(ABC):
 
     def check_alive(self) -> None:  # noqa: B027
         """Raises RankError if the model has lost a process. This one has none to lose."""
+
+    def _draw_in_place(self, query: Query, logits: Tensor) -> Answers:
+        """The usual step. Its logits go from op to op, and pay for passing through NumPy only if they need edits."""
+
+        def draw() -> list[int]:
+            draws = self._reused["draws"].holding(np.array(query.draws, np.float64))
+            drawn: list[int] = self.backend.draw(logits, draws).numpy().tolist()
+            return drawn
+
+        return Answers(draw_edited(query, draw, lambda: as_array(logits)), {}, {})
 
     def _pack_images(self, images: list[Array], width: int) -> Array:
         if not self._packed_images or list(map(id, images)) != list(map(id, self._packed_images[0])):

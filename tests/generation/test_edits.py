@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from paddle_infer.generation.continuation import Continuation
 from paddle_infer.ops.readout.device import DeviceReadout
-from paddle_infer.ops.readout.host import apply_edits
+from paddle_infer.ops.readout.host import apply_edits, draw_edited
 from paddle_infer.query import BARRED_SCORE, Draw, Edits, Query, TokenMask
 from tests.generation.resolving import resolve
 
@@ -128,3 +128,13 @@ def test_a_batch_of_requests_with_equal_stop_tokens_uploads_their_mask_once():
     sent_to_a_rank = pickle.loads(pickle.dumps(query))
     for each in (query, sent_to_a_rank):
         assert len(DeviceReadout(each, vocab_size).words) // 4096 == 2
+
+
+@settings(max_examples=60)
+@given(rows=st.lists(st.tuples(logits, st.sets(st.integers(0, VOCAB_SIZE - 1), max_size=40)), min_size=1, max_size=4))
+def test_greedy_draws_that_skip_a_mask_take_the_best_allowed_token(rows):
+    scores = np.stack([row.round() for row, _ in rows])  # Rounded, so that some tie.
+    expected = [max(sorted(set(range(VOCAB_SIZE)) - barred), key=row.round().item) for row, barred in rows]
+    edits = {row: Edits(mask=TokenMask.barring(barred, VOCAB_SIZE)) for row, (_, barred) in enumerate(rows) if barred}
+    query = Query([*map(Draw, range(len(rows)))], edits, {}, [])
+    assert draw_edited(query, lambda: scores.argmax(-1).tolist(), lambda: scores) == expected

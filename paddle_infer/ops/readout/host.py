@@ -36,6 +36,28 @@ def answer_on_host(query: Query, logits: Array, sample: Callable[[Array, Sequenc
     return Answers(drawn, logprobs, {row: logits[row] for row in query.whole_rows})
 
 
+def draw_edited(query: Query, draw: Callable[[], list[int]], view_logits: Callable[[], Array]) -> list[int]:
+    """For a query that only draws. `draw` makes all of its draws, from the memory that `view_logits` gives."""
+    pending = query.edits
+    if not pending:
+        return draw()
+    only_masks = not any(edits.scaled_ids or edits.biased_ids for edits in pending.values())
+    if only_masks and not any(each.temperature for each in query.draws):
+        # A mask that allows the likeliest token cannot change a greedy draw, and that is the usual case.
+        drawn = draw()
+        pending = {
+            each.row: edits
+            for each, token in zip(query.draws, drawn, strict=True)
+            if (edits := pending.get(each.row)) and edits.mask and (token < 0 or not edits.mask.allows(token))
+        }
+        if not pending:
+            return drawn
+    logits = view_logits()
+    for row, edits in pending.items():
+        apply_edits(logits[row], edits)
+    return draw()
+
+
 def read_logprobs(distribution: Array, scoring: Scoring) -> Logprobs:
     top = best_ids(distribution, scoring.top) if scoring.top else []
     candidates = {}
