@@ -1,13 +1,8 @@
 """Renders a conversation with the checkpoint's chat template, in a worker process that limits its work."""
 
-import atexit
-import contextlib
 import functools
 import marshal
-import os
 import signal
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,10 +12,10 @@ from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.processing import template_worker
 from paddle_infer.processing.template_worker import Limits, Sandbox
 from paddle_infer.processing.tokenizer import Tokenizer
+from paddle_infer.processing.worker_pool import WorkerDied, WorkerPool
 
 Message = Mapping[str, Any]
 
-_RUN_SCRIPT = "import sys; sys.path[:] = sys.argv[2:]; import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"
 _MARSHAL_VERSION = 2  # Later ones write a repeated string once, so the size would not be the conversation's.
 
 
@@ -76,47 +71,14 @@ def _strings(source: str) -> tuple[str, ...]:
     return tuple(sorted((value for value in values if value and isinstance(value, str)), key=lambda s: (-len(s), s)))
 
 
-_idle_workers: list["subprocess.Popen[bytes]"] = []
+_workers = WorkerPool(template_worker.__file__)
 
 
 def _ask_worker(request: bytes, limits: Limits) -> tuple[str, str]:
-    worker = _take_worker()
-    assert worker.stdin and worker.stdout
     try:
-        marshal.dump((request, tuple(limits)), worker.stdin)
-        worker.stdin.flush()
-        reply: tuple[str, str] = marshal.load(worker.stdout)
-    except BaseException as error:
-        _end(worker)
-        if not isinstance(error, EOFError | BrokenPipeError):
-            raise
-        if worker.returncode == -signal.SIGPROF:
+        reply: tuple[str, str] = _workers.ask((request, tuple(limits)))
+    except WorkerDied as died:
+        if died.status == -signal.SIGPROF:
             return "over limit", f"{limits.cpu_seconds:.0f} seconds of processor time"
-        return "failed", f"its process ended with status {worker.returncode}"
-    _idle_workers.append(worker)
+        return "failed", str(died)
     return reply
-
-
-def _take_worker() -> "subprocess.Popen[bytes]":
-    """Starts one if none is idle, so that no thread waits for another's template."""
-    with contextlib.suppress(IndexError):
-        while (worker := _idle_workers.pop()).poll() is not None:
-            _end(worker)
-        return worker
-    command = [sys.executable, "-c", _RUN_SCRIPT, template_worker.__file__, *filter(None, sys.path)]
-    # In a session of its own, which Ctrl-C in a terminal does not reach.
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-
-
-def _end(worker: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(BrokenPipeError), worker:
-        worker.kill()
-
-
-@atexit.register
-def _end_idle_workers() -> None:
-    while _idle_workers:
-        _end(_idle_workers.pop())
-
-
-os.register_at_fork(after_in_child=_idle_workers.clear)  # Two processes must not share a worker's pipes.
