@@ -10,7 +10,7 @@ from paddle_infer.cli.flag_groups import FlagGroup, field_flag, flag, flag_name,
 from paddle_infer.cli.grammar_flags import PARSED_FLAGS
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
-from paddle_infer.generation.params import SamplingParams
+from paddle_infer.generation.params import SamplingParams, constraint_names
 from paddle_infer.jobs.inputs.source import PromptFile
 from paddle_infer.jobs.workers import Workers
 from paddle_infer.options import EngineOptions
@@ -63,7 +63,12 @@ def _sampling_flags() -> FlagGroup[SamplingParams]:
 
     def build(**values: Any) -> SamplingParams:
         values |= {name: parsed.parse(values[name]) for name, parsed in PARSED_FLAGS.items() if values.get(name)}
-        return SamplingParams.from_sampler(**values) if "sampler" in values else SamplingParams(**values)
+        params = SamplingParams.from_sampler(**values) if "sampler" in values else SamplingParams(**values)
+        if constraint_names(params):
+            from paddle_infer.generation.grammars.compiler import check_grammar  # Too slow an import for --help.
+
+            check_grammar(params)
+        return params
 
     return FlagGroup({"sampler": sampler, **flags}, build)
 

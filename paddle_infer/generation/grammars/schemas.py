@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import json
+import reprlib
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote, unquote
 
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.constraint_values import schema_text
@@ -16,6 +18,8 @@ MAX_DEPTH = 32
 _LARGEST_EXACT = 2**53 - 1  # llguidance reads numbers as doubles.
 # One line, with at most a space after a comma or a colon. Free whitespace lets a model write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# With \u or \/, an open object could spell a listed key a second way, and give it a value of any type.
+_ONE_SPELLING = {"json_allowed_escapes": 'nrbtf\\"'}
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -52,13 +56,17 @@ def _enforceable(text: str, name: str) -> str:
     if not any(_intersects(part) for _, part in parts):
         for _, part in parts:
             _close_object(part)
-    return json.dumps(root | {"x-guidance": _LAYOUT}, ensure_ascii=False)
+    has_control_character = "\\u00" in text or "\x7f" in text  # Only \u can spell one.
+    options = _LAYOUT if has_control_character else _LAYOUT | _ONE_SPELLING
+    return json.dumps(root | {"x-guidance": options}, ensure_ascii=False)
 
 
 def _subschemas(schema: object, place: str, depth: int, name: str) -> Iterator[tuple[str, Schema]]:
-    """Each schema within one, with its JSON pointer. What is malformed is left for llguidance to refuse."""
-    if not isinstance(schema, dict):
+    """Each schema within one, with its JSON pointer."""
+    if isinstance(schema, bool):
         return
+    if not isinstance(schema, dict):
+        raise RequestError(f"{name} must have a schema at {place}, not {reprlib.repr(schema)}. Write it as an object.")
     if depth > MAX_DEPTH:
         raise RequestError(f"{name} is nested more than {MAX_DEPTH} schemas deep. Flatten it.")
     yield place, schema
@@ -114,6 +122,8 @@ def _narrow_values(schema: Schema) -> None:
             schema[keyword] = _LARGEST_EXACT if bound > 0 else -_LARGEST_EXACT
     if isinstance(schema.get("pattern"), str):
         schema["pattern"] = narrowed_pattern(schema["pattern"])
+    if isinstance(schema.get("$ref"), str):  # People write names as they are, but llguidance wants a strict URI.
+        schema["$ref"] = quote(schema["$ref"], safe="%#/:?")
     if schema.get("format") in ("date", "date-time"):
         schema.setdefault("pattern", _REAL_DAY)
 
@@ -133,7 +143,7 @@ def _is_tagged_union(branches: Any, root: Schema) -> bool:
 def _target(schema: Schema, root: Schema) -> Schema:
     if "$ref" not in schema:
         return schema
-    _, section, key = schema["$ref"].split("/")
+    _, section, key = unquote(schema["$ref"]).split("/")
     target: Schema = root[section][key]
     return target
 
