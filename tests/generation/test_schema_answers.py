@@ -3,6 +3,7 @@
 import json
 
 import jsonschema
+import pytest
 
 from paddle_infer import SamplingParams
 from tests.support.schemas import SCHEMAS
@@ -20,8 +21,14 @@ def test_every_finished_answer_fits_its_schema(smollm2):
         jsonschema.validate(json.loads(result.text), schema)
 
 
-def test_a_grammar_that_allows_everything_changes_no_token(smollm2):
-    constraints = [{}, {"regex": "(?s:.*)"}, {"grammar": "start: /(.|\\n)*/"}]
-    params = [SamplingParams(temperature=1.3, seed=1, max_new_tokens=16, **each) for each in constraints]
-    free, *constrained = smollm2.generate(["Once upon a time"] * len(params), params)
-    assert [result.token_ids for result in constrained] == [free.token_ids] * 2
+@pytest.mark.parametrize(
+    ("constraint", "top_k"),
+    [
+        ({"grammar": "start: <[*]>*"}, 0),
+        ({"regex": "(?s:.*)"}, 50),  # Any text is not any token: it bars broken UTF-8, which top_k drops anyway.
+    ],
+)
+def test_a_grammar_that_allows_everything_changes_no_token(smollm2, constraint, top_k):
+    params = [SamplingParams(temperature=1.3, top_k=top_k, seed=1, max_new_tokens=16, **x) for x in ({}, constraint)]
+    free, constrained = smollm2.generate(["Once upon a time"] * 2, params)
+    assert constrained.token_ids == free.token_ids
