@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from paddle_infer import SamplingParams
+from paddle_infer import RequestError, SamplingParams
 from tests.support.schemas import SCHEMAS
 
 
@@ -32,3 +32,10 @@ def test_a_grammar_that_allows_everything_changes_no_token(smollm2, constraint, 
     params = [SamplingParams(temperature=1.3, top_k=top_k, seed=1, max_new_tokens=16, **x) for x in ({}, constraint)]
     free, constrained = smollm2.generate(["Once upon a time"] * 2, params)
     assert constrained.token_ids == free.token_ids
+
+
+def test_a_grammar_past_its_work_limit_fails_alone(smollm2):
+    branches = " | ".join(f'"b" "{number}"' for number in range(2500))  # More than one position may hold.
+    params = [SamplingParams(grammar=f'start: "a" rest\nrest: {branches}'), SamplingParams(choices=["fine"])]
+    failed, other = smollm2.generate_iter(["Hi"] * 2, params)
+    assert isinstance(failed, RequestError) and other.text == "fine"
