@@ -110,6 +110,11 @@ class TransformerSpec:
     norm: NormSpec = NormSpec()
     first_cache_layer: int = 0  # Several stacks can share one cache.
     keeps_cache: bool = True  # If not, as in a tower, all layers use one layer of the cache in turn.
+    # If set, each layer has a `position_bias` [heads, 2 * reach + 1], which is added to the scaled scores of
+    # self-attention. Its column is reach + key index - query index, clamped to the table.
+    position_bias_reach: int = 0
+    # Each layer has a third branch, between the two, which attends to an encoder's keys and values in the cache.
+    cross_attention: bool = False
 
     @property
     def layers(self) -> int:
@@ -128,6 +133,11 @@ class TransformerSpec:
         """The most tokens that take the short rotary table, if there is a long one. Then every layer has both."""
         rotary = self.layer_specs[0].rotary
         return rotary.long.switch if rotary and rotary.long else None
+
+    @property
+    def branches(self) -> tuple[str, ...]:
+        """Of each layer, in order."""
+        return ("attention", *["cross_attention"] * self.cross_attention, "feed_forward")
 
     @property
     def cache_layers(self) -> int:

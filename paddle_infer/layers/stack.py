@@ -39,7 +39,14 @@ class FusedMultiTransformer(FusedLayer):
             **norm_slots("query_norm", spec.head_size, layers),
             **norm_slots("key_norm", spec.head_size, layers),
         }
-        for branch in ("attention", "feed_forward"):
+        if spec.position_bias_reach:
+            columns = 2 * spec.position_bias_reach + 1
+            table = (spec.heads * columns,)
+            slots |= column_slots({"position_bias": Slot(table, layers=layers)}, shard, table, columns)
+        if spec.cross_attention:
+            slots |= matrix_slots("cross_attention.input", (queries,), width, layers)
+            slots |= matrix_slots("cross_attention.output", (width,), queries, layers)
+        for branch in spec.branches:
             for norm in ("norm", "branch_norm", "post_norm"):
                 slots |= norm_slots(f"{branch}.{norm}", width, layers)
         return slots
@@ -52,6 +59,13 @@ class FusedMultiTransformer(FusedLayer):
         all_reduce = self._shard.all_reduce if self._shard.size > 1 else None
         self._transformer = self.backend.transformer(self.spec, self.weights, all_reduce)
 
-    def forward(self, hidden: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
-        """Returns the step's wanted rows, and writes its keys and values into `cache`."""
-        return self._transformer(hidden, step, cache)
+    def forward(self, hidden: Tensor, step: Step[Tensor], cache: Tensor, **extras: Tensor) -> Tensor:
+        """Returns the step's wanted rows, and writes its keys and values into `cache`.
+
+        `extras` are the inputs that only some stacks take. `Backend.transformer` lists them.
+        """
+        return self._transformer(hidden, step, cache, **extras)
+
+    def write_cache(self, layer: int, keys_and_values: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
+        """Stores an encoder's rows for this layer's cross-attention, in the step's blocks. Returns the cache."""
+        return self.backend.write_cache(self.spec, self.weights.weight_format, layer, keys_and_values, step, cache)

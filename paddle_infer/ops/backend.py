@@ -19,8 +19,11 @@ from paddle_infer.specs import AllReduce, CrossAttentionSpec, LinearSpec, Transf
 
 EmbedOp = Callable[[Tensor, Tensor | None], Tensor]
 LinearOp = Callable[[Tensor], Tensor]
-TransformerOp = Callable[[Tensor, Step[Tensor], Tensor], Tensor]
 CrossAttentionOp = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class TransformerOp(Protocol):
+    def __call__(self, hidden: Tensor, step: Step[Tensor], cache: Tensor, **extras: Tensor) -> Tensor: ...
 
 
 class UnfitWeightsError(CheckpointError):
@@ -117,6 +120,24 @@ class Backend(Protocol):
 
         The layers are all of one kind.
         With `all_reduce`, the spec and the weights are one rank's, and each branch's output is summed over the ranks.
+
+        A stack with cross-attention takes two int32 extras: `cross_block_tables` [sequences, blocks], the blocks that
+        `write_cache` filled for each sequence, and `cross_lengths` [sequences], the rows in them. That attention has
+        the layer's scale, and no rotary, head norms, position bias, window or soft cap.
+        """
+
+    def write_cache(
+        self,
+        spec: TransformerSpec,
+        weight_format: WeightFormat,
+        layer: int,
+        keys_and_values: Tensor,
+        step: Step[Tensor],
+        cache: Tensor,
+    ) -> Tensor:
+        """Stores [tokens, 2 * kv heads * head size] where that layer would cache the step's tokens. Returns the cache.
+
+        It writes in place. A traced program must go on with the returned cache, so that the write is kept.
         """
 
     def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:

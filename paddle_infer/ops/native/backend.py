@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from paddle import Tensor
 
-from paddle_infer.batch import BLOCK_TOKENS, Array
+from paddle_infer.batch import BLOCK_TOKENS, Array, Step
 from paddle_infer.card import CacheSpec
 from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, TransformerOp, Weights
 from paddle_infer.ops.host import CPU, as_tensor
 from paddle_infer.ops.library import load_library
 from paddle_infer.ops.native.stack import split_stack_op, stack_op
-from paddle_infer.ops.native.weights import PackedWeights, bind, run_op
+from paddle_infer.ops.native.weights import PackedWeights, as_options, bind, run_op
 from paddle_infer.query import Draw
 from paddle_infer.specs import AllReduce, CrossAttentionSpec, LinearSpec, TransformerSpec, WeightFormat
 
@@ -65,6 +65,8 @@ class CpuBackend:
         if kind.rotary:
             for name, frequencies in kind.rotary.tables().items():
                 weights.add_tensor(name, np.array(frequencies, np.float32))
+        # Left out where they do not apply, so that such an export still runs on earlier releases.
+        optional = {"position_bias_reach": spec.position_bias_reach, "cross_attention": spec.cross_attention}
         bound = bind(
             weights,
             layers=spec.layers,
@@ -82,8 +84,23 @@ class CpuBackend:
             soft_cap=kind.soft_cap,
             first_cache_layer=spec.first_cache_layer,
             discards_cache=not spec.keeps_cache,
+            **{name: value for name, value in optional.items() if value},
         )
         return split_stack_op(spec, weights, all_reduce, *bound) if all_reduce else stack_op(*bound)
+
+    def write_cache(
+        self,
+        spec: TransformerSpec,
+        weight_format: WeightFormat,
+        layer: int,
+        keys_and_values: Tensor,
+        step: Step[Tensor],
+        cache: Tensor,
+    ) -> Tensor:
+        sizes = {"kv_heads": spec.kv_heads, "head_size": spec.head_size, "cache_layer": spec.cache_layer(layer)}
+        layout = (step.offsets, step.past_lengths, step.block_tables)
+        options = as_options(format=weight_format, **sizes)
+        return run_op("paddle_infer_write_cache", keys_and_values, *layout, cache, options)[0]
 
     def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:
         assert isinstance(weights, PackedWeights)

@@ -23,9 +23,12 @@ class _Part(NamedTuple):
 
 
 def stack_op(tensors: list[Tensor], options: str) -> TransformerOp:
-    def run(hidden: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
+    def run(hidden: Tensor, step: Step[Tensor], cache: Tensor, **extras: Tensor) -> Tensor:
         layout = (step.positions, step.offsets, step.past_lengths, step.prefix_lengths, step.block_tables)
-        return run_op("paddle_infer_transformer", hidden, *layout, step.wanted_rows, cache, tensors, options)[0]
+        named = (tensors, options)
+        if extras:  # They travel in the list of named tensors.
+            named = [*extras.values(), *tensors], options.replace("tensors=", f"tensors={','.join(extras)},")
+        return run_op("paddle_infer_transformer", hidden, *layout, step.wanted_rows, cache, *named)[0]
 
     return run
 
@@ -60,10 +63,10 @@ def split_stack_op(
         for name, branch in branches.items()
     ]
 
-    def run(hidden: Tensor, step: Step[Tensor], cache: Tensor) -> Tensor:
+    def run(hidden: Tensor, step: Step[Tensor], cache: Tensor, **extras: Tensor) -> Tensor:
         previous = hidden
         for partial_sums, add, reads_previous_input, drops_rows in parts:
-            sums = all_reduce(partial_sums(previous if reads_previous_input else hidden, step, cache))
+            sums = all_reduce(partial_sums(previous if reads_previous_input else hidden, step, cache, **extras))
             previous = paddle.gather(hidden, step.wanted_rows) if drops_rows else hidden
             hidden = add(previous, sums)
         return hidden

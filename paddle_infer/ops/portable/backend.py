@@ -7,12 +7,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import BLOCK_TOKENS, Array
+from paddle_infer.batch import BLOCK_TOKENS, Array, Step
 from paddle_infer.card import CacheSpec
 from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.backend import CrossAttentionOp, EmbedOp, LinearOp, TransformerOp, Weights
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.paddle_internals import Place
+from paddle_infer.ops.portable.attention import PagedAttention
 from paddle_infer.ops.portable.cross_attention import cross_attend
 from paddle_infer.ops.portable.dense import activate, normalize, project
 from paddle_infer.ops.portable.sampling import draw_token, draw_tokens
@@ -70,7 +71,22 @@ class PortableBackend:
         if rotary := spec.kind.rotary:
             for name, frequencies in rotary.tables().items():
                 weights.store_vector(name, 0, np.array(frequencies, np.float32))
-        return lambda hidden, step, cache: StackPass(spec, weights, all_reduce, step, cache).run(hidden)
+
+        def run(hidden: Tensor, step: Step[Tensor], cache: Tensor, **extras: Tensor) -> Tensor:
+            return StackPass(spec, weights, all_reduce, step, cache, extras).run(hidden)
+
+        return run
+
+    def write_cache(
+        self,
+        spec: TransformerSpec,
+        weight_format: WeightFormat,
+        layer: int,
+        keys_and_values: Tensor,
+        step: Step[Tensor],
+        cache: Tensor,
+    ) -> Tensor:
+        return PagedAttention(spec, step, cache).write(layer, keys_and_values)
 
     def cross_attention(self, spec: CrossAttentionSpec, weights: Weights) -> CrossAttentionOp:
         assert isinstance(weights, PlainWeights)

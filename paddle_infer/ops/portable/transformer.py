@@ -1,5 +1,7 @@
 """The stack of layers, one stock op at a time. This is the plainest statement of what the native op does."""
 
+from collections.abc import Mapping
+
 import paddle
 from paddle import Tensor
 
@@ -21,9 +23,10 @@ class StackPass:
         all_reduce: AllReduce | None,
         step: Step[Tensor],
         cache: Tensor,
+        extras: Mapping[str, Tensor],
     ) -> None:
         self._spec, self._kind, self._weights, self._all_reduce = spec, spec.kind, weights, all_reduce
-        self._wanted_rows = step.wanted_rows
+        self._wanted_rows, self._extras = step.wanted_rows, extras
         self._attention = PagedAttention(spec, step, cache)
         self._sums_together = all_reduce and sums_branches_together(spec, lambda name: weights.vector(name) is not None)
         if rotary := self._kind.rotary:
@@ -37,7 +40,7 @@ class StackPass:
 
     def run(self, hidden: Tensor) -> Tensor:
         for layer in range(self._spec.layers):
-            for branch in ("attention", "feed_forward"):
+            for branch in self._spec.branches:
                 hidden = self._run_branch(hidden, branch, layer)
         return hidden
 
@@ -46,9 +49,12 @@ class StackPass:
         if attends or not self._kind.parallel_residual:
             self._normed = self._norm(hidden, f"{branch}.norm", layer)
         expanded = project(self._normed, self._weights, f"{branch}.input", layer)
-        inner = (
-            self._attend(expanded, layer) if attends else activate(expanded, self._kind.activation, self._kind.gated)
-        )
+        if attends:
+            inner = self._attend(expanded, layer)
+        elif branch == "cross_attention":
+            inner = self._cross_attend(expanded, layer)
+        else:
+            inner = activate(expanded, self._kind.activation, self._kind.gated)
         if attends and layer == self._spec.layers - 1:
             hidden, self._normed, inner = (paddle.gather(x, self._wanted_rows) for x in (hidden, self._normed, inner))
         output = project(inner, self._weights, f"{branch}.output", layer)
@@ -67,7 +73,13 @@ class StackPass:
         queries, keys = self._norm(queries, "query_norm", layer), self._norm(keys, "key_norm", layer)
         if self._kind.rotary:
             queries, keys = rotate(queries, *self._rotation), rotate(keys, *self._rotation)
-        return self._attention(layer, queries, keys, values).reshape([-1, spec.heads * spec.head_size])
+        self._attention.write(layer, paddle.concat([keys, values], axis=1).flatten(1))
+        return self._attention.attend(layer, queries, self._weights.vector("position_bias", layer))
+
+    def _cross_attend(self, queries: Tensor, layer: int) -> Tensor:
+        rows = self._wanted_rows if layer == self._spec.layers - 1 else None
+        tables, lengths = self._extras["cross_block_tables"], self._extras["cross_lengths"]
+        return self._attention.cross_attend(layer, queries, rows, tables, lengths)
 
     def _norm(self, rows: Tensor, name: str, layer: int) -> Tensor:
         return normalize(rows, self._spec.norm, self._weights, name, layer)
