@@ -93,6 +93,16 @@ class Run(NamedTuple):
     blocks: Sequence[int]
     logit_rows: int  # Logits are computed for this many of the last tokens.
     inputs: ModelInputs = ONLY_TOKENS
+    cross_blocks: Sequence[int] = ()  # In an encoder-decoder, the blocks that hold the encoder's keys and values.
+    cross_length: int = 0  # The rows in them.
+
+
+def pack_tables(tables: Sequence[Sequence[int]]) -> Array:
+    """Lists of blocks as the rows of one array."""
+    packed = np.zeros((len(tables), max(map(len, tables))), np.int32)
+    for row, blocks in zip(packed, tables, strict=True):
+        row[: len(blocks)] = blocks
+    return packed
 
 
 def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
@@ -101,8 +111,7 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
     positions: list[int] = []
     offsets = [0]
     wanted_rows: list[int] = []
-    block_tables = np.zeros((len(runs), max(len(run.blocks) for run in runs)), np.int32)
-    for table, run in zip(block_tables, runs, strict=True):
+    for run in runs:
         if run.inputs.embeds is None:
             token_ids += run.token_ids
         else:
@@ -114,7 +123,6 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
         positions += [in_rotary_table(position, 1) for position in own] if run.inputs.long_rotary else own
         offsets.append(len(token_ids))
         wanted_rows += range(len(token_ids) - run.logit_rows, len(token_ids))
-        table[: len(run.blocks)] = run.blocks
     # Not every stock op takes an empty tensor, so `embeds` and `wanted_rows` always have a row.
     return Step(
         token_ids=np.array(token_ids, np.int32),
@@ -123,7 +131,7 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
         offsets=np.array(offsets, np.int32),
         past_lengths=np.array([run.past_length for run in runs], np.int32),
         prefix_lengths=np.array([run.inputs.prefix_length for run in runs], np.int32),
-        block_tables=block_tables,
+        block_tables=pack_tables([run.blocks for run in runs]),
         wanted_rows=np.array(wanted_rows or [0], np.int32),
     )
 

@@ -27,6 +27,14 @@ class VisionCard:
 
 
 @dataclass(frozen=True)
+class EncoderCard:
+    """The encoder of an encoder-decoder. The prompt goes to it, and the decoder attends to its output."""
+
+    context_length: int
+    decoder_start_token_id: int
+
+
+@dataclass(frozen=True)
 class ModelCard:
     """All that the engine needs to know of a model, be it loaded or exported."""
 
@@ -45,6 +53,7 @@ class ModelCard:
     calibration: str | None = None  # "auto", or "text" and its checksum.
     rotary_switch: int | None = None  # A sequence of more tokens takes the long rotary table, at all its positions.
     quantization: str | None = None  # The types of a quantised checkpoint, and the formats that hold them.
+    encoder: EncoderCard | None = None
 
     @property
     def short_context(self) -> int:
