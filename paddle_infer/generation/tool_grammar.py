@@ -12,6 +12,8 @@ from paddle_infer.processing.call_formats import CALL_ID, PYTHON_TAG
 from paddle_infer.processing.replies import ReplyFormat
 from paddle_infer.processing.tools import Tool
 
+_ID_KEY, _ID = '"id"', "[a-zA-Z0-9]{9}"
+
 
 def with_tool_grammar(params: SamplingParams, reply: ReplyFormat | None) -> SamplingParams:
     """The parameters with a grammar for the reply's calls, if it needs one.
@@ -53,7 +55,7 @@ def _call_rules(reply: ReplyFormat) -> list[str]:
         calls = f'" "? "[" call {more} "]"'
     else:
         one = f"{padding} call {padding} {_marker(format.closing, reply)}"
-        more = f"({padding} {_opening(reply)} {one})*" if choice.parallel and format.opening else ""
+        more = f"({padding} {_opening(reply)} {one})*" if choice.parallel and not format.one_per_turn else ""
         calls = f"{one} {more}"
     alternatives, rules = [], []
     for index, tool in enumerate(choice.callable_tools):
@@ -66,13 +68,12 @@ def _call_rules(reply: ReplyFormat) -> list[str]:
 def _call(name: str, arguments: str, reply: ReplyFormat) -> str:
     format = reply.calls
     if format.after_name is not None:
-        markers = (
-            _marker(each, reply) + (" /[a-zA-Z0-9]{9}/" if each == CALL_ID else "") for each in format.after_name
-        )
+        markers = (_marker(each, reply) + (f" /{_ID}/" if each == CALL_ID else "") for each in format.after_name)
         return f"{_literal(name)} {' '.join(markers)} {arguments}"
     # Cut where JSON's own lexemes end: the lexer never goes back, and an answer in JSON may begin in the same way.
-    head = ("{", '"name"', ":", " ", f'"{name}"', ",", " ", f'"{format.arguments_key}"', ":", " ")
-    return f'{" ".join(map(_literal, head))} {arguments} "}}"'
+    head = ("{", '"name"', ": ", f'"{name}"', ", ", f'"{format.arguments_key}"', ": ")
+    call_id = f'(", " {_literal(_ID_KEY)} ": " /"{_ID}"/)?' if format.listed else ""  # Mistral's models may add one.
+    return f'{" ".join(map(_literal, head))} {arguments} {call_id} "}}"'
 
 
 def _subject(tool: Tool) -> str:

@@ -15,6 +15,7 @@ class CallFormat:
     listed: bool = False  # One opening is followed by a JSON array of all calls.
     after_name: tuple[str, ...] | None = None  # If set, a call is a bare name, these markers, and the arguments.
     short_ids: bool = False  # The template insists on ids of nine letters and digits.
+    one_per_turn: bool = False  # The template refuses a message with several calls.
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -24,7 +25,7 @@ class CallFormat:
 CALL_ID, ARGS, PYTHON_TAG = "[CALL_ID]", "[ARGS]", "<|python_tag|>"
 
 HERMES = CallFormat("<tool_call>", "</tool_call>", padding="\n")  # Qwen's too.
-LLAMA = CallFormat(arguments_key="parameters")
+LLAMA = CallFormat(arguments_key="parameters", one_per_turn=True)
 MISTRAL = CallFormat("[TOOL_CALLS]", listed=True, short_ids=True)
 
 _NAME, _DESCRIPTION, _ID = "f73914", "d82605", "a1b2c3d4e"

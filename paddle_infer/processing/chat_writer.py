@@ -62,7 +62,7 @@ class ChatWriter:
         shown = options.tools if options.choice.callable_tools else ()
         markers: tuple[str, ...] = ()
         if options.tools or has_calls(messages):
-            tool_writer = self._tool_writer if options.tools else self.plain
+            tool_writer = self._tool_writer if shown else self.plain
             if native := tool_writer.call_format:
                 writer, calls, messages = tool_writer, native, for_tool_template(messages, native)
                 variables["tools"] = [tool.definition for tool in shown] or None

@@ -53,7 +53,29 @@ def for_tool_template(messages: Sequence[Message], format: CallFormat) -> list[M
         elif message["role"] == "tool":
             message = {**message, "tool_call_id": call_id(message.get("tool_call_id", ""))}
         shaped.append(message)
-    return shaped
+    return _one_call_per_turn(shaped) if format.one_per_turn else shaped
+
+
+def _one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
+    """Such a template writes no ids, so each call is put right before its result."""
+    turns: list[Message] = []
+    position = 0
+    while position < len(messages):
+        message, start = messages[position], position + 1
+        position = start
+        if len(calls := message.get("tool_calls", ())) < 2:
+            turns.append(message)
+            continue
+        while position < len(messages) and messages[position]["role"] == "tool":
+            position += 1
+        places = {str(call["id"]): index for index, call in enumerate(calls) if call["id"]}
+        results: list[list[Message]] = [[] for _ in calls]
+        for index, result in enumerate(messages[start:position]):
+            results[places.get(str(result["tool_call_id"]), min(index, len(calls) - 1))].append(result)
+        for index, call in enumerate(calls):
+            turns.append({**message, "content": "" if index else message["content"], "tool_calls": [call]})
+            turns += results[index]
+    return turns
 
 
 def for_plain_template(messages: Sequence[Message], tools: Sequence[Tool], has_system_role: bool) -> list[Message]:

@@ -79,8 +79,8 @@ def _tool(given: Any, subject: str) -> Tool:
     try:
         json.dumps(function, allow_nan=False)
         function = {key: value for key, value in plain_data(function).items() if value is not None}
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{subject} must hold only what JSON can ({error}).") from None
+    except (TypeError, ValueError, RecursionError, RequestError) as error:
+        raise RequestError(f"{subject} must hold only what JSON can: {error}") from None
     name, parameters, strict = function.get("name"), function.get("parameters"), function.pop("strict", False)
     if not isinstance(name, str) or not NAME.fullmatch(name):
         raise RequestError(f"{subject} needs a name of 1 to 64 ASCII letters, digits, _, - or ., not {name!r:.80}.")

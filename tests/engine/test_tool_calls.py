@@ -1,0 +1,49 @@
+"""Even a random model makes valid calls when it must, through every way of generating."""
+
+import jsonschema
+import pytest
+
+from paddle_infer import Engine, SamplingParams
+from tests.support.oracle import TINY_LLAMA, random_model
+from tests.support.tool_templates import TEMPLATES, TOOLS, save_tool_tokenizer
+
+ASK = [{"role": "user", "content": "the cat"}]
+SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
+HOT = SamplingParams(temperature=1.3, seed=0, max_new_tokens=200)
+
+
+def tiny_engine(folder, template):
+    random_model("llama", **TINY_LLAMA | {"vocab_size": 320, "max_position_embeddings": 2048}).save_pretrained(folder)
+    save_tool_tokenizer(folder, template)
+    return Engine.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("format", ["plain", "llama", "mistral", "mistral ids"])
+def test_required_calls_are_valid(tmp_path, format):
+    engine = tiny_engine(tmp_path, TEMPLATES[format])
+    prompt = engine.chat_prompt(ASK, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+    [sampled] = engine.generate(prompt, SamplingParams(temperature=1.3, seed=0, max_new_tokens=200, n=4))
+    [searched] = engine.generate(prompt, SamplingParams(max_new_tokens=200, num_beams=2))
+    for result in (*sampled.candidates, searched):
+        [call] = result.tool_calls
+        jsonschema.validate(call.arguments, SCHEMAS[call.name])
+        assert (result.text, result.finish_reason) == ("", "tool_calls")
+    chunks = list(engine.stream(prompt, HOT))
+    assert "".join(chunks) == "" and [chunks[-1].result] == list(engine.generate_iter(prompt, HOT))
+    assert chunks[-1].result.tool_calls == sampled.tool_calls
+
+    short = list(engine.stream(prompt, SamplingParams(max_new_tokens=12)))
+    assert (short[-1].finish_reason, short[-1].result.tool_calls) == ("length", [])
+    assert "".join(short) == short[-1].result.text != ""
+
+
+def test_a_call_starts_after_the_reasoning(tmp_path):
+    engine = tiny_engine(tmp_path, TEMPLATES["hermes"])
+    prompt = engine.chat_prompt(ASK, tools=TOOLS, tool_choice="add", template_options={"thinking": True})
+    end = engine._core.tokenizer.added_id("</think>")
+    params = SamplingParams(temperature=1.3, seed=0, max_new_tokens=300, logit_bias={end: 5, 2: -100})
+    chunks = list(engine.stream(prompt, params))
+    result = chunks[-1].result
+    thought = engine._core.tokenizer.decode(result.token_ids[: result.token_ids.index(end)]).strip()
+    assert "".join(chunk.reasoning for chunk in chunks) == result.reasoning == thought
+    assert (result.text, [call.name for call in result.tool_calls]) == ("", ["add"])
