@@ -1,10 +1,14 @@
 """Writes the grammar that holds a model to its tools, in the format of its own calls."""
 
+import functools
 import json
 import re
 from dataclasses import replace
 from typing import Any
 
+from paddle_infer.errors import RequestError
+from paddle_infer.generation.constraint_values import MAX_GRAMMAR_CHARACTERS
+from paddle_infer.generation.grammars.compiler import check_grammar
 from paddle_infer.generation.grammars.schemas import enforceable_schema
 from paddle_infer.generation.grammars.sources import lark_grammar
 from paddle_infer.generation.params import SamplingParams, constraint_names
@@ -13,6 +17,7 @@ from paddle_infer.processing.replies import ReplyFormat
 from paddle_infer.processing.tools import Tool
 
 _ID_KEY, _ID = '"id"', "[a-zA-Z0-9]{9}"
+_Schema = tuple[str, dict[str, Any]]  # What a refusal calls it, and the schema.
 
 
 def with_tool_grammar(params: SamplingParams, reply: ReplyFormat | None) -> SamplingParams:
@@ -31,8 +36,48 @@ def with_tool_grammar(params: SamplingParams, reply: ReplyFormat | None) -> Samp
         start = [f"start: {_opening(reply)} calls | answer", f"answer: %lark {{\n{answer}\n}}"]
     else:
         start = _text_or_calls(reply)
-    changes: dict[str, Any] = dict.fromkeys(constraints) | {"grammar": "\n".join(start + _call_rules(reply))}
+    schemas = [_arguments_schema(tool, choice.required) for tool in choice.callable_tools]
+    rules = tuple(
+        f"arguments_{index}: %json {enforceable_schema(schema, subject)}"
+        for index, (subject, schema) in enumerate(schemas)
+    )
+    grammar = "\n".join([*start, *_call_rules(reply), *rules])
+    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            f"tools make a grammar of {len(grammar):,} characters, but the limit is {MAX_GRAMMAR_CHARACTERS:,}. "
+            "Offer fewer, or make their parameters smaller."
+        )
+    # Each part is tried apart, since a refusal of the whole would speak of a grammar that the user never wrote.
+    if constraints and not choice.required:
+        _check(constraints[0], getattr(params, constraints[0]))
+    _check_arguments(rules, schemas)
+    changes: dict[str, Any] = dict.fromkeys(constraints) | {"grammar": grammar}
     return replace(params, **changes)
+
+
+def _arguments_schema(tool: Tool, required: bool) -> _Schema:
+    schema = {"type": "object", **(tool.parameters if required or tool.strict else {})}
+    return f"tools[{tool.name!r}].parameters", schema
+
+
+def _check_arguments(rules: tuple[str, ...], schemas: list[_Schema]) -> None:
+    start = f"start: {' | '.join(f'arguments_{index}' for index in range(len(rules)))}"
+    try:
+        _check("grammar", "\n".join([*rules, start]))
+    except RequestError as error:
+        line = re.search(r"enforced: (?:at )?(\d+)\(", str(error))
+        if line and int(line[1]) <= len(schemas):
+            subject, schema = schemas[int(line[1]) - 1]
+            _check("json_schema", json.dumps(schema), subject)
+        raise RequestError(str(error).replace("grammar", "tools", 1)) from None
+
+
+@functools.lru_cache(maxsize=32)
+def _check(name: str, value: Any, subject: str | None = None) -> None:
+    try:
+        check_grammar(SamplingParams(**{name: value}))
+    except RequestError as error:
+        raise RequestError(str(error).replace(name, subject or name, 1)) from None
 
 
 def _text_or_calls(reply: ReplyFormat) -> list[str]:
@@ -57,12 +102,8 @@ def _call_rules(reply: ReplyFormat) -> list[str]:
         one = f"{padding} call {padding} {_marker(format.closing, reply)}"
         more = f"({padding} {_opening(reply)} {one})*" if choice.parallel and not format.one_per_turn else ""
         calls = f"{one} {more}"
-    alternatives, rules = [], []
-    for index, tool in enumerate(choice.callable_tools):
-        alternatives.append(_call(tool.name, f"arguments_{index}", reply))
-        schema = {"type": "object", **(tool.parameters if choice.required or tool.strict else {})}
-        rules.append(f"arguments_{index}: %json {enforceable_schema(schema, name=_subject(tool))}")
-    return [f"calls: {calls}", f"call: {' | '.join(alternatives)}", *rules]
+    alternatives = (_call(tool.name, f"arguments_{index}", reply) for index, tool in enumerate(choice.callable_tools))
+    return [f"calls: {calls}", f"call: {' | '.join(alternatives)}"]
 
 
 def _call(name: str, arguments: str, reply: ReplyFormat) -> str:
@@ -74,10 +115,6 @@ def _call(name: str, arguments: str, reply: ReplyFormat) -> str:
     head = ("{", '"name"', ": ", f'"{name}"', ", ", f'"{format.arguments_key}"', ": ")
     call_id = f'(", " {_literal(_ID_KEY)} ": " /"{_ID}"/)?' if format.listed else ""  # Mistral's models may add one.
     return f'{" ".join(map(_literal, head))} {arguments} {call_id} "}}"'
-
-
-def _subject(tool: Tool) -> str:
-    return f"tools[{tool.name!r}].parameters"
 
 
 def _opening(reply: ReplyFormat) -> str:

@@ -5,7 +5,7 @@ import pytest
 
 from paddle_infer import Engine, SamplingParams
 from tests.support.oracle import TINY_LLAMA, random_model
-from tests.support.tool_templates import TEMPLATES, TOOLS, save_tool_tokenizer
+from tests.support.tool_templates import TEMPLATES, TOOLS, WEATHER, save_tool_tokenizer
 
 ASK = [{"role": "user", "content": "the cat"}]
 SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
@@ -35,6 +35,15 @@ def test_required_calls_are_valid(tmp_path, format):
     short = list(engine.stream(prompt, SamplingParams(max_new_tokens=12)))
     assert (short[-1].finish_reason, short[-1].result.tool_calls) == ("length", [])
     assert "".join(short) == short[-1].result.text != ""
+
+
+def test_smollm2_calls_a_tool_and_reads_its_result(smollm2):
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    result = smollm2.chat(messages, tools=[WEATHER], tool_choice="required", parallel_tool_calls=False)
+    [call] = result.tool_calls
+    assert (call.name, call.arguments, result.finish_reason) == ("weather", {"city": "Paris"}, "tool_calls")
+    messages += [result.message, {"role": "tool", "tool_call_id": call.id, "content": "It is 21 degrees."}]
+    assert "21" in smollm2.chat(messages, SamplingParams(max_new_tokens=24), tools=[WEATHER], tool_choice="none").text
 
 
 def test_a_call_starts_after_the_reasoning(tmp_path):

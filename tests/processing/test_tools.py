@@ -15,8 +15,10 @@ from paddle_infer.generation.chat_results import parsed_result
 from paddle_infer.generation.grammars.compiler import compile_grammar
 from paddle_infer.generation.tool_grammar import with_tool_grammar
 from paddle_infer.processing.prompt import PromptEncoder
+from paddle_infer.processing.replies import ReplyFormat
 from paddle_infer.processing.reply_parser import ReplyParser
 from paddle_infer.processing.tokenizer import load_tokenizer
+from paddle_infer.processing.tools import ToolChoice, read_tools
 from tests.support.chat_tokenizers import CHATML
 from tests.support.tool_templates import ADD, TEMPLATES, TOOLS, WEATHER, save_tool_tokenizer, tool, written
 
@@ -277,3 +279,11 @@ def test_beside_tools_a_schema_describes_the_answer(chat, format):
 def test_a_schema_that_cannot_be_enforced_is_refused_with_its_tool(chat, schema):
     with pytest.raises(RequestError, match=r"^tools\['odd'\].parameters cannot be enforced.*(not|format|\$ref)"):
         chat("hermes").allows("", tools=[WEATHER, tool("odd", "", a=schema)], tool_choice="required")
+
+
+def test_a_refusal_never_speaks_of_the_grammar_that_tools_become(chat):
+    with pytest.raises(RequestError, match=r"^regex cannot be enforced"):
+        chat("hermes").allows("", SamplingParams(regex=r"(a)\1"))
+    large = [tool(name, "", a={"const": "a" * 120_000}) for name in "ab"]
+    with pytest.raises(RequestError, match=r"^tools make a grammar of .* the limit is 200,000"):
+        with_tool_grammar(SamplingParams(), ReplyFormat(choice=ToolChoice(read_tools(large), required=True)))
