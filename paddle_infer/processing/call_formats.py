@@ -1,7 +1,7 @@
 """The ways in which models write a tool call, and which of them a chat template uses."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paddle_infer.processing.chat import Message
 
@@ -15,7 +15,7 @@ class CallFormat:
     listed: bool = False  # One opening is followed by a JSON array of all calls.
     after_name: tuple[str, ...] | None = None  # If set, a call is a bare name, these markers, and the arguments.
     short_ids: bool = False  # The template insists on ids of nine letters and digits.
-    one_per_turn: bool = False  # The template refuses a message with several calls.
+    one_per_turn: bool = False  # A grammar allows only one call, and the template is given only one in a message.
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -25,6 +25,8 @@ class CallFormat:
 CALL_ID, ARGS, PYTHON_TAG = "[CALL_ID]", "[ARGS]", "<|python_tag|>"
 
 HERMES = CallFormat("<tool_call>", "</tool_call>", padding="\n")  # Qwen's too.
+# For a template that knows no tools. Once held to calls, such a model seldom ends its turn of its own accord.
+SPELT_OUT = replace(HERMES, one_per_turn=True)
 LLAMA = CallFormat(arguments_key="parameters", one_per_turn=True)
 MISTRAL = CallFormat("[TOOL_CALLS]", listed=True, short_ids=True)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paddle_infer.errors import RequestError
-from paddle_infer.processing.call_formats import HERMES
+from paddle_infer.processing.call_formats import SPELT_OUT
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.conversation import ConversationWriter
 from paddle_infer.processing.messages import plain_data
@@ -58,7 +58,7 @@ class ChatWriter:
         self, messages: Sequence[Message], options: ChatOptions, quoted: Collection[str], quote_controls: bool
     ) -> tuple[str, ReplyFormat]:
         """Takes what `read_messages` gives. With `quote_controls`, no message, tool or option can frame a turn."""
-        writer, calls, variables = self.plain, HERMES, dict(options.variables or {})
+        writer, calls, variables = self.plain, SPELT_OUT, dict(options.variables or {})
         shown = options.tools if options.choice.callable_tools else ()
         markers: tuple[str, ...] = ()
         if options.tools or has_calls(messages):

@@ -251,7 +251,7 @@ def test_the_grammar_allows_just_what_the_choice_does(chat, format):
     allows = chat(format).allows
     one, two, wrong = written(format, PARIS), written(format, SUM, PARIS), written(format, ("add", {"a": 10}))
     strict = [{**each["function"], "strict": True} for each in TOOLS]
-    several, after_text = format != "llama", format != "llama"
+    several, after_text = format not in ("llama", "plain"), format != "llama"
     texts = (one, two, wrong, "No <b>.", f"So: {one}")
     for options, expected in [
         ({"tool_choice": "required"}, [True, several, False, False, False]),
