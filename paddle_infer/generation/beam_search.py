@@ -56,12 +56,21 @@ class BeamSearch:
             child = parents[index].continuation.fork()
             child.append(token, logprobs[index])
             if child.finish_reason:
-                self._finished.append((self._final_score(score, length), child))
-                self._finished = sorted(self._finished, key=lambda entry: -entry[0])[: params.n]
+                self._keep(self._final_score(score, length), child)
             else:
                 self.live.append(Beam(child, score, index))
         if self.live and not self._can_improve(self.live[0].score, length):
             self.live = []
+
+    def _keep(self, final_score: float, finished: Continuation) -> None:
+        ranked = sorted([*self._finished, (final_score, finished)], key=lambda entry: -entry[0])
+        if self._resolved.has_grammar:
+            # A grammar may leave little choice but to spell the same text with other tokens.
+            best_of_text: dict[str, tuple[float, Continuation]] = {}
+            for entry in ranked:
+                best_of_text.setdefault(entry[1].settled_text(), entry)
+            ranked = list(best_of_text.values())
+        self._finished = ranked[: self._resolved.params.n]
 
     def _final_score(self, score: float, length: int) -> float:
         return float(score / length**self._resolved.params.length_penalty)

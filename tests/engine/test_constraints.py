@@ -162,6 +162,12 @@ def test_wide_beams_rank_every_answer(saved, engine, id_of):
     assert [sum(each.logprobs) for each in found] == pytest.approx(sorted(scores.values(), reverse=True), abs=1e-4)
 
 
+def test_beams_give_each_text_once_however_it_is_spelt(engine):
+    choices = ["the", "the cat", "the cat said"]
+    found = answer(engine, choices=choices, num_beams=16, n=8).candidates
+    assert sorted(each.text for each in found) == choices
+
+
 def test_forced_tokens_are_drafted(engine):
     pattern = "[0-9]" + "xyzw" * 5 + "[0-9]"
     plain, before = answer(engine, regex=pattern), engine.info.steps
