@@ -98,6 +98,23 @@ def test_every_layout_fills_the_template_alike(tmp_path, name, content):
     assert [(row.prompt, row.error) for row in read(tmp_path, name, content)] == [(each, None) for each in PROMPTS]
 
 
+@pytest.mark.parametrize(
+    "name", ["Größe in cm", "Gro\u0308ße in cm", "Größe\xa0in  cm", "Größe\nin cm", "Größe\nin\ncm"]
+)
+@pytest.mark.parametrize("other", ["id", "Ticket\nid", "Price,\nnet"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_names_as_spreadsheets_save_them(tmp_path, name, other, step):
+    table = as_csv([other, "body", name][::step], ["1", "Hat", "58"][::step], ["short"])
+    row, short = read(tmp_path, "in.csv", table, "{body}: {größe in cm}")
+    assert (row.prompt, row.fields) == ("Hat: 58", {other: "1", "body": "Hat", name: "58"})
+    assert short.error.startswith(f"Line {table.count(chr(10))} has 1 cell")
+
+
+def test_a_stray_quote_in_the_header_swallows_no_row(tmp_path):
+    rows = read(tmp_path, "in.csv", 'subject,body,"size\nA,b,1\nC,d,2"\nE,f,3\n')
+    assert [row.prompt for row in rows] == ["Label A: b", "Label C: d", "Label E: f"]
+
+
 def test_json_values_and_names_with_signs(tmp_path):
     line = '{"a.b": 1.50, "c[0]": ["é", true], "d:e!r": 7}\n{"a.b": 1}\n{"a.b": 1, "a.b": 2}'
     whole, lacking, twice = read(tmp_path, "in.jsonl", line, "{{{a.b}}} { c[0] } {d:e!r}{d:e!r}")
@@ -177,6 +194,14 @@ def test_conversations(run, reference):
     assert "--prompt-column messages" in run("--input", "-", "--chat", stdin=json_lines(rows[2]).encode()).err
     Path("in.jsonl").write_text(json_lines(rows[0]))
     assert_refused(run("--input", "in.jsonl"), "--chat")
+
+
+def test_no_role_is_one_that_a_template_would_skip(tmp_path):
+    typed = [each | {"role": f"{each['role'].title()} "} for each in TALK]
+    (tmp_path / "in.jsonl").write_text(json_lines({"messages": typed}, {"messages": [TALK[0] | {"role": "human"}]}))
+    known, unknown = PromptFile(str(tmp_path / "in.jsonl"), chat=True).rows()
+    assert (known.prompt, known.fields) == (TALK, {"messages": typed})
+    assert "Line 2 has the role 'human'" in unknown.error and "'user'" in unknown.error
 
 
 def test_the_closing_line_covers_a_resumed_run(run, monkeypatch):

@@ -4,9 +4,11 @@ import json
 from typing import Any
 
 from paddle_infer.jobs import exact_json
-from paddle_infer.jobs.inputs.row import MOST_DEPTH, Row, shallow
+from paddle_infer.jobs.inputs.row import MOST_DEPTH, Row, named_like, quoted, shallow
 
 MESSAGES = "messages"
+# Many chat templates skip a message of any other role without a word.
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def is_conversation(prompt: object) -> bool:
@@ -26,4 +28,9 @@ def conversation_row(fields: dict[str, Any], column: str, place: str) -> Row:
         return Row(fields, error=f'{place} must have "{column}" that are a JSON list such as {example}.')
     if shallow(messages) != messages:
         return Row(fields, error=f'{place} has "{column}" nested more than {MOST_DEPTH} deep. Flatten them.')
+    for message in messages:
+        if isinstance(message, dict) and isinstance(role := message.get("role"), str):
+            if not (found := named_like(role, _ROLES)):
+                return Row(fields, error=f"{place} has the role {quoted([role])}. Use one of {quoted(_ROLES)}.")
+            message["role"] = _ROLES[found[0]]
     return Row(fields, messages)

@@ -1,6 +1,7 @@
 """One row of a prompt file, whatever its format."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -37,9 +38,13 @@ def unpadded(name: str) -> str:
 
 
 def named_like(column: str, names: Iterable[str]) -> list[int]:
-    """The places of the names that differ from the column's only in letter case and padding."""
-    folded = unpadded(column).casefold()
-    return [place for place, name in enumerate(names) if len(name) < 1000 and unpadded(name).casefold() == folded]
+    """The places of the names that differ from the column's only in letter case, spacing and how accents are coded."""
+    folded = _folded(column)
+    return [place for place, name in enumerate(names) if len(name) < 1000 and _folded(name) == folded]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFD", " ".join(unpadded(name).split())).casefold()
 
 
 def matching(column: str, fields: dict[str, Any]) -> list[str]:

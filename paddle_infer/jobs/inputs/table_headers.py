@@ -1,6 +1,7 @@
 """Finds a table's header by the columns that it must name, and names its fields."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -12,26 +13,58 @@ from paddle_infer.jobs.inputs.table_records import NO_DELIMITER, Header, RecordR
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
+_MOST_HEADER_LINES = 100
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*', re.IGNORECASE)
 
 
 def find_headers(head: str, columns: Sequence[str]) -> Iterator[Header]:
     """The lines near the start that name all the columns. Whichever delimiter sets them apart is the file's."""
-    delimiters, title_lines = _DELIMITERS, 0
-    for number, line in enumerate(head.split("\n"), 1):
+    delimiters, title_lines, header_end = _DELIMITERS, 0, 0
+    lines = head.split("\n")
+    for number, line in enumerate(lines, 1):
+        if number <= header_end:
+            continue
         if declared := _SEPARATOR_LINE.fullmatch(line):
             delimiters = declared[1]
         elif line.strip(f'{delimiters}" ') and title_lines <= _MOST_TITLE_LINES:
-            splits = {each: _split(line, each) for each in delimiters}
-            fitting = [each for each, cells in splits.items() if all(named_like(column, cells) for column in columns)]
+            wrapped = _until_quotes_close(lines[number - 1 : number - 1 + _MOST_HEADER_LINES])
+            splits = {each: _wrapped_cells(wrapped, each, columns) or _split(line, each) for each in delimiters}
+            fitting = [each for each, cells in splits.items() if _names_all(cells, columns)]
             if fitting:
                 delimiter = max(fitting, key=lambda each: len(splits[each]))
                 cells = splits[delimiter]
-                is_spaced = line.count(f"{delimiter} ") >= len(cells) - 1 > 0
+                header_end = number + "".join(cells).count("\n")
+                is_spaced = "\n".join(lines[number - 1 : header_end]).count(f"{delimiter} ") >= len(cells) - 1 > 0
                 # With one column, a comma can only be part of the text.
                 delimiter = delimiter if len(cells) > 1 else NO_DELIMITER
-                yield Header(number, cells, delimiter, is_spaced, title_lines, has_quotes=line.startswith('"'))
+                yield Header(header_end, cells, delimiter, is_spaced, title_lines, has_quotes=line.startswith('"'))
             title_lines += 1
+
+
+def _names_all(cells: list[str], columns: Sequence[str]) -> bool:
+    return all(named_like(column, cells) for column in columns)
+
+
+def _until_quotes_close(lines: list[str]) -> list[str]:
+    quotes = itertools.accumulate(line.count('"') for line in lines)
+    return lines[: next((end for end, count in enumerate(quotes, 1) if count % 2 == 0), 1)]
+
+
+def _wrapped_cells(lines: list[str], delimiter: str, columns: Sequence[str]) -> list[str]:
+    """The cells of a header in which a quoted name has a line break, as a spreadsheet saves it, or else none."""
+    if len(lines) == 1:
+        return []
+    try:
+        cells = next(
+            csv.reader(["\n".join(lines)], delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True)
+        )
+    except (csv.Error, ValueError):
+        return []
+    # If the first line is a whole header by itself, a stray quote in it may have swallowed rows.
+    has_rows = _names_all(_split(lines[0], delimiter), columns) and any(
+        cell.count(delimiter) >= max(1, len(cells) - 1) for cell in cells if "\n" in cell
+    )
+    return cells if not has_rows and _names_all(cells, columns) else []
 
 
 def fits_header(head: str, header: Header, quoting: str | None) -> bool:

@@ -16,7 +16,7 @@ _SAY_WHICH = "Give --input-quoting none if quotes are only text, or --input-quot
 
 @dataclass(frozen=True)
 class Header:
-    line: int
+    line: int  # Its last, if a name has a line break.
     cells: list[str]
     delimiter: str
     is_spaced: bool  # As in "id, prompt", where the space belongs to the delimiter.
