@@ -1,6 +1,7 @@
 """What is read from a step's logits: draws, edits and log-probabilities."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,13 @@ class TokenMask:
         allowed = np.ones(-(-vocab_size // 32) * 32, bool)
         allowed[list(token_ids)] = False
         return cls(np.packbits(allowed, bitorder="little").view(np.int32), vocab_size)
+
+    @cached_property
+    def exceptions(self) -> tuple[bool, Array]:
+        """Whether most tokens are allowed, and the ids of the others, which are usually few."""
+        allowed = np.unpackbits(self.words.view(np.uint8), count=self.vocab_size, bitorder="little").view(bool)
+        mostly_allowed = bool(2 * np.count_nonzero(allowed) > self.vocab_size)
+        return mostly_allowed, (~allowed if mostly_allowed else allowed).nonzero()[0]
 
     def allows(self, token: int) -> bool:
         return bool(self.words.item(token >> 5) >> (token & 31) & 1)

@@ -49,6 +49,7 @@ class Constraint:
         self._has_reasoned = False
         self._tokens = 0
         self._drafted: Sequence[tuple[int, _Position]] = ()  # Each drafted token, and the position after it.
+        self._last_mask: tuple[bytearray, TokenMask] | None = None
         self._position = self._compute_position()
 
     @property
@@ -143,4 +144,7 @@ class Constraint:
             added = [*added, *resolved.stop_ids]
         for token in added:
             bits[token >> 3] |= 1 << (token & 7)
-        return _Position(TokenMask(np.frombuffer(bits, np.int32), resolved.vocab_size), is_complete)
+        # Inside a string the mask stays the same, and a mask is cheaper to apply the second time.
+        if not self._last_mask or self._last_mask[0] != bits:
+            self._last_mask = bits, TokenMask(np.frombuffer(bits, np.int32), resolved.vocab_size)
+        return _Position(self._last_mask[1], is_complete)

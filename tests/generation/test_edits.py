@@ -138,3 +138,10 @@ def test_greedy_draws_that_skip_a_mask_take_the_best_allowed_token(rows):
     edits = {row: Edits(mask=TokenMask.barring(barred, VOCAB_SIZE)) for row, (_, barred) in enumerate(rows) if barred}
     query = Query([*map(Draw, range(len(rows)))], edits, {}, [])
     assert draw_edited(query, lambda: scores.argmax(-1).tolist(), lambda: scores) == expected
+
+
+@settings(max_examples=30)
+@given(scores=logits, order=st.permutations(range(VOCAB_SIZE)), count=st.integers(0, VOCAB_SIZE))
+def test_a_mask_may_bar_any_share_of_the_tokens(scores, order, count):
+    expected = [np.float32(BARRED_SCORE) if token in order[:count] else score for token, score in enumerate(scores)]
+    assert edited(scores, Edits(mask=TokenMask.barring(order[:count], VOCAB_SIZE))).tolist() == expected

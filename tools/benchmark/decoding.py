@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -47,7 +48,7 @@ def _timed(engine: Engine, prompts: list[list[int]] | Prompt, params: SamplingPa
     return time.perf_counter() - start, results
 
 
-def _against_greedy(name: str, engine: Engine, workload: Workload, target: float, **feature: float) -> Pair:
+def _against_greedy(name: str, engine: Engine, workload: Workload, target: float, **feature: Any) -> Pair:
     prompts = workload.draw_prompts(random.Random(0))
     greedy = SamplingParams(max_new_tokens=workload.new_tokens, ignore_eos=True)
     other = replace(greedy, **feature)
@@ -81,12 +82,12 @@ def _speculation(name: str, engine: Engine, task: str, target: float) -> Pair:
     return Pair(name, lambda: answer(False), lambda: answer(True), target)
 
 
-def _schema(engine: Engine) -> Pair:
+def _schema(name: str, engine: Engine, **sampling: Any) -> Pair:
     prompt = engine.chat_prompt([{"role": "user", "content": PERSON_TASK}])
     schema = {"type": "object", "properties": PERSON, "required": list(PERSON), "additionalProperties": False}
-    held = SamplingParams(json_schema=schema)
-    free = SamplingParams(max_new_tokens=len(engine.generate(prompt, held)[0].token_ids), ignore_eos=True)
-    name = "A JSON schema, against as many free tokens"
+    held = replace(SamplingParams(json_schema=schema), **sampling)
+    tokens = len(engine.generate(prompt, held)[0].token_ids)
+    free = replace(held, json_schema=None, max_new_tokens=tokens, ignore_eos=True)
     return Pair(name, lambda: _timed(engine, prompt, free)[0], lambda: _timed(engine, prompt, held)[0], 1.05)
 
 
@@ -99,7 +100,8 @@ def _pairs(weights: str, threads: int) -> Iterator[Pair]:
     yield _against_greedy("4 beams, decode workload", engine, WORKLOADS["decode"], 1.6, num_beams=4)
     yield _speculation("Speculation, copying a passage", engine, COPYING_TASK, 1 / 1.5)
     yield _speculation("Speculation, open question", engine, OPEN_TASK, 1.05)
-    yield _schema(engine)
+    yield _schema("JSON schema, greedy", engine)
+    yield _schema("JSON schema, top-p sampling", engine, **sampling)
     yield _repeated_prefix(Engine.from_pretrained(folder, weights, threads=threads, device="cpu"))
 
 

@@ -9,8 +9,6 @@ from paddle_infer.batch import Array
 from paddle_infer.query import BARRED_SCORE, Answers, Draw, Edits, Logprobs, Query, Scoring
 
 _SEGMENT = 256
-# For each byte of a mask, the highest score of each of its 8 tokens.
-_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, BARRED_SCORE).astype(np.float32)
 
 
 def answer_on_host(query: Query, logits: Array, sample: Callable[[Array, Sequence[Draw]], list[int]]) -> Answers:
@@ -82,9 +80,13 @@ def apply_edits(scores: Array, edits: Edits) -> None:
     if edits.biased_ids:
         scores[np.array(edits.biased_ids, np.intp)] += np.array(edits.biases, np.float64)
     if edits.mask:
-        # A grammar's masks are new at each step and may bar any share of the tokens, so indexing would be slower.
-        ceilings = _CEILINGS.take(edits.mask.words.view(np.uint8), axis=0, mode="clip")
-        np.minimum(scores, ceilings.reshape(-1)[: len(scores)], out=scores)
+        mostly_allowed, others = edits.mask.exceptions
+        if mostly_allowed:
+            scores[others] = BARRED_SCORE
+        else:
+            kept = scores[others]
+            scores.fill(BARRED_SCORE)
+            scores[others] = kept
 
 
 def is_finite(logits: Array) -> bool:
