@@ -47,6 +47,8 @@ class ModelInputs:
     memory: tuple[Array, ...] = ()  # For cross-attention: each image's keys and values.
     image_starts: tuple[int, ...] = ()  # For each of `memory`, the first token that sees it.
     long_rotary: bool = False  # Every position takes the model's long rotary table.
+    second_start: int = 0  # In a pair of texts, the first token of type 1. If it is 0, all have type 0.
+    pooling_start: int = 0  # Leading tokens that an embedder leaves out of its pooling.
 
     def with_images(self, features: Sequence[Array]) -> "ModelInputs":
         """A copy with the images' features: as memory if the tokens cross-attend to them, or else after `embeds`."""
@@ -58,7 +60,8 @@ class ModelInputs:
         """Identifies the contents of a full cache block. `previous` is that of the block before it, if there is one."""
         if previous is None:
             # Each block depends on the rotary table, and on all of the prefix.
-            previous = self._digest(tokens, 0, self.prefix_length, b"long" if self.long_rotary else b"")
+            settings = array("i", [self.long_rotary, self.second_start, self.pooling_start])
+            previous = self._digest(tokens, 0, self.prefix_length, settings.tobytes())
         return self._digest(tokens, index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS, previous)
 
     def _digest(self, tokens: Sequence[int], start: int, end: int, previous: bytes) -> bytes:
@@ -134,6 +137,15 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
         block_tables=pack_tables([run.blocks for run in runs]),
         wanted_rows=np.array(wanted_rows or [0], np.int32),
     )
+
+
+def pack_token_types(runs: Sequence[Run]) -> Array:
+    """For each token of whole texts, 1 if it is of a pair's second text, or else 0."""
+    counts = []
+    for run in runs:
+        first = run.inputs.second_start or len(run.token_ids)
+        counts += [first, len(run.token_ids) - first]
+    return np.repeat(np.tile(np.array([0, 1], np.int32), len(runs)), counts)
 
 
 def pack_spans(runs: Sequence[Run]) -> tuple[list[Array], Array]:

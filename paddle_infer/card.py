@@ -35,6 +35,33 @@ class EncoderCard:
 
 
 @dataclass(frozen=True)
+class NamedPrompt:
+    name: str
+    text: str  # It goes before a text, with nothing between them.
+
+
+@dataclass(frozen=True)
+class EmbeddingCard:
+    """A model whose step gives one vector a text, pooled and normalised already, in place of logits."""
+
+    width: int
+    pooling: tuple[str, ...]  # As sentence-transformers names the modes. Their results lie side by side.
+    normalized: bool
+    prompts: tuple[NamedPrompt, ...] = ()
+    default_prompt: str | None = None  # The name of one of `prompts`.
+    include_prompt: bool = True  # If not, pooling starts at the text's `ModelInputs.pooling_start`.
+    lower_case: bool = False  # A text is put in lower case before it is tokenised.
+
+
+@dataclass(frozen=True)
+class RerankerCard:
+    """A cross-encoder, whose step gives one score for a query and a document, in place of logits."""
+
+    sigmoid: bool  # The step applies it.
+    lower_case: bool = False
+
+
+@dataclass(frozen=True)
 class ModelCard:
     """All that the engine needs to know of a model, be it loaded or exported."""
 
@@ -54,6 +81,22 @@ class ModelCard:
     rotary_switch: int | None = None  # A sequence of more tokens takes the long rotary table, at all its positions.
     quantization: str | None = None  # The types of a quantised checkpoint, and the formats that hold them.
     encoder: EncoderCard | None = None
+    embedding: EmbeddingCard | None = None
+    reranker: RerankerCard | None = None
+    # Of an encoder alone, such as BERT. A text is whole in one step, and the cache is scratch that cannot be reused.
+    bidirectional: bool = False
+
+    @property
+    def jobs(self) -> tuple[str, ...]:
+        """What the model can do."""
+        if self.embedding or self.reranker:
+            return ("embed",) if self.embedding else ("rerank",)
+        return ("generate", "score", "classify", *["caption"] * bool(self.vision))
+
+    @property
+    def output_width(self) -> int:
+        """Of a row that the step gives."""
+        return self.embedding.width if self.embedding else 1 if self.reranker else self.vocab_size
 
     @property
     def short_context(self) -> int:

@@ -15,6 +15,8 @@ OTHERS = {
     "memory": (np.eye(3, 4, dtype=np.float32),),
     "image_starts": (6,),
     "long_rotary": True,
+    "second_start": 3,
+    "pooling_start": 3,
 }
 
 

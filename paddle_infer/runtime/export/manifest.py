@@ -47,6 +47,8 @@ _FEATURES: dict[str, Callable[[ModelCard, int], bool]] = {
     "matrix_formats": lambda card, _: bool(card.other_formats),
     "long_rotary": lambda card, _: card.rotary_switch is not None,
     "quantization": lambda card, _: card.quantization is not None,  # Its matrices may have an `input_order`.
+    "embedding": lambda card, _: card.embedding is not None,
+    "reranker": lambda card, _: card.reranker is not None,
 }
 # They lie beside `model`, with checksums of their own, because the first release refuses any new key inside it.
 _SECTIONS = ("requires", "programs", "preprocessing", "calibration")
@@ -112,8 +114,9 @@ def write_manifest(folder: Path, card: ModelCard, ranks: int = 1) -> None:
     files = sorted(folder.iterdir())
     model = {name: value for name, value in asdict(card).items() if value is not None}
     model.pop("calibration", None)
-    if not card.other_formats:
-        del model["other_formats"]
+    for name in ("other_formats", "bidirectional"):
+        if not model[name]:
+            del model[name]
     programs = {PROGRAM_STEM: step_inputs(card)}
     if card.vision:
         del model["vision"]["preprocessing"]
