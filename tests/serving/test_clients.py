@@ -43,8 +43,7 @@ def test_parse_gives_the_class(client):
 
 def test_a_streamed_call_and_its_result_sent_back(client):
     tools, messages = [openai.pydantic_function_tool(Weather)], user(QUESTION)
-    forced = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-    with client.chat.completions.stream(messages=messages, **forced, **OPTIONS) as stream:
+    with client.chat.completions.stream(messages=messages, tools=tools, tool_choice="required", **OPTIONS) as stream:
         pieces = [event.arguments_delta for event in stream if event.type == "tool_calls.function.arguments.delta"]
         choice = stream.get_final_completion().choices[0]
     (call,) = choice.message.tool_calls
