@@ -1,10 +1,14 @@
 import csv
 import json
+import re
+import shlex
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
 from paddle_infer import Engine
+from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.jobs.worklists.prompts import PromptWorklist
 from tests.support.command import assert_refused, run_command
 
@@ -53,6 +57,17 @@ def test_a_table_gets_the_engines_labels(classify, engine, tickets, tmp_path):
         (result,) = engine.classify(engine.chat_prompt([{"role": "system", "content": "Sort it."}, user]), LABELS)
         assert row["label"] == result.label
         assert {label: float(row[f"probabilities.{label}"]) for label in LABELS} == result.probabilities
+
+
+def test_the_readmes_command_labels_every_ticket(smollm2, tmp_path, monkeypatch):
+    root = Path(__file__).parents[2]
+    [command] = re.findall(r"^paddle-infer (classify .*)", (root / "README.md").read_text().replace("\\\n", ""), re.M)
+    (tmp_path / "examples").symlink_to(root / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(EngineFactory, "load", lambda _: smollm2)
+    assert run_command(*shlex.split(command)).code == 0
+    with open("labelled.csv", encoding="utf-8-sig", newline="") as table:
+        assert [row["label"] for row in csv.DictReader(table)] == ["payment", "delivery", "software"] * 3
 
 
 def test_bad_rows_fail_alone(classify, engine, tmp_path):

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from unittest import mock
 
+import jsonschema
 import pandas as pd
 import pytest
 
@@ -92,6 +93,18 @@ def test_captions_of_every_run_are_in_the_table(run):
     assert read()[["image", "text", "error"]].to_numpy().tolist() == [
         [row["image"], row.get("text", ""), row.get("error", "")] for row in rows
     ]
+
+
+def test_a_schemas_fields_are_columns(run):
+    schema = {"properties": {"id": {"enum": ["是", "否"]}, "n": {"type": "integer", "minimum": -9, "maximum": -1}}}
+    schema |= {"type": "object", "required": ["id", "n"], "additionalProperties": False}
+    Path("schema.json").write_text(json.dumps(schema))
+    assert run(*GENERATE, *TABLE, "--json-schema", "schema.json", "--max-new-tokens", 60).code == 1
+    table = pd.read_csv("t.csv")[1:]
+    assert list(table) == ["input_id", "prompt", "input_text", "id", "n", "text", "finish_reason", "error"]
+    for row in table.itertuples():
+        jsonschema.validate(answer := json.loads(row.text), schema)
+        assert answer == {"id": row.id, "n": row.n}
 
 
 @pytest.mark.parametrize(
