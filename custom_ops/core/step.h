@@ -16,6 +16,10 @@ struct Step {
   int table_width = 0;
   const int32_t* wanted_rows = nullptr;  // Strictly increasing.
   int wanted_count = 0;
+  // For a stack with cross-attention: where each sequence's encoder keys and values are, and how many.
+  const int32_t* cross_block_tables = nullptr;  // [sequences, cross_table_width]
+  const int32_t* cross_lengths = nullptr;       // [sequences]
+  int cross_table_width = 0;
 };
 
 }  // namespace paddle_infer

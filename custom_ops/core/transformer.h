@@ -9,8 +9,9 @@
 
 namespace paddle_infer {
 
-// Half of a layer: hidden = post_norm(hidden + branch_norm(output(inner(input(norm(hidden)))))), where
-// `inner` is attention or the activation. Every norm is optional.
+// One of the two or three parts of a layer: hidden = post_norm(hidden +
+// branch_norm(output(inner(input(norm(hidden)))))), where `inner` is attention or the activation. Every norm is
+// optional.
 struct Branch {
   Norm norm;
   Matrix input;
@@ -19,7 +20,7 @@ struct Branch {
   Norm post_norm;
 };
 
-enum class BranchKind { kAttention, kFeedForward };
+enum class BranchKind { kAttention, kCrossAttention, kFeedForward };
 
 struct Layer {
   Branch attention;
@@ -29,8 +30,15 @@ struct Layer {
   float attention_scale = 1;
   int window = 0;
   void* cache = nullptr;
+  const float* position_bias = nullptr;  // Optional; see AttentionShape.
+  // Its input matrix makes only queries. They attend to the step's cross blocks in this layer's cache, with its scale,
+  // and no rotary, head norms, position bias, window or soft cap.
+  Branch cross_attention;
 
-  const Branch& branch(BranchKind kind) const { return kind == BranchKind::kAttention ? attention : feed_forward; }
+  const Branch& branch(BranchKind kind) const {
+    if (kind == BranchKind::kCrossAttention) return cross_attention;
+    return kind == BranchKind::kAttention ? attention : feed_forward;
+  }
 };
 
 struct Transformer {
@@ -38,6 +46,7 @@ struct Transformer {
   AttentionShape attention;
   Activation activation = Activation::kNone;
   bool parallel_residual = false;  // The feed-forward reads the attention branch's normalised input.
+  bool cross_attention = false;    // Never with a parallel residual, nor in parts.
   CacheFormat cache_format = CacheFormat::kFloat32;
   const float* rotary_frequencies = nullptr;
   const float* long_rotary_frequencies = nullptr;  // If set, the position -1 - n stands for position n in this table.
@@ -59,8 +68,17 @@ void ForEachBranch(const Transformer& transformer, const std::optional<Part>& pa
   const int end = part ? part->layer + 1 : static_cast<int>(transformer.layers.size());
   for (int layer = part ? part->layer : 0; layer < end; ++layer) {
     if (!part || part->attention) run(layer, BranchKind::kAttention);
+    if (transformer.cross_attention) run(layer, BranchKind::kCrossAttention);
     if (!part || part->feed_forward) run(layer, BranchKind::kFeedForward);
   }
+}
+
+// The branch after this one. After the last layer's comes the first layer's.
+inline const Branch& NextBranch(const Transformer& transformer, int layer, BranchKind kind) {
+  const std::vector<Layer>& layers = transformer.layers;
+  if (kind == BranchKind::kFeedForward) return layers[(layer + 1) % layers.size()].attention;
+  const bool cross = kind == BranchKind::kAttention && transformer.cross_attention;
+  return cross ? layers[layer].cross_attention : layers[layer].feed_forward;
 }
 
 // The branch whose norm makes this one's input.

@@ -25,6 +25,9 @@ struct AttentionShape {
   int head_size = 0;
   int rotary_size = 0;
   float soft_cap = 0;  // 0: none.
+  // A position bias is [heads, 2 * reach + 1], and is added to the scaled scores before the soft cap. Its column is
+  // reach + key index - query index, clamped to the table.
+  int position_bias_reach = 0;
 };
 
 constexpr int kMaxHeadSize = 512;

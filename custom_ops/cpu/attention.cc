@@ -38,9 +38,30 @@ AttentionTask TaskOf(const Step& step, int sequence, int row, int tokens, int kv
   return {step.block_tables + static_cast<size_t>(sequence) * step.table_width,
           {row, Min(row + tokens, rows.end)},
           step.past_lengths[sequence] + row - rows.begin,
-          step.prefix_lengths[sequence],
+          step.prefix_lengths ? step.prefix_lengths[sequence] : 0,
           kv_head,
           heads};
+}
+
+void AddStoreTasks(const Step& step, int sequence, int kv_heads, std::vector<AttentionTask>& tasks) {
+  const Range rows = RowsOf(step, sequence);
+  // One task for each block, as a block's transposed keys share cache lines.
+  for (int row = rows.begin, tokens; row < rows.end; row += tokens) {
+    tokens = kBlockTokens - (step.past_lengths[sequence] + row - rows.begin) % kBlockTokens;
+    for (int head = 0; head < kv_heads; ++head) tasks.push_back(TaskOf(step, sequence, row, tokens, head, {}));
+  }
+}
+
+const int32_t* CrossBlocksOf(const Step& step, size_t sequence) {
+  return step.cross_block_tables + sequence * step.cross_table_width;
+}
+
+// As the beams and samples of one prompt do.
+bool ShareCrossBlocks(const Step& step, int first, int second) {
+  const int32_t* blocks = CrossBlocksOf(step, first);
+  const int length = step.cross_lengths[first];
+  return length == step.cross_lengths[second] &&
+         std::equal(blocks, blocks + CeilDiv(length, kBlockTokens), CrossBlocksOf(step, second));
 }
 
 }  // namespace
@@ -59,17 +80,8 @@ AttentionPlan::AttentionPlan(const Step& step, const AttentionShape& shape, int 
     const int head_groups = Min(threads / parts / Max(1, step.tokens) / shape.kv_heads, shared / kFewestTaskHeads);
     const int heads = CeilDiv(shared, Max(CeilDiv(shared, kMaxQueryRows), head_groups));
     const bool stores = one_task && heads == shared;
-    if (!stores) AddStoreTasks(step, sequence, shape.kv_heads);
+    if (!stores) AddStoreTasks(step, sequence, shape.kv_heads, store_tasks_);
     AddQueryTasks(step, sequence, shape, {heads, parts, stores}, wanted_only);
-  }
-}
-
-void AttentionPlan::AddStoreTasks(const Step& step, int sequence, int kv_heads) {
-  const Range rows = RowsOf(step, sequence);
-  // One task for each block, as a block's transposed keys share cache lines.
-  for (int row = rows.begin, tokens; row < rows.end; row += tokens) {
-    tokens = kBlockTokens - (step.past_lengths[sequence] + row - rows.begin) % kBlockTokens;
-    for (int head = 0; head < kv_heads; ++head) store_tasks_.push_back(TaskOf(step, sequence, row, tokens, head, {}));
   }
 }
 
@@ -111,6 +123,54 @@ void AttentionPlan::Run(Context& context, const AttentionLayer& layer) const {
     if (query.stores) kernels.store_keys_and_values(layer, query.task);
     kernels.attend(layer, query.task, scratch[thread]);
   });
+}
+
+CrossAttentionPlan::CrossAttentionPlan(const Step& step, const AttentionShape& shape, bool wanted_only) {
+  const auto first_row = [&](int sequence) -> int {
+    const int32_t *wanted = step.wanted_rows, token = step.offsets[sequence];
+    return wanted_only ? std::lower_bound(wanted, wanted + step.wanted_count, token) - wanted : token;
+  };
+  const int shared = shape.heads / shape.kv_heads;
+  const int heads = Min(shared, kMaxQueryRows), tokens = kMaxQueryRows / heads;
+  for (int first = 0, end = 0; first < step.sequences; first = end) {
+    // Neighbours with the same blocks go together, so that those are read once.
+    while (end < step.sequences && ShareCrossBlocks(step, first, end)) ++end;
+    const Range rows = {first_row(first), first_row(end)};
+    for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+      const int heads_end = (kv_head + 1) * shared;
+      for (int row = rows.begin; row < rows.end; row += tokens) {
+        for (int head = kv_head * shared; head < heads_end; head += heads) {
+          tasks_.push_back({CrossBlocksOf(step, first),
+                            {row, Min(row + tokens, rows.end)},
+                            kBeforeAllKeys,
+                            step.cross_lengths[first],
+                            kv_head,
+                            {head, Min(head + heads, heads_end)}});
+          if (kv_head < shape.kv_heads - 1 || end == step.sequences) continue;
+          tasks_.back().next_blocks = CrossBlocksOf(step, end);
+        }
+      }
+    }
+  }
+}
+
+void CrossAttentionPlan::Run(Context& context, const AttentionLayer& layer) const {
+  const ThreadScratch scratch = context.Scratch(AttentionScratchFloats(layer.shape.head_size));
+  context.pool.Run(tasks_.size(),
+                   [&](int task, int thread) { context.kernels.attend(layer, tasks_[task], scratch[thread]); });
+}
+
+void WriteCache(Context& context, const CacheWrite& write) {
+  AttentionLayer layer;
+  layer.shape = {0, write.kv_heads, write.head_size};  // They read as fused rows with no query heads.
+  layer.qkv = write.keys_and_values;
+  layer.cache = write.cache;
+  layer.cache_format = write.cache_format;
+  std::vector<AttentionTask> tasks;
+  for (int sequence = 0; sequence < write.step.sequences; ++sequence) {
+    AddStoreTasks(write.step, sequence, write.kv_heads, tasks);
+  }
+  context.pool.Run(tasks.size(), [&](int task, int) { context.kernels.store_keys_and_values(layer, tasks[task]); });
 }
 
 void ComputeRotations(Context& context, const Step& step, const float* frequencies, const float* long_frequencies,

@@ -4,7 +4,7 @@
 #include <deque>
 #include <vector>
 
-#include "core/step.h"
+#include "core/cache_write.h"
 #include "cpu/context.h"
 
 namespace paddle_infer {
@@ -36,13 +36,26 @@ class AttentionPlan {
     bool stores;  // The query tasks write the cache.
   };
 
-  void AddStoreTasks(const Step& step, int sequence, int kv_heads);
   void AddQueryTasks(const Step& step, int sequence, const AttentionShape& shape, Division division, bool wanted_only);
 
   std::deque<Split> splits_;  // Tasks point into it.
   std::vector<AttentionTask> store_tasks_;
   std::vector<QueryTask> query_tasks_;
 };
+
+// Plans attention to the step's cross blocks. The queries are a row for each token or, with `wanted_only`, for each
+// wanted one.
+class CrossAttentionPlan {
+ public:
+  CrossAttentionPlan(const Step& step, const AttentionShape& shape, bool wanted_only);
+
+  void Run(Context& context, const AttentionLayer& layer) const;
+
+ private:
+  std::vector<AttentionTask> tasks_;
+};
+
+void WriteCache(Context& context, const CacheWrite& write);
 
 // Fills [tokens, 2 * count] with the cosines and then the sines of position * frequency, times `scale`.
 // `long_frequencies` may be null. If not, the position -1 - n stands for position n in that table.

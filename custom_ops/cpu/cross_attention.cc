@@ -40,8 +40,7 @@ void AttendToSpan(Context& context, const CrossAttention& attention, Range token
     const int head = task / tiles;
     const int first = tokens.begin + task % tiles * kMaxQueryRows;
     const Range rows = {first, Min(tokens.end, first + kMaxQueryRows)};
-    // With negative indices every query lies within the bidirectional prefix, which is the whole span.
-    context.kernels.attend(layer, {blocks.data(), rows, -kMaxQueryRows, length, head, {head, head + 1}},
+    context.kernels.attend(layer, {blocks.data(), rows, kBeforeAllKeys, length, head, {head, head + 1}},
                            scratch[thread]);
   });
 }

@@ -43,9 +43,10 @@ struct AttentionLayer {
   int window = 0;  // 0: none.
   void* cache = nullptr;
   CacheFormat cache_format = CacheFormat::kFloat32;
-  float* output = nullptr;  // [tokens, heads * head size]
-  int row_width = 0;        // Of `qkv`, if it has only queries, or only keys and values.
-  Staged staged = {};       // If `output` is null, the result goes here. A head must then be whole groups.
+  float* output = nullptr;               // [tokens, heads * head size]
+  int row_width = 0;                     // Of `qkv`, if it has only queries, or only keys and values.
+  Staged staged = {};                    // If `output` is null, the result goes here. A head must then be whole groups.
+  const float* position_bias = nullptr;  // Optional; see AttentionShape.
 };
 
 // Keys are taken in chunks that start at multiples of this.
@@ -75,6 +76,9 @@ struct AttentionTask {
 };
 
 constexpr int kMaxQueryRows = 96;  // Tokens times heads in one task.
+
+// With this first index, all of a task's queries lie within its bidirectional prefix, however short that is.
+constexpr int kBeforeAllKeys = -kMaxQueryRows;
 
 static constexpr size_t AttentionScratchFloats(int head_size) {
   // Queries, two sets of summaries, and a chunk of keys and values in float32.

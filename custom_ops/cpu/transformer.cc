@@ -33,8 +33,10 @@ class Pass {
     const bool attention = kind == BranchKind::kAttention;
     if (attention || !shares_input_) StageInput(layer, kind);
     Foresee(context_, branch.output, rows_);
-    const Staged inner = attention ? Attend(layer) : Expand(branch);
-    Foresee(context_, NextInputMatrix(layer, kind), rows_);
+    const Staged inner = attention                          ? Attend(layer)
+                         : kind == BranchKind::kFeedForward ? Expand(branch)
+                                                            : CrossAttend(layer);
+    Foresee(context_, NextBranch(transformer_, layer, kind).input, rows_);
     if (gives_sums_) {
       Multiply(context_, {inner, branch.output, Activation::kNone, output_, !attention && shares_input_, {}});
     } else {
@@ -48,13 +50,6 @@ class Pass {
 
  private:
   float* Reserve(Buffer& buffer, size_t width) const { return buffer.Reserve<float>(rows_ * width); }
-
-  // After the last layer comes the next step's first.
-  const Matrix& NextInputMatrix(int layer, BranchKind kind) const {
-    const std::vector<Layer>& layers = transformer_.layers;
-    if (kind == BranchKind::kAttention) return layers[layer].feed_forward.input;
-    return layers[(layer + 1) % layers.size()].attention.input;
-  }
 
   void StageInput(int layer, BranchKind kind) {
     const Branch& branch = NormingBranch(transformer_, layer, kind);
@@ -92,22 +87,48 @@ class Pass {
                                 layer.window,
                                 layer.cache,
                                 transformer_.cache_format};
-    if (!drops_rows && shape.head_size % kGroup == 0 && !layer.attention.output.input_order) {
-      // Each task stages its own heads, which saves a barrier.
-      attention.staged = ReserveStaged(context_, workspace_.staged_intermediate, layer.attention.output, rows_);
-      plan_->Run(context_, attention);
-      return attention.staged;
-    }
+    attention.position_bias = layer.position_bias;
+    if (!drops_rows) return RunAndStage(*plan_, attention, layer.attention.output);
     float* attended = attention.output = Reserve(workspace_.attended, attended_width);
     plan_->Run(context_, attention);
-    if (drops_rows) {
-      GatherWantedRows(attended, attended_width, attended);
-      GatherWantedRows(hidden_, width_, own_hidden_);
-      hidden_ = own_hidden_;
-      rows_ = step_.wanted_count;
-      if (shares_input_) StageInput(index, BranchKind::kAttention);
-    }
+    GatherWantedRows(attended, attended_width, attended);
+    GatherWantedRows(hidden_, width_, own_hidden_);
+    hidden_ = own_hidden_;
+    rows_ = step_.wanted_count;
+    if (shares_input_) StageInput(index, BranchKind::kAttention);
     return Stage(context_, attended, rows_, {}, layer.attention.output, &workspace_.staged_intermediate);
+  }
+
+  Staged CrossAttend(int index) {
+    const Layer& layer = transformer_.layers[index];
+    const Branch& branch = layer.cross_attention;
+    const AttentionShape& shape = transformer_.attention;
+    const bool drops_rows = DropsRows(transformer_, step_, index);
+    if (!cross_plan_ || drops_rows) cross_plan_.emplace(step_, shape, drops_rows);
+
+    float* queries = Reserve(workspace_.qkv, branch.input.outputs);
+    Multiply(context_, {normed_, branch.input, Activation::kNone, queries, false, {}});
+    AttentionLayer attention;
+    attention.shape = {shape.heads, shape.kv_heads, shape.head_size};
+    attention.qkv = queries;
+    attention.row_width = branch.input.outputs;
+    attention.scale = layer.attention_scale;
+    attention.cache = layer.cache;
+    attention.cache_format = transformer_.cache_format;
+    return RunAndStage(*cross_plan_, attention, branch.output);
+  }
+
+  template <typename Plan>
+  Staged RunAndStage(const Plan& plan, AttentionLayer attention, const Matrix& next) {
+    if (attention.shape.head_size % kGroup == 0 && !next.input_order) {
+      // Each task stages its own heads, which saves a barrier.
+      attention.staged = ReserveStaged(context_, workspace_.staged_intermediate, next, rows_);
+      plan.Run(context_, attention);
+      return attention.staged;
+    }
+    attention.output = Reserve(workspace_.attended, next.inputs);
+    plan.Run(context_, attention);
+    return Stage(context_, attention.output, rows_, {}, next, &workspace_.staged_intermediate);
   }
 
   // The feed-forward's first product, staged for its second.
@@ -163,6 +184,7 @@ class Pass {
   Staged shared_;                      // The same rows, for the feed-forward of a parallel residual.
   std::optional<AttentionPlan> plan_;  // The first attention branch makes it and the rotations, for all layers.
   float* rotations_ = nullptr;
+  std::optional<CrossAttentionPlan> cross_plan_;
 };
 
 }  // namespace

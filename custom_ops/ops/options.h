@@ -18,6 +18,7 @@ class Options {
   // For shape inference, which has no tensors.
   explicit Options(const std::string& text);
 
+  bool Has(std::string_view key) { return Find(key, false); }
   int Size(std::string_view key);              // Required and positive.
   int Index(std::string_view key, int count);  // Required, and from 0 to count - 1.
   bool Flag(std::string_view key);

@@ -3,6 +3,7 @@
 #include "cpu/transformer.h"
 #include "ops/gpu/lasting.h"
 #include "ops/options.h"
+#include "ops/paging.h"
 
 namespace paddle_infer {
 namespace {
@@ -46,6 +47,26 @@ void ReadAttention(Options& options, Transformer& transformer) {
   }
 }
 
+void ReadPositionBias(Options& options, Transformer& transformer) {
+  if (!options.Has("position_bias_reach")) return;
+  AttentionShape& shape = transformer.attention;
+  shape.position_bias_reach = options.Size("position_bias_reach");
+  const int64_t layers = transformer.layers.size(), size = int64_t{shape.heads} * (2 * shape.position_bias_reach + 1);
+  const float* values = Floats(options.RequiredTensor("position_bias"), "position_bias", {layers, size});
+  for (int layer = 0; layer < layers; ++layer) transformer.layers[layer].position_bias = values + layer * size;
+}
+
+void ReadCrossAttention(Options& options, Transformer& transformer) {
+  transformer.cross_attention = options.Flag("cross_attention");
+  if (!transformer.cross_attention) return;
+  Require(!transformer.parallel_residual, "a parallel residual has no cross-attention");
+  Require(!options.Flag("discards_cache"), "a stack with cross-attention must keep its cache");
+  const int layers = transformer.layers.size(), queries = transformer.attention.heads * transformer.attention.head_size;
+  const std::vector<Branch> branches =
+      ReadBranches(options, "cross_attention", layers, transformer.width, queries, queries, false);
+  for (int layer = 0; layer < layers; ++layer) transformer.layers[layer].cross_attention = branches[layer];
+}
+
 // Reads no tensor's contents, so the layers do not have their scales and windows yet.
 cuda::Stack ReadStack(Options& options, Tensor& cache) {
   cuda::Stack stack;
@@ -70,29 +91,22 @@ cuda::Stack ReadStack(Options& options, Tensor& cache) {
   stack.attention_scales = Floats(options.RequiredTensor("attention_scales"), "attention_scales", {layers});
   stack.windows = Integers(options.RequiredTensor("windows"), "windows", {layers});
 
-  const bool half_cache = cache.dtype() == DataType::FLOAT16;
-  if (half_cache) {
-    // Weights coarser than float16 lose nothing more to a bfloat16 cache.
-    const bool fine = options.WeightFormat() == Format::kFloat32 || options.WeightFormat() == Format::kFloat16;
-    transformer.cache_format = fine ? CacheFormat::kFloat16 : CacheFormat::kEither16;
-  }
-  const void* blocks =
-      CheckedData(cache, "cache", half_cache ? DataType::FLOAT16 : DataType::FLOAT32,
-                  {kAnySize, kAnySize, shape.kv_heads, 2, kBlockTokens * RoundUp(shape.head_size, kHeadAlignment)});
+  const PagedCache paged = ReadCache(cache, shape.kv_heads, shape.head_size, options.WeightFormat());
+  transformer.cache_format = paged.format;
   // A stack may be one of several on the same cache. One that keeps nothing reuses a single layer of it.
   const int first_cache_layer = Min<float>(options.Number("first_cache_layer", 0), kMaxSize);
   const int cache_stride = options.Flag("discards_cache") ? 0 : 1;
-  Require(first_cache_layer + (layers - 1) * cache_stride < cache.dims()[0], "the cache has too few layers");
-  const size_t layer_bytes = cache.numel() / cache.dims()[0] * (half_cache ? 2 : 4);
-  stack.cache_blocks = cache.dims()[1];
+  Require(first_cache_layer + (layers - 1) * cache_stride < paged.layers, "the cache has too few layers");
+  stack.cache_blocks = paged.blocks;
 
   transformer.layers.reserve(layers);
   for (int layer = 0; layer < layers; ++layer) {
-    transformer.layers.push_back(
-        {attention[layer], feed_forward[layer], AtLayer(query_norm, layer, shape.head_size),
-         AtLayer(key_norm, layer, shape.head_size), 1, 0,
-         static_cast<uint8_t*>(const_cast<void*>(blocks)) + (first_cache_layer + layer * cache_stride) * layer_bytes});
+    transformer.layers.push_back({attention[layer], feed_forward[layer], AtLayer(query_norm, layer, shape.head_size),
+                                  AtLayer(key_norm, layer, shape.head_size), 1, 0,
+                                  paged.Layer(first_cache_layer + layer * cache_stride)});
   }
+  ReadPositionBias(options, transformer);
+  ReadCrossAttention(options, transformer);
   return stack;
 }
 
@@ -115,30 +129,11 @@ void ReadScalesAndWindows(cuda::Stack& stack) {
   }
 }
 
-// What shapes alone tell of the indices. On a GPU that is all the host can know, and the kernels guard the rest.
-void CheckCounts(const Step& step, int cache_blocks) {
-  Require(step.sequences > 0 && step.sequences <= step.tokens, "there must be a sequence, and a token for each");
-  Require(step.tokens <= int64_t{step.sequences} * step.table_width * kBlockTokens,
-          "a sequence does not fit its block table");
-  Require(step.wanted_count <= step.tokens, "wanted_rows must increase and lie within the step");
-  Require(cache_blocks > 0, "the cache has no blocks");
-}
-
-void CheckIndices(const Step& step, int64_t cache_blocks) {
-  Require(step.offsets[0] == 0 && step.offsets[step.sequences] == step.tokens,
-          "offsets must run from 0 to the number of tokens");
+void CheckPrefixesAndWantedRows(const Step& step) {
   for (int sequence = 0; sequence < step.sequences; ++sequence) {
-    const int64_t count = int64_t{step.offsets[sequence + 1]} - step.offsets[sequence];
-    const int64_t past = step.past_lengths[sequence];
+    const int length = step.past_lengths[sequence] + (step.offsets[sequence + 1] - step.offsets[sequence]);
     const int prefix = step.prefix_lengths[sequence];
-    Require(count > 0, "offsets must increase");
-    Require(past >= 0 && past + count <= int64_t{step.table_width} * kBlockTokens, "sequence ", sequence,
-            " does not fit its block table");
-    Require(prefix >= 0 && prefix <= past + count, "sequence ", sequence, " ends inside its bidirectional prefix");
-    const int32_t* blocks = step.block_tables + static_cast<size_t>(sequence) * step.table_width;
-    for (int i = 0; i < CeilDiv(past + count, kBlockTokens); ++i) {
-      Require(blocks[i] >= 0 && blocks[i] < cache_blocks, "block ", blocks[i], " is outside the cache");
-    }
+    Require(prefix >= 0 && prefix <= length, "sequence ", sequence, " ends inside its bidirectional prefix");
   }
   for (int i = 0, previous = -1; i < step.wanted_count; previous = step.wanted_rows[i++]) {
     Require(step.wanted_rows[i] > previous && step.wanted_rows[i] < step.tokens,
@@ -159,7 +154,13 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
     const std::optional<Part> part = ReadPart(options, layers);
     Require(!part || !part->attention || !part->feed_forward || transformer.parallel_residual,
             "only a parallel residual can run both branches at once");
+    const bool crosses = transformer.cross_attention;
+    Require(!part || !crosses, "a stack with cross-attention cannot be split among ranks");
+    const Tensor* cross_block_tables = crosses ? &options.RequiredTensor("cross_block_tables") : nullptr;
+    const Tensor* cross_lengths = crosses ? &options.RequiredTensor("cross_lengths") : nullptr;
     options.RequireAllRead();
+    Require(!device || (!crosses && !transformer.attention.position_bias_reach),
+            "the CUDA kernels have no cross-attention and no position bias");
 
     const float* input = Floats(hidden, "hidden", {kAnySize, transformer.width});
     Step step;
@@ -168,19 +169,17 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
     if (!part || part->attention) {
       Require(input, "the step has no tokens");
       step.positions = Integers(positions, "positions", {step.tokens});
-      step.past_lengths = Integers(past_lengths, "past_lengths", {kAnySize});
-      step.sequences = past_lengths.numel();
-      step.offsets = Integers(offsets, "offsets", {step.sequences + 1});
+      const bool on_device = device.has_value();
+      ReadSequences(offsets, past_lengths, block_tables, stack.cache_blocks, on_device, step);
+      if (crosses) ReadCrossBlocks(*cross_block_tables, *cross_lengths, stack.cache_blocks, on_device, step);
       step.prefix_lengths = Integers(prefix_lengths, "prefix_lengths", {step.sequences});
-      step.block_tables = Integers(block_tables, "block_tables", {step.sequences, kAnySize});
-      step.table_width = block_tables.dims()[1];
       step.wanted_rows = Integers(wanted_rows, "wanted_rows", {kAnySize});
       step.wanted_count = wanted_rows.numel();
       if (device) {
-        CheckCounts(step, stack.cache_blocks);
+        Require(step.wanted_count <= step.tokens, "wanted_rows must increase and lie within the step");
         RequireAligned(transformer.layers.front().cache, "cache", kDeviceAlignment);
       } else {
-        CheckIndices(step, stack.cache_blocks);
+        CheckPrefixesAndWantedRows(step);
         ReadScalesAndWindows(stack);
       }
     }

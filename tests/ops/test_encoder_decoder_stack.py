@@ -1,4 +1,4 @@
-"""The position bias and cross-attention of the portable stack, against Transformers' T5 blocks."""
+"""The position bias and cross-attention of a stack, against Transformers' T5 blocks."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from paddle_infer.batch import Run, blocks_for
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.ops.host import as_tensor
+from paddle_infer.ops.native.backend import CpuBackend
 from paddle_infer.ops.portable.backend import PortableBackend
 from paddle_infer.specs import LayerSpec, NormSpec, TransformerSpec
 from tests.support.stacks import as_step
@@ -55,7 +56,7 @@ def copy_of(reference, backend):
     return stack
 
 
-@pytest.mark.parametrize("backend", [PortableBackend])
+@pytest.mark.parametrize("backend", [PortableBackend, CpuBackend])
 def test_a_decoder_stack_equals_transformers(reference, backend):
     stack, lengths, encoded_lengths = copy_of(reference, backend()), (40, 3), (5, 70)
     hidden, encoded = ([torch.randn(length, WIDTH) for length in each] for each in (lengths, encoded_lengths))

@@ -44,7 +44,7 @@ class QueryRows {
         widened_(tile_.values(Min(rows_, kAttentionRows))) {
     PrepareQueries();
     // Both ends of the visible range only ever move forward from row to row.
-    keys_ = {visible_[0].begin, visible_[rows_ - 1].end};
+    keys_ = {views_[0].keys.begin, views_[rows_ - 1].keys.end};
     chunks_ = {keys_.begin / kChunkKeys, CeilDiv(keys_.end, kChunkKeys)};
   }
 
@@ -74,6 +74,10 @@ class QueryRows {
     return layer_.output + (token * layer_.shape.heads + head) * layer_.shape.head_size;
   }
 
+  const float* BiasesOf(size_t head) const {
+    return layer_.position_bias ? layer_.position_bias + head * (2 * layer_.shape.position_bias_reach + 1) : nullptr;
+  }
+
   void PrepareQueries() {
     const int stride = cache_.padded_size;
     const int width = heads_ * layer_.shape.head_size;
@@ -93,7 +97,8 @@ class QueryRows {
         float* const query = queries_ + row * stride;
         PrepareHead(layer_, token, head, layer_.query_norm, layer_.scale * kLog2E, query);
         for (int i = 0; Coding::kDepth > 1 && i < stride; i += kLanes) Coding::StoreFactors(query, i, Load(query + i));
-        visible_[row] = VisibleKeys(index, task_.prefix_length, layer_.window);
+        views_[row] = {VisibleKeys(index, task_.prefix_length, layer_.window), BiasesOf(head),
+                       layer_.shape.position_bias_reach - index};
         merged_.largest(row) = kNoScore;
       }
     }
@@ -104,7 +109,7 @@ class QueryRows {
   // What the tile that starts at `row` sees of a chunk, counted from the chunk's start. It may be nothing.
   Range KeysOfTile(int chunk, int row) const {
     const int first = chunk * kChunkKeys;
-    return {Max(0, visible_[row].begin - first), Min(kChunkKeys, visible_[row + TileRows(row) - 1].end - first)};
+    return {Max(0, views_[row].keys.begin - first), Min(kChunkKeys, views_[row + TileRows(row) - 1].keys.end - first)};
   }
 
   // Where a split task keeps a tile's summaries until all parts are done.
@@ -133,7 +138,7 @@ class QueryRows {
       WithConstant<kAttentionRows>(TileRows(row), [&](auto rows) {
         const auto summarize = row == 0 ? SummarizeTile<kPrefetch, rows.value, ChunkCoding>
                                         : SummarizeTile<false, rows.value, ChunkCoding>;
-        summarize(layer_.shape, chunk, keys, queries_ + row * cache_.padded_size, visible_ + row,
+        summarize(layer_.shape, chunk, keys, queries_ + row * cache_.padded_size, views_ + row,
                   task_.split ? Kept(index, row) : tile_);
       });
       if (!task_.split) MergeTile(tile_, row);
@@ -167,7 +172,7 @@ class QueryRows {
   const Summaries merged_;
   const Summaries tile_;
   float* const widened_;
-  Range visible_[kMaxQueryRows];
+  View views_[kMaxQueryRows];
   Range keys_;  // What any row sees.
   Range chunks_;
 };

@@ -106,6 +106,29 @@ __attribute__((noinline)) void WeighValues(const float* weights, const Chunk<Cod
   }
 }
 
+// What one query row sees, counted from the sequence's start.
+struct View {
+  Range keys;
+  const float* biases;  // Its head's position bias, if there is one.
+  int first_column;     // Of key 0 in `biases`, before clamping.
+};
+
+// Adds columns of `biases` to one row's scores for `keys`, which start on a vector. Key 0 has `first_column`.
+INLINE void AddPositionBias(Range keys, const float* biases, int first_column, int last_column, float* scores) {
+  for (int i = keys.begin; i < keys.end; i += kLanes) {
+    const int column = first_column + i;
+    Floats addend = {};
+    if (column >= 0 && column + kLanes - 1 <= last_column) {
+      addend = Load(biases + column);
+    } else if (column + kLanes - 1 <= 0 || column >= last_column) {
+      addend = Splat(biases[column < 0 ? 0 : last_column]);
+    } else {
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) addend[lane] = biases[Max(0, Min(column + lane, last_column))];
+    }
+    Store(scores + i, MulAdd(addend, Splat(kLog2E), Load(scores + i)));
+  }
+}
+
 // Caps one row's scores for `keys`, which start on a vector, and masks those outside `visible`. Returns the largest.
 INLINE float MaskScores(Range keys, Range visible, float soft_cap, float* scores) {
   for (int i = keys.begin; soft_cap > 0 && i < keys.end; i += kLanes) {
@@ -134,10 +157,10 @@ INLINE Floats WeighScores(Range keys, float largest, float* scores) {
   return totals;
 }
 
-// `keys` count from the chunk's start and cover what the rows see of it. `visible` counts from the sequence's start.
+// `keys` count from the chunk's start and cover what the rows see of it.
 template <bool kPrefetch, int kRows, typename Coding>
 void SummarizeTile(const AttentionShape& shape, const Chunk<Coding>& chunk, Range keys, const float* queries,
-                   const Range* visible, Summaries summaries) {
+                   const View* views, Summaries summaries) {
   // With few rows there are registers for more vectors, and more sums hide the latency of each.
   constexpr int kVectors = 2 * kRows <= kAttentionRows ? 4 : kAttentionVectors;
   alignas(kCacheLine) float scores[kRows * kChunkKeys];
@@ -148,7 +171,12 @@ void SummarizeTile(const AttentionShape& shape, const Chunk<Coding>& chunk, Rang
     });
   }
   for (int row = 0; row < kRows; ++row) {
-    const Range seen = {visible[row].begin - chunk.first, visible[row].end - chunk.first};
+    const View& view = views[row];
+    const Range seen = {view.keys.begin - chunk.first, view.keys.end - chunk.first};
+    if (view.biases) {
+      AddPositionBias(scored, view.biases, view.first_column + chunk.first, 2 * shape.position_bias_reach,
+                      scores + row * kChunkKeys);
+    }
     summaries.largest(row) = MaskScores(scored, seen, shape.soft_cap * kLog2E, scores + row * kChunkKeys);
   }
   for (int row = 0; row < kRows; ++row) {
