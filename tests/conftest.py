@@ -100,6 +100,24 @@ def tiny_folder(tiny_reference, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_t5(tmp_path_factory):
+    """A random Flan-T5: its folder, and Transformers' model and tokenizer."""
+    from tests.support.t5 import FLAN, save_t5
+
+    folder = tmp_path_factory.mktemp("t5")
+    return folder, *save_t5(folder, **FLAN)
+
+
+@pytest.fixture(scope="session")
+def tiny_blip2_t5(tmp_path_factory):
+    """A random BLIP-2 with Flan-T5: its folder, and Transformers' model and processor."""
+    from tests.support.vision import build
+
+    folder = tmp_path_factory.mktemp("blip2-t5")
+    return folder, *build("blip-2-t5", folder)
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     from paddle_infer import Engine
     from tests.support.oracle import SMOLLM2

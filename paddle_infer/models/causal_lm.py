@@ -52,10 +52,15 @@ class CausalLM(paddle.nn.Layer):
         self.cross = paddle.nn.LayerList([GatedCrossAttention(stack.cut(n, n + 1), *storage) for n in crossed])
 
     def forward(
-        self, step: Step[Tensor], cache: Tensor, memory: Tensor | None = None, spans: Tensor | None = None
+        self,
+        step: Step[Tensor],
+        cache: Tensor,
+        memory: Tensor | None = None,
+        spans: Tensor | None = None,
+        **extras: Tensor,
     ) -> Tensor:
-        """With cross-attention, `memory` holds each cross layer's keys and values side by side."""
-        hidden = self.hidden_states(step, cache, memory, spans)
+        """With gated cross-attention, `memory` holds each such layer's keys and values. `extras` go to the stacks."""
+        hidden = self.hidden_states(step, cache, memory, spans, **extras)
         if self.project_out is not None:
             hidden = self.project_out(hidden)
         logits = self.head(hidden)
@@ -63,7 +68,9 @@ class CausalLM(paddle.nn.Layer):
         # Tracing turns a division into this product, so an export would differ from it in the last bit.
         return paddle.tanh(logits * (1 / cap)) * cap if cap else logits
 
-    def hidden_states(self, step: Step[Tensor], cache: Tensor, memory: Tensor | None, spans: Tensor | None) -> Tensor:
+    def hidden_states(
+        self, step: Step[Tensor], cache: Tensor, memory: Tensor | None, spans: Tensor | None, **extras: Tensor
+    ) -> Tensor:
         """The wanted rows after the last layer."""
         table = self.head if self.embedding is None else self.embedding
         hidden = table.look_up(step.token_ids, step.embeds)
@@ -71,10 +78,16 @@ class CausalLM(paddle.nn.Layer):
             hidden = self.project_in(hidden)
         if self.positions is not None:
             hidden = hidden + self.positions.look_up(step.positions)
-        return self._run_layers(hidden, step, cache, memory, spans)
+        return self._run_layers(hidden, step, cache, memory, spans, **extras)
 
     def _run_layers(
-        self, hidden: Tensor, step: Step[Tensor], cache: Tensor, memory: Tensor | None, spans: Tensor | None
+        self,
+        hidden: Tensor,
+        step: Step[Tensor],
+        cache: Tensor,
+        memory: Tensor | None,
+        spans: Tensor | None,
+        **extras: Tensor,
     ) -> Tensor:
         count = len(self.stacks)
         # Only the last stack may drop rows. Not `arange`, which would wait for a GPU to learn the count.
@@ -87,7 +100,7 @@ class CausalLM(paddle.nn.Layer):
                 cross, layers_since = divmod(stack.spec.first_cache_layer, self.spec.cross_attention_interval)
                 if layers_since == 0:
                     hidden = self.cross[cross](hidden, memories[cross], spans)
-            hidden = stack(hidden, step if index == count - 1 else every_row, cache)
+            hidden = stack(hidden, step if index == count - 1 else every_row, cache, **extras)
         return hidden
 
     def _own_heads(self, memory: Tensor) -> Tensor:

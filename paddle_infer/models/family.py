@@ -74,6 +74,7 @@ class Blueprint:
     vision: VisionBlueprint | None = None
     text_config: Settings | None = None  # The decoder's section, if that is not the top level.
     top_level_eos: bool = True  # Whether an EOS at the top level overrides that section's.
+    encoder: TransformerSpec | None = None  # Of an encoder-decoder. Rules then also fill `encoder` and `memories`.
 
 
 Family = Callable[[Settings, Tensors], Blueprint]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from paddle_infer.card import ModelCard
+from paddle_infer.card import EncoderCard, ModelCard
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.quantized.tensors import check_method_was_read
@@ -20,6 +20,7 @@ from paddle_infer.layers.fused import FusedLayer, fused_layers, other_formats, s
 from paddle_infer.layers.loading import load_layers
 from paddle_infer.layers.sharding import can_share, cuts_groups
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
+from paddle_infer.models.encoder_decoder import EncoderDecoder
 from paddle_infer.models.family import Blueprint, Family, forbid_experts
 from paddle_infer.models.text.ernie import ernie4_5
 from paddle_infer.models.text.gemma import gemma, gemma2
@@ -30,6 +31,7 @@ from paddle_infer.models.text.opt import opt
 from paddle_infer.models.text.phi import phi, phi_msft
 from paddle_infer.models.text.phi3 import phi3
 from paddle_infer.models.text.qwen import qwen2, qwen3
+from paddle_infer.models.text.t5 import t5
 from paddle_infer.models.vision.blip2 import blip2
 from paddle_infer.models.vision.idefics import idefics
 from paddle_infer.models.vision.paligemma import paligemma
@@ -55,6 +57,7 @@ FAMILIES: dict[str, Family] = {
     "mixformer-sequential": phi_msft,
     "qwen2": qwen2,
     "qwen3": qwen3,
+    "t5": t5,
     "blip-2": blip2,
     "idefics": idefics,
     "idefics3": smolvlm,
@@ -108,7 +111,12 @@ def plan_model(
         _check_groups(blueprint, tensors, shard.size)
 
     embedding_keys, head_keys = _vocabulary_keys(blueprint, tensors)
-    model = CausalLM(blueprint.spec, backend, weight_format, embedding_keys == head_keys, shard)
+    tied = embedding_keys == head_keys
+    model: CausalLM
+    if blueprint.encoder:
+        model = EncoderDecoder(blueprint.spec, blueprint.encoder, backend, weight_format, tied)
+    else:
+        model = CausalLM(blueprint.spec, backend, weight_format, tied, shard)
     layers, rules = fused_layers(model), _decoder_rules(blueprint, model, tensors, embedding_keys, head_keys)
     vision, encoder = blueprint.vision, None
     if vision:
@@ -148,6 +156,7 @@ def load_model(
         calibration=calibrated.name if calibrated else None,
         rotary_switch=spec.transformer.rotary_switch,
         quantization=quantization,
+        encoder=EncoderCard(spec.context_length, _start_id(checkpoint, blueprint)) if blueprint.encoder else None,
     )
     return LoadedModel(card, model, encoder)
 
@@ -173,13 +182,19 @@ def _read_blueprint(checkpoint: Checkpoint) -> Blueprint:
     blueprint = family(config, checkpoint.tensors)
     # After the family, which can name what it refuses more exactly.
     for section in (config, blueprint.text_config or config):
-        section.forbid("pruned_heads", "is_encoder_decoder", "per_layer_config")
+        section.forbid("pruned_heads", "per_layer_config")
+        if not blueprint.encoder:
+            section.forbid("is_encoder_decoder")
         if not section.flag("is_causal", True):
             section.refuse("is_causal", "absent or true")
     return blueprint
 
 
 def _check_heads(blueprint: Blueprint, ranks: int) -> None:
+    if blueprint.encoder and ranks > 1:
+        raise RequestError(
+            "An encoder-decoder such as T5 runs in one process, so it cannot take tensor_parallel. Leave that out."
+        )
     stack = blueprint.spec.transformer
     # The KV heads divide the query heads, so they decide for both.
     sizes = (stack.kv_heads, min(layer.intermediate for layer in stack.layer_specs), blueprint.spec.vocab_size)
@@ -241,6 +256,18 @@ def _tied_keys(tensors: Tensors, embedding: str, head: str) -> tuple[str, str]:
     if head in tensors and not np.array_equal(tensors.read(embedding), tensors.read(head)):
         return embedding, head
     return embedding, embedding
+
+
+def _start_id(checkpoint: Checkpoint, blueprint: Blueprint) -> int:
+    """The decoder's first token. generation_config.json comes first, and T5 starts from its padding by default."""
+    config = checkpoint.generation
+    if "decoder_start_token_id" not in config.values:
+        config = blueprint.text_config or checkpoint.config
+    key = config.spelling("decoder_start_token_id", "pad_token_id")
+    token = config.values.get(key, 0)
+    if type(token) is not int or not 0 <= token < blueprint.spec.vocab_size:
+        config.refuse(key, f"a token id below {blueprint.spec.vocab_size}")
+    return token
 
 
 def _eos_ids(checkpoint: Checkpoint, blueprint: Blueprint) -> tuple[int, ...]:

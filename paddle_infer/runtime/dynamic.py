@@ -8,7 +8,7 @@ from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.models.loader import load_model
 from paddle_infer.ops.backend import Backend, computing_on
-from paddle_infer.runtime.inputs import forward_step, step_inputs
+from paddle_infer.runtime.inputs import encode_step, forward_step, step_inputs
 from paddle_infer.runtime.runner import Runner
 from paddle_infer.specs import WHOLE, Shard, WeightFormat
 
@@ -31,6 +31,10 @@ class DynamicRunner(Runner):
     def _forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         with computing_on(self.backend):
             return forward_step(self.model, inputs)
+
+    def _encode_prompts(self, inputs: Mapping[str, Tensor]) -> None:
+        with computing_on(self.backend):
+            encode_step(self.model, inputs)
 
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
         assert self.image_encoder is not None

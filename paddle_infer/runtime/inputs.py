@@ -8,9 +8,12 @@ from paddle import Tensor
 from paddle_infer.batch import Step
 from paddle_infer.card import ModelCard, VisionCard
 from paddle_infer.models.causal_lm import CausalLM
+from paddle_infer.models.encoder_decoder import EncoderDecoder
 
+# The inputs of a step that go to its stacks by name, as `Backend.transformer` describes.
+_STACK_EXTRAS = ("cross_block_tables", "cross_lengths")
 # All that a runner can feed to a step.
-KNOWN_STEP_INPUTS = frozenset({*Step._fields, "cache", "memory", "memory_spans"})
+KNOWN_STEP_INPUTS = frozenset({*Step._fields, "cache", "memory", "memory_spans", *_STACK_EXTRAS})
 
 
 class Input(NamedTuple):
@@ -18,9 +21,9 @@ class Input(NamedTuple):
     dtype: str = "int32"
 
 
-def step_inputs(card: ModelCard) -> dict[str, Input]:
-    """Users' scripts feed these by position, so a new input goes last, and only to the models that need it."""
-    inputs = {
+def packed_inputs(card: ModelCard) -> dict[str, Input]:
+    """What every step starts with, and all that the encoder of an encoder-decoder takes."""
+    return {
         "token_ids": Input(),
         "embeds": Input((None, card.embedding_width), "float32"),
         "positions": Input(),
@@ -31,6 +34,13 @@ def step_inputs(card: ModelCard) -> dict[str, Input]:
         "wanted_rows": Input(),
         "cache": Input((card.cache.layers, None, *card.cache.block_shape), card.cache.dtype),
     }
+
+
+def step_inputs(card: ModelCard) -> dict[str, Input]:
+    """Users' scripts feed these by position, so a new input goes last, and only to the models that need it."""
+    inputs = packed_inputs(card)
+    if card.encoder:
+        inputs |= {"cross_block_tables": Input((None, None)), "cross_lengths": Input()}
     if card.vision and card.vision.cross_attention:
         inputs |= {"memory": Input((None, card.vision.feature_width), "float32"), "memory_spans": Input((None, 2))}
     return inputs
@@ -43,4 +53,11 @@ def vision_inputs(card: VisionCard) -> dict[str, Input]:
 def forward_step(model: CausalLM, inputs: Mapping[str, Tensor]) -> Tensor:
     """Returns the logits. The model gets None for each input that it does not declare."""
     step: Step[Tensor] = Step._make(map(inputs.get, Step._fields))
-    return model.forward(step, inputs["cache"], inputs.get("memory"), inputs.get("memory_spans"))
+    extras = {name: inputs[name] for name in _STACK_EXTRAS if name in inputs}
+    return model.forward(step, inputs["cache"], inputs.get("memory"), inputs.get("memory_spans"), **extras)
+
+
+def encode_step(model: CausalLM, inputs: Mapping[str, Tensor]) -> Tensor:
+    """Runs the encoder of an encoder-decoder. Returns the cache, which it has written in place."""
+    assert isinstance(model, EncoderDecoder)
+    return model.encode(Step._make(inputs[name] for name in Step._fields), inputs["cache"])

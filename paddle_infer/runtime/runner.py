@@ -1,4 +1,4 @@
-"""Runs a model in this process. Loaded and exported models differ only in `_forward` and `_encode`."""
+"""Runs a model in this process. Loaded and exported models differ only in the abstract methods."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ from itertools import repeat
 import numpy as np
 from paddle import Tensor
 
-from paddle_infer.batch import Array, Run, Step, pack_images, pack_spans, pack_step
+from paddle_infer.batch import Array, Run, Step, pack_images, pack_spans, pack_step, pack_tables
 from paddle_infer.card import ModelCard
 from paddle_infer.layers.cache import KVCache, block_bytes
 from paddle_infer.ops import gpu, transfers
@@ -30,7 +30,8 @@ class Runner(ABC):
         self.threads = threads
         self.block_bytes = block_bytes(card.cache)
         self._array_names = [name for name in inputs if name != "cache"]
-        self._reused = {name: ReusedTensor() for name in (*Step._fields, "draws") if backend.place is CPU}
+        reused = (*Step._fields, "cross_block_tables", "cross_lengths", "draws")
+        self._reused = {name: ReusedTensor() for name in reused if backend.place is CPU}
         # Decoding sees the same images step after step, so they are packed and uploaded only when they change.
         self._packed_images: tuple[list[Array], Array] | None = None
         self._uploaded_images: tuple[Array, Tensor] | None = None
@@ -60,10 +61,30 @@ class Runner(ABC):
         if vision and vision.cross_attention:
             images, arrays["memory_spans"] = pack_spans(runs)
             arrays["memory"] = self._pack_images(images, vision.feature_width)
+        if self.card.encoder:
+            arrays["cross_block_tables"] = pack_tables([run.cross_blocks for run in runs])
+            arrays["cross_lengths"] = np.array([run.cross_length for run in runs], np.int32)
         return {name: arrays[name] for name in self._array_names}
 
     def run_packed(self, packed: Mapping[str, Array], cache: KVCache, *extras: Array) -> tuple[Tensor, ...]:
         """Returns the logits, on the backend's device, and then the `extras`, which go there with the step."""
+        inputs, uploaded = self._feed(packed, cache, *extras)
+        return self._forward(inputs), *uploaded
+
+    def encode(self, runs: Sequence[Run], cache: KVCache) -> None:
+        """Runs an encoder-decoder's encoder, and leaves in each run's blocks what the decoder attends to.
+
+        Each run is one whole prompt. Only its tokens, its blocks and its `embeds` count.
+        """
+        step = pack_step([run._replace(past_length=0, logit_rows=0) for run in runs], self.card.embedding_width)
+        every_row = np.arange(len(step.token_ids), dtype=np.int32)
+        step = step._replace(prefix_lengths=np.diff(step.offsets), wanted_rows=every_row)
+        self._encode_prompts(self._feed(step._asdict(), cache)[0])
+
+    def _feed(
+        self, packed: Mapping[str, Array], cache: KVCache, *extras: Array
+    ) -> tuple[dict[str, Tensor], Sequence[Tensor]]:
+        """Readies the backend for a program. Returns its inputs, and the `extras` as tensors."""
         inputs = {"cache": cache.tensor}
         if self.backend.place is CPU:
             cache.reach(int(packed["block_tables"].max()) + 1)
@@ -79,7 +100,7 @@ class Runner(ABC):
         if memory is not None:
             self._uploaded_images = memory, inputs["memory"]
         self.backend.use_threads(self.threads)
-        return self._forward(inputs), *tensors[len(packed) :]
+        return inputs, tensors[len(packed) :]
 
     def encode_tile(self, pixels: Array) -> tuple[Array, Array]:
         """Takes float32 [3, size, size]. Returns its features, and the mean of the tower's tokens."""
@@ -116,6 +137,9 @@ class Runner(ABC):
 
     @abstractmethod
     def _forward(self, inputs: Mapping[str, Tensor]) -> Tensor: ...
+
+    @abstractmethod
+    def _encode_prompts(self, inputs: Mapping[str, Tensor]) -> None: ...
 
     @abstractmethod
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]: ...

@@ -157,10 +157,10 @@ def test_blip2_stops_at_the_newline_that_its_text_config_names(tmp_path):
     assert load(tmp_path)._runner.card.eos_token_ids == (model.config.text_config.eos_token_id,)
 
 
-def test_blip2_with_flan_t5_is_refused_by_name(tmp_path):
+def test_blip2_with_another_language_model_is_refused_by_name(tmp_path):
     build("blip-2", tmp_path)
-    edit_json(tmp_path / "config.json", text_config={"model_type": "t5"}, is_encoder_decoder=True)
-    with pytest.raises(CheckpointError, match="Flan-T5"):
+    edit_json(tmp_path / "config.json", text_config={"model_type": "bart"}, is_encoder_decoder=True)
+    with pytest.raises(CheckpointError, match=r"model_type is 'bart'.*one of opt, t5"):
         load(tmp_path)
 
 

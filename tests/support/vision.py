@@ -12,6 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from paddle_infer import Prompt, SamplingParams
 from tests.support.oracle import relative_error
+from tests.support.t5 import FLAN, TINY_T5, randomise_t5, t5_tokenizer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FAMILIES = ("blip-2", "paligemma", "paligemma2", "idefics", "idefics3")
@@ -65,6 +66,7 @@ _CONFIGS = {
         "scale_factor": 2,
     },
 }
+_CONFIGS["blip-2-t5"] = _CONFIGS["blip-2"] | {"text_config": TINY_T5 | FLAN}
 _CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message['role'] }}: "
     "{% if message['content'] is string %}{{ message['content'] }}{% else %}{% for part in message['content'] %}"
@@ -81,9 +83,11 @@ def build(family, folder, **options):
     config = copy.deepcopy(_CONFIGS[family])
     for name, value in copy.deepcopy(options).items():
         config[name] = config.get(name, {}) | value if isinstance(value, dict) else value
-    make = {"blip-2": _blip2, "idefics": _idefics, "idefics3": _idefics3}.get(family, _paligemma)
+    make = {"blip-2": _blip2, "blip-2-t5": _blip2, "idefics": _idefics, "idefics3": _idefics3}.get(family, _paligemma)
     model, processor = make(config | {"attn_implementation": "eager"})
     randomise(model.eval())
+    if family == "blip-2-t5":
+        randomise_t5(model.language_model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor
@@ -121,11 +125,12 @@ def _piece_vocabulary(*specials):
 
 
 def _blip2(config):
-    tokenizer = _byte_level_tokenizer(bos_token="</s>", add_bos_token=True)
+    is_t5 = config["text_config"]["model_type"] == "t5"
+    tokenizer = t5_tokenizer() if is_t5 else _byte_level_tokenizer(bos_token="</s>", add_bos_token=True)
     size = dict.fromkeys(("height", "width"), config["vision_config"]["image_size"])
     pixels = transformers.BlipImageProcessorPil(size=size)
     processor = transformers.Blip2Processor(pixels, tokenizer, num_query_tokens=config["num_query_tokens"])
-    text = {"vocab_size": len(tokenizer) + 3, "eos_token_id": tokenizer.convert_tokens_to_ids("Ċ")}
+    text = {"vocab_size": len(tokenizer) + 3, "eos_token_id": tokenizer.convert_tokens_to_ids("</s>" if is_t5 else "Ċ")}
     config["text_config"] = text | config["text_config"]
     config.setdefault("image_token_index", tokenizer.convert_tokens_to_ids("<image>"))
     return transformers.Blip2ForConditionalGeneration(transformers.Blip2Config(**config)), processor
@@ -227,7 +232,7 @@ def mixed_prompts(family, folder):
         Prompt(text="No picture goes with this text, which is longer than one block of the cache.", images=[]),
         Prompt(text="A", images=files[1:2]),
     ]
-    if family != "blip-2":
+    if not family.startswith("blip-2"):
         prompts.append(Prompt(text="First<image>, then two more: <image><image>Which is the cat?", images=files[1:]))
     return prompts
 

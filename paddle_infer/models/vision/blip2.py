@@ -1,4 +1,4 @@
-"""BLIP-2 with an OPT decoder."""
+"""BLIP-2 with OPT or Flan-T5 as its language model."""
 
 from dataclasses import replace
 
@@ -6,9 +6,9 @@ from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.errors import CheckpointError
 from paddle_infer.models.family import ACTIVATIONS, Blueprint, VisionBlueprint, image_token_id, read_layers
 from paddle_infer.models.text.opt import opt
+from paddle_infer.models.text.t5 import t5
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.qformer import QFormer, QFormerSpec, qformer_rules
 from paddle_infer.models.vision.tower import ROOT, read_epsilon, read_tower, tower_rules
@@ -21,6 +21,8 @@ PREPROCESSING = Preprocessing(
     CaptionSpec("{question}", question_template="Question: {question} Answer:"),
     PixelSpec(("Blip",), CLIP_MEAN, CLIP_STD),
 )
+# T5's tokenizer has no BOS, and ends the text with EOS.
+_T5_PREPROCESSING = replace(PREPROCESSING, prompt=PromptSpec(bos="tokenizer"))
 _TOWER_DEFAULTS = {
     "hidden_size": 1408,
     "intermediate_size": 6144,
@@ -33,10 +35,8 @@ _TOWER_DEFAULTS = {
 
 def blip2(config: Settings, tensors: Tensors) -> Blueprint:
     text, vision = config.section("text_config"), config.section("vision_config")
-    if text.values.get("model_type") == "t5":
-        raise CheckpointError("This BLIP-2 has a Flan-T5 decoder (t5), which is not supported. Use one with OPT.")
     tensors.rename({r"language_model\.": ""})
-    decoder = text.choice("model_type", "opt", {"opt": opt})(text, tensors)
+    decoder = text.choice("model_type", "opt", {"opt": opt, "t5": t5})(text, tensors)
     tower = read_tower(vision.with_values(_TOWER_DEFAULTS), tensors, class_token=True)
     qformer = _read_qformer(config, tensors, tower.width)
     projection = LinearSpec(qformer.width, decoder.spec.embedding_width)
@@ -53,8 +53,9 @@ def blip2(config: Settings, tensors: Tensors) -> Blueprint:
         *module("projections.0.matrix", "language_projection"),
     ]
     marker = image_token_id(config, None)
+    preprocessing = _T5_PREPROCESSING if decoder.encoder else PREPROCESSING
     encoder = VisionBlueprint(
-        VisionCard(tower.image_size, qformer.queries, projection.outputs, marker, preprocessing=PREPROCESSING),
+        VisionCard(tower.image_size, qformer.queries, projection.outputs, marker, preprocessing=preprocessing),
         lambda *storage: ImageEncoder(tower, QFormer(qformer, *storage), [projection], *storage),
         rules,
     )

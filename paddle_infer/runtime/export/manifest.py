@@ -28,6 +28,7 @@ from paddle_infer.version import __version__
 
 PROGRAM_STEM = "model"
 VISION_STEM = "vision"
+ENCODER_STEM = "encoder"
 LOOP_STEM = "loop"
 FORMAT_VERSION = 1
 # Only for exports with several ranks: releases that know nothing of ranks must refuse those, and can read the others.

@@ -18,6 +18,7 @@ from paddle_infer.ops.selection import select_for_export
 from paddle_infer.runtime.export.fork_safety import ForkSafePredictor
 from paddle_infer.runtime.export.integrity import check_checksums, check_sizes, warn_of_edits
 from paddle_infer.runtime.export.manifest import (
+    ENCODER_STEM,
     PROGRAM_STEM,
     VISION_STEM,
     Manifest,
@@ -145,9 +146,12 @@ class PredictorRunner(Runner):
         self._predictor = ForkSafePredictor(load_predictor(folder, program, program, backend, threads))
         if self.card.vision:
             self._image_predictor = ForkSafePredictor(load_predictor(folder, vision, vision, backend, threads))
+        if self.card.encoder:
+            self._encoder_input_names = manifest.programs[ENCODER_STEM].inputs
+            self._encoder = ForkSafePredictor(load_predictor(folder, ENCODER_STEM, ENCODER_STEM, backend, threads))
 
     def __del__(self) -> None:
-        for name in ("_predictor", "_image_predictor"):
+        for name in ("_predictor", "_image_predictor", "_encoder"):
             vars(self).pop(name, None)
 
     def new_cache(self, blocks: int) -> KVCache:
@@ -156,6 +160,9 @@ class PredictorRunner(Runner):
 
     def _forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         return run_predictor(self._predictor.get(), [inputs[name] for name in self._input_names], self.backend)[0]
+
+    def _encode_prompts(self, inputs: Mapping[str, Tensor]) -> None:
+        run_predictor(self._encoder.get(), [inputs[name] for name in self._encoder_input_names], self.backend)
 
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
         return run_predictor(self._image_predictor.get(), [pixels], self.backend)

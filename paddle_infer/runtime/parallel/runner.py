@@ -83,6 +83,9 @@ class ParallelRunner:
     def run(self, runs: Sequence[Run], cache: ShardedCache) -> Array:
         return cache.step(runs, None)
 
+    def encode(self, runs: Sequence[Run], cache: ShardedCache) -> None:
+        raise AssertionError("Loading refuses to split an encoder-decoder.")
+
     def encode_tile(self, pixels: Array) -> tuple[Array, Array]:
         encoded = self._group.call(commands.encode_tile, self._key, pixels, collective=True)[0]
         assert encoded is not None
