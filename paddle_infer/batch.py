@@ -14,6 +14,7 @@ Array = NDArray[Any]
 T = TypeVar("T")
 
 BLOCK_TOKENS = 32
+ONE_ROW_POOLINGS = (("cls",), ("lasttoken",))
 
 
 def blocks_for(tokens: int) -> int:
@@ -146,6 +147,17 @@ def pack_token_types(runs: Sequence[Run]) -> Array:
         first = run.inputs.second_start or len(run.token_ids)
         counts += [first, len(run.token_ids) - first]
     return np.repeat(np.tile(np.array([0, 1], np.int32), len(runs)), counts)
+
+
+def pack_pooled_rows(runs: Sequence[Run], offsets: Array, pooling: tuple[str, ...]) -> tuple[Array, Array]:
+    """For whole texts, the rows that these modes of pooling read, and the text of each."""
+    ends = offsets[1:]
+    starts = np.minimum(offsets[:-1] + [run.inputs.pooling_start for run in runs], ends - 1)
+    if pooling in ONE_ROW_POOLINGS:
+        return (starts if pooling == ("cls",) else ends - 1).astype(np.int32), np.arange(len(runs), dtype=np.int32)
+    texts = np.repeat(np.arange(len(runs), dtype=np.int32), np.diff(offsets))
+    rows = np.flatnonzero(np.arange(len(texts)) >= starts[texts])
+    return rows.astype(np.int32), texts[rows]
 
 
 def pack_spans(runs: Sequence[Run]) -> tuple[list[Array], Array]:

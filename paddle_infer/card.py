@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from paddle_infer.preprocessing import Preprocessing
 
+POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+
 
 @dataclass(frozen=True)
 class CacheSpec:
@@ -45,7 +47,7 @@ class EmbeddingCard:
     """A model whose step gives one vector a text, pooled and normalised already, in place of logits."""
 
     width: int
-    pooling: tuple[str, ...]  # As sentence-transformers names the modes. Their results lie side by side.
+    pooling: tuple[str, ...]  # Of POOLING_MODES. Their results lie side by side.
     normalized: bool
     prompts: tuple[NamedPrompt, ...] = ()
     default_prompt: str | None = None  # The name of one of `prompts`.
@@ -59,6 +61,7 @@ class RerankerCard:
 
     sigmoid: bool  # The step applies it.
     lower_case: bool = False
+    token_types: bool = False  # The step takes them, to tell the document from the query.
 
 
 @dataclass(frozen=True)

@@ -29,13 +29,16 @@ def read_bytes(path: Path) -> bytes:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the folder's files.") from None
 
 
-def parse_json(content: bytes, name: object) -> dict[str, Any]:
+def parse_json_value(content: bytes, name: object) -> object:
     """Takes UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     try:
-        value = json.loads(content)
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{name} is cut off or not valid JSON ({error}). Download or save it again.") from None
-    if not isinstance(value, dict):
+
+
+def parse_json(content: bytes, name: object) -> dict[str, Any]:
+    if not isinstance(value := parse_json_value(content, name), dict):
         raise CheckpointError(f"{name} must hold a JSON object. Download or save it again.")
     return value
 

@@ -18,6 +18,7 @@ class Checkpoint:
     config: Settings
     tensors: Tensors
     generation: Settings = Settings({})
+    folder: Path | None = None  # Where any sentence-transformers files are.
 
 
 def read_config(folder: Path) -> Settings:
@@ -43,4 +44,4 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         return Checkpoint(*read_gguf(folder))
     config, generation = read_config(folder), folder / "generation_config.json"
     values = read_json(generation) if generation.exists() else {}
-    return Checkpoint(config, open_tensors(folder, config), Settings(values, f"{generation.name}: "))
+    return Checkpoint(config, open_tensors(folder, config), Settings(values, f"{generation.name}: "), folder)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from paddle_infer.checkpoint.modules import SENTENCE_FILES
 from paddle_infer.checkpoint.weight_files import INDEX_SUFFIX, leading_file, shard_names
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
@@ -22,6 +23,7 @@ SMALL_FILES = (
     *TOKENIZER_FILES,
     "additional_chat_templates/default.jinja",
     *PROCESSOR_FILES,
+    *SENTENCE_FILES,
 )
 MERGE_ADAPTER = "Merge it into the weights (in PEFT, with `merge_and_unload()`), and save them into an empty folder"
 

@@ -18,6 +18,7 @@ from paddle_infer.checkpoint.folder import (
     check_no_adapter_beside,
 )
 from paddle_infer.checkpoint.gguf.files import gguf_models, gguf_parts, only_gguf, part_names
+from paddle_infer.checkpoint.modules import module_files
 from paddle_infer.checkpoint.weight_files import INDEX_SUFFIX, leading_file, shard_names
 from paddle_infer.errors import CheckpointError
 
@@ -163,7 +164,7 @@ def _missing_files(name: str, folder: Path, choose: _Chooser) -> list[str] | Non
     """None if the repository's listing is not cached: only it tells an optional file from one not yet fetched."""
     if (listed := _cached_listing(name, folder.name)) is None:
         return None
-    needed = list(SMALL_FILES)
+    needed = [*SMALL_FILES, *module_files(folder, listed.__contains__)]
     for weights in filter(None, choose(folder, listed)):
         needed.append(weights)
         if weights.endswith(INDEX_SUFFIX) and (folder / weights).exists():

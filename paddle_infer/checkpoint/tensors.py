@@ -100,6 +100,12 @@ class Tensors:
 
         self._rekey(map(renamed, self.entries))
 
+    def rename_endings(self, endings: Mapping[str, str]) -> None:
+        def renamed(key: str) -> str:
+            return next((key.removesuffix(old) + new for old, new in endings.items() if key.endswith(old)), key)
+
+        self._rekey(map(renamed, self.entries))
+
     def _rekey(self, names: Iterable[str]) -> None:
         renamed: dict[str, TensorEntry] = {}
         for name, entry in zip(names, self.entries.values(), strict=True):

@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import paddle
 
 from paddle_infer.card import EncoderCard, ModelCard
 from paddle_infer.checkpoint.contents import Checkpoint
+from paddle_infer.checkpoint.modules import list_modules
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.quantized.tensors import check_method_was_read
 from paddle_infer.checkpoint.remap import Rule
@@ -21,6 +22,7 @@ from paddle_infer.layers.loading import load_layers
 from paddle_infer.layers.sharding import can_share, cuts_groups
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
 from paddle_infer.models.encoder_decoder import EncoderDecoder
+from paddle_infer.models.encoders.bert import ENCODERS
 from paddle_infer.models.family import Blueprint, Family, forbid_experts
 from paddle_infer.models.text.ernie import ernie4_5
 from paddle_infer.models.text.gemma import gemma, gemma2
@@ -87,11 +89,25 @@ class LoadedModel(NamedTuple):
     image_encoder: paddle.nn.Layer | None
 
 
+def is_pooled(checkpoint: Checkpoint) -> bool:
+    """Whether it is an embedder or a reranker, which `load_pooled_model` loads."""
+    if str(checkpoint.config.values.get("model_type")) in ENCODERS:
+        return True
+    return any(module.kind == "Pooling" for module in list_modules(checkpoint.folder))
+
+
+def _refuse_encoder(config: Settings, _: Tensors) -> NoReturn:
+    raise RequestError(
+        f"An encoder such as this {config.values['model_type']} model cannot take an adapter, calibration or "
+        "tensor_parallel. Leave that option out, and merge any adapter into the weights first."
+    )
+
+
 def find_family(config: Settings) -> Family:
     # A dense model's config may have a stray count of experts, which Transformers ignores.
     if str(config.values.get("model_type")) not in FAMILIES:
         forbid_experts(config)
-    return config.choice("model_type", None, FAMILIES)
+    return config.choice("model_type", None, FAMILIES | dict.fromkeys(ENCODERS, _refuse_encoder))
 
 
 def check_divides(checkpoint: Checkpoint, ranks: int) -> None:
@@ -106,7 +122,7 @@ def plan_model(
     checkpoint = in_transformers_spelling(checkpoint)
     tensors, blueprint = checkpoint.tensors, _read_blueprint(checkpoint)
     _check_heads(blueprint, shard.size)
-    weight_format = _choose_format(tensors, backend, weight_format)
+    weight_format = choose_format(tensors, backend, weight_format)
     if weight_format in CODINGS:
         _check_groups(blueprint, tensors, shard.size)
 
@@ -161,7 +177,7 @@ def load_model(
     return LoadedModel(card, model, encoder)
 
 
-def _choose_format(tensors: Tensors, backend: Backend, asked: WeightFormat | None) -> WeightFormat:
+def choose_format(tensors: Tensors, backend: Backend, asked: WeightFormat | None) -> WeightFormat:
     """A quantised file runs as it is, or as floats. It is not rounded again."""
     stored = tensors.quantized_format()
     if stored is None:

@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from paddle_infer.batch import Step
+from paddle_infer.batch import ONE_ROW_POOLINGS, Step
 from paddle_infer.card import ModelCard, VisionCard
 from paddle_infer.models.causal_lm import CausalLM
 from paddle_infer.models.encoder_decoder import EncoderDecoder
+from paddle_infer.models.encoders.pooling import PooledModel
 
 # The inputs of a step that go to its stacks by name, as `Backend.transformer` describes.
 _STACK_EXTRAS = ("cross_block_tables", "cross_lengths")
+_POOLED_EXTRAS = ("wanted_texts", "token_types")
 # All that a runner can feed to a step.
-KNOWN_STEP_INPUTS = frozenset({*Step._fields, "cache", "memory", "memory_spans", *_STACK_EXTRAS})
+KNOWN_STEP_INPUTS = frozenset({*Step._fields, "cache", "memory", "memory_spans", *_STACK_EXTRAS, *_POOLED_EXTRAS})
 
 
 class Input(NamedTuple):
@@ -43,6 +45,10 @@ def step_inputs(card: ModelCard) -> dict[str, Input]:
         inputs |= {"cross_block_tables": Input((None, None)), "cross_lengths": Input()}
     if card.vision and card.vision.cross_attention:
         inputs |= {"memory": Input((None, card.vision.feature_width), "float32"), "memory_spans": Input((None, 2))}
+    if card.embedding and card.embedding.pooling not in ONE_ROW_POOLINGS:
+        inputs["wanted_texts"] = Input()
+    if card.reranker and card.reranker.token_types:
+        inputs["token_types"] = Input()
     return inputs
 
 
@@ -50,10 +56,12 @@ def vision_inputs(card: VisionCard) -> dict[str, Input]:
     return {"pixels": Input((3, card.image_size, card.image_size), "float32")}
 
 
-def forward_step(model: CausalLM, inputs: Mapping[str, Tensor]) -> Tensor:
-    """Returns the logits. The model gets None for each input that it does not declare."""
+def forward_step(model: CausalLM | PooledModel, inputs: Mapping[str, Tensor]) -> Tensor:
+    """Returns the logits, or the texts' vectors or scores. The model gets None for each input it does not declare."""
     step: Step[Tensor] = Step._make(map(inputs.get, Step._fields))
-    extras = {name: inputs[name] for name in _STACK_EXTRAS if name in inputs}
+    extras = {name: inputs[name] for name in (*_STACK_EXTRAS, *_POOLED_EXTRAS) if name in inputs}
+    if isinstance(model, PooledModel):
+        return model.forward(step, inputs["cache"], **extras)
     return model.forward(step, inputs["cache"], inputs.get("memory"), inputs.get("memory_spans"), **extras)
 
 

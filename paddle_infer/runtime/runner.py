@@ -7,7 +7,17 @@ from itertools import repeat
 import numpy as np
 from paddle import Tensor
 
-from paddle_infer.batch import Array, Run, Step, pack_images, pack_spans, pack_step, pack_tables
+from paddle_infer.batch import (
+    Array,
+    Run,
+    Step,
+    pack_images,
+    pack_pooled_rows,
+    pack_spans,
+    pack_step,
+    pack_tables,
+    pack_token_types,
+)
 from paddle_infer.card import ModelCard
 from paddle_infer.layers.cache import KVCache, block_bytes
 from paddle_infer.ops import gpu, transfers
@@ -45,7 +55,7 @@ class Runner(ABC):
             return self._draw_in_place(query, self.run_packed(self.pack(runs), cache)[0])
         if not self.backend.reads_on_device:
             return answer_on_host(query, self.run(runs, cache), self.backend.sample)
-        readout = DeviceReadout(query, self.card.vocab_size)
+        readout = DeviceReadout(query, self.card.output_width)
         logits, words = self.run_packed(self.pack(runs), cache, readout.words)
         with gpu.on_device(self.backend.place):
             return readout.answers(logits, words)
@@ -64,6 +74,11 @@ class Runner(ABC):
         if self.card.encoder:
             arrays["cross_block_tables"] = pack_tables([run.cross_blocks for run in runs])
             arrays["cross_lengths"] = np.array([run.cross_length for run in runs], np.int32)
+        if self.card.bidirectional:
+            pooling = self.card.embedding.pooling if self.card.embedding else ("cls",)
+            arrays["wanted_rows"], arrays["wanted_texts"] = pack_pooled_rows(runs, arrays["offsets"], pooling)
+        if "token_types" in self._array_names:
+            arrays["token_types"] = pack_token_types(runs)
         return {name: arrays[name] for name in self._array_names}
 
     def run_packed(self, packed: Mapping[str, Array], cache: KVCache, *extras: Array) -> tuple[Tensor, ...]:

@@ -20,9 +20,12 @@ TINY_LLAMA = {
 
 
 def random_model(model_type, seed=0, **options):
-    """Every parameter is random, norms and biases too, so that none can be misplaced unnoticed."""
     config = transformers.AutoConfig.for_model(model_type, **options)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval(), seed)
+
+
+def randomize(model, seed=0):
+    """Every parameter is random, norms and biases too, so that none can be misplaced unnoticed."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)

@@ -1,0 +1,1 @@
+"""Embedders and rerankers: models whose step gives a vector or a score for each text."""

@@ -1,0 +1,56 @@
+"""What comes before pooling: packed tokens in, the wanted rows of the last hidden states out."""
+
+import paddle
+from paddle import Tensor
+
+from paddle_infer.batch import Step
+from paddle_infer.card import CacheSpec
+from paddle_infer.layers.constants import LayerNorm
+from paddle_infer.layers.fused import size_in_bytes
+from paddle_infer.layers.linear import FusedLinear
+from paddle_infer.layers.stack import FusedMultiTransformer
+from paddle_infer.models.causal_lm import at_least_8_bits
+from paddle_infer.models.encoders.bert import EncoderSpec
+from paddle_infer.ops.backend import Backend
+from paddle_infer.specs import LinearSpec, WeightFormat
+
+
+class TextEncoder(paddle.nn.Layer):
+    """Each text is whole in the step. The cache is one layer of scratch."""
+
+    def __init__(self, spec: EncoderSpec, backend: Backend, weight_format: WeightFormat) -> None:
+        super().__init__()
+        self.spec, width = spec, spec.transformer.width
+
+        def small_table(rows: int) -> FusedLinear | None:
+            return FusedLinear(LinearSpec(width, rows), backend, "float32") if rows else None
+
+        self.words = FusedLinear(LinearSpec(width, spec.vocab_size), backend, at_least_8_bits(weight_format))
+        self.positions = FusedLinear(LinearSpec(width, spec.position_rows), backend, "float32")
+        self.token_types, self.task_types = small_table(spec.token_types), small_table(spec.task_types)
+        self.norm = LayerNorm(backend, width, spec.transformer.norm.epsilon)
+        self.stack = FusedMultiTransformer(spec.transformer, backend, weight_format)
+
+    def forward(self, step: Step[Tensor], cache: Tensor, token_types: Tensor | None = None) -> Tensor:
+        hidden = self.words.look_up(step.token_ids, step.embeds) + self.positions.look_up(self._position_rows(step))
+        first_row = step.offsets[:1]  # A zero that is on the step's device.
+        if self.token_types is not None:
+            hidden = hidden + self.token_types.look_up(first_row if token_types is None else token_types)
+        if self.task_types is not None:
+            hidden = hidden + self.task_types.look_up(first_row)
+        return self.stack(self.norm(hidden), step, cache)
+
+    def _position_rows(self, step: Step[Tensor]) -> Tensor:
+        """RoBERTa's positions pass over the padding token, even where a text spells it out."""
+        if self.spec.padding_id is None:
+            return step.positions
+        counts = (step.token_ids != self.spec.padding_id).astype("int32")
+        so_far = counts.cumsum(0, "int32")
+        text_starts = paddle.ones_like(counts).cumsum(0, "int32") - 1 - step.positions
+        return (so_far - paddle.gather(so_far - counts, text_starts)) * counts + self.spec.padding_id
+
+    def cache_spec(self) -> CacheSpec:
+        return self.stack.cache_spec()
+
+    def streamed_bytes(self) -> int:
+        return size_in_bytes(self.stack)
