@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.contents import Checkpoint
-from paddle_infer.checkpoint.paddlenlp_config import is_paddlenlp_config, translate_config
+from paddle_infer.checkpoint.paddlenlp_config import family_name, is_paddlenlp_config, translate_config
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.stored import Window
 from paddle_infer.checkpoint.tensors import ArrayTensors, Tensors
@@ -24,7 +24,22 @@ _OPT_NAMES = {
     r"\.norm2\.": ".final_layer_norm.",
     r"lm_head\.decoder_weight$": "lm_head.weight",
 }
+_ENCODER_KEYS = re.compile(r"((bert|ernie)\.)?encoder\.layers\.")
+_ENCODER_NAMES = {
+    r"embeddings\.layer_norm\.": "embeddings.LayerNorm.",
+    r"encoder\.layers\.": "encoder.layer.",
+    r"\.self_attn\.q_proj\.": ".attention.self.query.",
+    r"\.self_attn\.k_proj\.": ".attention.self.key.",
+    r"\.self_attn\.v_proj\.": ".attention.self.value.",
+    r"\.self_attn\.out_proj\.": ".attention.output.dense.",
+    r"\.norm1\.": ".attention.output.LayerNorm.",
+    r"\.linear1\.": ".intermediate.dense.",
+    r"\.linear2\.": ".output.dense.",
+    r"\.norm2\.": ".output.LayerNorm.",
+}
 _NAMES = {
+    "bert": _ENCODER_NAMES,
+    "ernie": _ENCODER_NAMES,
     "opt": _OPT_NAMES,
     "blip-2": _OPT_NAMES,
     "llama": {r"^(llama\.|(?=(embed_tokens|layers|norm)\.))": "model."},
@@ -41,6 +56,8 @@ def in_transformers_spelling(checkpoint: Checkpoint) -> Checkpoint:
     config, tensors = checkpoint.config, checkpoint.tensors
     is_ernie = config.values.get("model_type") == "ernie4_5"
     own_keys = _has_paddles_shapes(config, tensors) if is_ernie else any(map(_OWN_KEYS.match, tensors.entries))
+    if _NAMES.get(family_name(config)) is _ENCODER_NAMES:
+        own_keys = any(map(_ENCODER_KEYS.match, tensors.entries))
     own_config = is_paddlenlp_config(config) or (is_ernie and own_keys)
     if own_config or (own_keys and "transformers_version" not in config.values and "ffn_dim" not in config.values):
         config = translate_config(config)

@@ -1,5 +1,6 @@
 """PaddleNLP's configs, respelt as the Transformers configs of the same arithmetic."""
 
+import re
 from collections.abc import Callable
 
 from paddle_infer.checkpoint.settings import Settings
@@ -20,6 +21,7 @@ _LLAMA_ALIASES = {
     "n_inner": "intermediate_size",
 }
 _CLASS_PREFIXES = {"OPT": "opt", "Llama": "llama", "Blip2": "blip-2"}
+_ENCODER_CLASS = re.compile(r"(Bert|Ernie)(Model|For[A-Z]\w+)")
 
 
 def is_paddlenlp_config(config: Settings) -> bool:
@@ -28,7 +30,7 @@ def is_paddlenlp_config(config: Settings) -> bool:
 
 def translate_config(config: Settings) -> Settings:
     config = _flattened(config)
-    family = _family(config)
+    family = family_name(config)
     if family not in _FAMILIES:
         raise CheckpointError(
             f"This is a PaddleNLP checkpoint of the family '{family}', which is not supported. "
@@ -47,11 +49,13 @@ def _flattened(config: Settings) -> Settings:
     return config
 
 
-def _family(config: Settings) -> str:
+def family_name(config: Settings) -> str:
     if config.values.get("model_type"):
         return str(config.values["model_type"])
     classes = config.values.get("architectures")
     name = str(classes[0] if isinstance(classes, list) and classes else config.values.get("init_class", "unnamed"))
+    if encoder := _ENCODER_CLASS.fullmatch(name):
+        return encoder[1].lower()
     return next((family for prefix, family in _CLASS_PREFIXES.items() if name.startswith(prefix)), name)
 
 
@@ -107,9 +111,26 @@ def _ernie(config: Settings) -> Settings:
     return config.with_values({}, quantization_config=None)
 
 
+def _bert(config: Settings) -> Settings:
+    config.choice("pool_act", "tanh", {"tanh": None})
+    sizes = ("vocab_size", "max_position_embeddings", "intermediate_size", "type_vocab_size", *_SIZES)
+    classes = config.values.get("architectures") or [config.values.get("init_class")] * ("init_class" in config.values)
+    kept = config.only(*sizes, "hidden_act", "layer_norm_eps")
+    return kept.with_values({"type_vocab_size": 16}, architectures=classes)
+
+
+def _ernie_encoder(config: Settings) -> Settings:
+    if config.values.get("task_id", 0) != 0:
+        config.refuse("task_id", "0")
+    tasks = config.only("use_task_id", "task_type_vocab_size").values
+    return _bert(config).with_values({}, **tasks, layer_norm_eps=1e-12)
+
+
 _FAMILIES: dict[str, Callable[[Settings], Settings]] = {
     "opt": _opt,
     "llama": _llama,
     "blip-2": _blip2,
     "ernie4_5": _ernie,
+    "bert": _bert,
+    "ernie": _ernie_encoder,
 }

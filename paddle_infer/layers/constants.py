@@ -42,3 +42,12 @@ class LayerNorm(Constants):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return paddle.nn.functional.layer_norm(hidden, [self._width], self.weight, self.bias, self._epsilon)
+
+
+class RMSNorm(Constants):
+    def __init__(self, backend: Backend, width: int, epsilon: float) -> None:
+        super().__init__(backend, {"weight": (width,)})
+        self._epsilon = epsilon
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden * paddle.rsqrt((hidden * hidden).mean(-1, keepdim=True) + self._epsilon) * self.weight

@@ -9,8 +9,10 @@ import paddle
 
 from paddle_infer.card import EncoderCard, ModelCard
 from paddle_infer.checkpoint.contents import Checkpoint
+from paddle_infer.checkpoint.folder import MERGE_ADAPTER
 from paddle_infer.checkpoint.modules import list_modules
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
+from paddle_infer.checkpoint.paddlenlp_config import family_name
 from paddle_infer.checkpoint.quantized.tensors import check_method_was_read
 from paddle_infer.checkpoint.remap import Rule
 from paddle_infer.checkpoint.settings import Settings
@@ -91,36 +93,41 @@ class LoadedModel(NamedTuple):
 
 def is_pooled(checkpoint: Checkpoint) -> bool:
     """Whether it is an embedder or a reranker, which `load_pooled_model` loads."""
-    if str(checkpoint.config.values.get("model_type")) in ENCODERS:
+    if family_name(checkpoint.config) in ENCODERS:
         return True
     return any(module.kind == "Pooling" for module in list_modules(checkpoint.folder))
 
 
-def _refuse_encoder(config: Settings, _: Tensors) -> NoReturn:
-    raise RequestError(
-        f"An encoder such as this {config.values['model_type']} model cannot take an adapter, calibration or "
-        "tensor_parallel. Leave that option out, and merge any adapter into the weights first."
-    )
+def _refuse_adapter(config: Settings, _: Tensors) -> NoReturn:
+    """It stands for an encoder's family, which only the merging of an adapter would call."""
+    raise RequestError(f"An encoder such as {config.values['model_type']} cannot take an adapter. {MERGE_ADAPTER}.")
+
+
+def _refuse_pooled(checkpoint: Checkpoint, option: str) -> None:
+    if is_pooled(checkpoint):
+        raise RequestError(f"An embedder or a reranker cannot take {option}. Leave that out.")
 
 
 def find_family(config: Settings) -> Family:
     # A dense model's config may have a stray count of experts, which Transformers ignores.
     if str(config.values.get("model_type")) not in FAMILIES:
         forbid_experts(config)
-    return config.choice("model_type", None, FAMILIES | dict.fromkeys(ENCODERS, _refuse_encoder))
+    return config.choice("model_type", None, FAMILIES | dict.fromkeys(ENCODERS, _refuse_adapter))
 
 
 def check_divides(checkpoint: Checkpoint, ranks: int) -> None:
     """Refuses a number of ranks that cannot share the model's heads evenly. It reads no weights."""
-    _check_heads(_read_blueprint(in_transformers_spelling(checkpoint)), ranks)
+    _refuse_pooled(checkpoint, "tensor_parallel")
+    _check_heads(read_blueprint(in_transformers_spelling(checkpoint)), ranks)
 
 
 def plan_model(
     checkpoint: Checkpoint, backend: Backend, weight_format: WeightFormat | None, shard: Shard = WHOLE
 ) -> ModelPlan:
     """With no format given, `auto_format` chooses one."""
+    _refuse_pooled(checkpoint, "calibration")
     checkpoint = in_transformers_spelling(checkpoint)
-    tensors, blueprint = checkpoint.tensors, _read_blueprint(checkpoint)
+    tensors, blueprint = checkpoint.tensors, read_blueprint(checkpoint)
     _check_heads(blueprint, shard.size)
     weight_format = choose_format(tensors, backend, weight_format)
     if weight_format in CODINGS:
@@ -133,7 +140,7 @@ def plan_model(
         model = EncoderDecoder(blueprint.spec, blueprint.encoder, backend, weight_format, tied)
     else:
         model = CausalLM(blueprint.spec, backend, weight_format, tied, shard)
-    layers, rules = fused_layers(model), _decoder_rules(blueprint, model, tensors, embedding_keys, head_keys)
+    layers, rules = fused_layers(model), decoder_rules(blueprint, model, tensors, embedding_keys, head_keys)
     vision, encoder = blueprint.vision, None
     if vision:
         encoder = vision.build(backend, at_least_8_bits(weight_format), shard)
@@ -191,7 +198,7 @@ def choose_format(tensors: Tensors, backend: Backend, asked: WeightFormat | None
     return asked or own
 
 
-def _read_blueprint(checkpoint: Checkpoint) -> Blueprint:
+def read_blueprint(checkpoint: Checkpoint) -> Blueprint:
     config = checkpoint.config
     family = find_family(config)
     check_method_was_read(config, checkpoint.tensors)
@@ -230,7 +237,7 @@ def _check_groups(blueprint: Blueprint, tensors: Tensors, ranks: int) -> None:
         )
 
 
-def _decoder_rules(
+def decoder_rules(
     blueprint: Blueprint, model: CausalLM, tensors: Tensors, embedding_keys: _Keys, head_keys: _Keys
 ) -> list[Rule]:
     """The family's rules, with those of `stack` shared among the model's stacks, and the vocabulary's."""

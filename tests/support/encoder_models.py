@@ -8,7 +8,11 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from paddle_infer.batch import ModelInputs, Run, blocks_for
-from tests.support.oracle import TINY_LLAMA, randomize
+from paddle_infer.checkpoint.contents import read_checkpoint
+from paddle_infer.ops.selection import select_backend
+from paddle_infer.runtime.dynamic import DynamicRunner
+from tests.support.checkpoints import TINY
+from tests.support.oracle import randomize
 
 FAMILIES = ("bert", "ernie", "mpnet", "roberta", "xlm-roberta")
 LIMIT = 48
@@ -50,7 +54,7 @@ def write_json(path, content):
 
 
 def save_model(folder, family, auto_class=transformers.AutoModel, **options):
-    shape = _ENCODER | _OWN.get(family, {}) if family in FAMILIES else TINY_LLAMA | {"max_position_embeddings": 200}
+    shape = _ENCODER | _OWN.get(family, {}) if family in FAMILIES else TINY[family] | {"max_position_embeddings": 200}
     options = shape | {"vocab_size": len(_VOCABULARY), "pad_token_id": 1} | options
     model = randomize(auto_class.from_config(transformers.AutoConfig.for_model(family, **options)))
     model.save_pretrained(folder)
@@ -106,6 +110,10 @@ def reference_reranker(source):
     from sentence_transformers import CrossEncoder
 
     return CrossEncoder(str(source), device="cpu", model_kwargs={"dtype": torch.float32})
+
+
+def load_runner(folder, backend="auto", weights="float32"):
+    return DynamicRunner(read_checkpoint(folder), select_backend(backend, "auto"), weights, 1)
 
 
 def run_texts(runner, texts, pooling_start=0, second_starts=None):

@@ -5,14 +5,14 @@ from paddle import Tensor
 
 from paddle_infer.batch import Step
 from paddle_infer.card import CacheSpec
-from paddle_infer.layers.constants import LayerNorm
+from paddle_infer.layers.constants import LayerNorm, RMSNorm
 from paddle_infer.layers.fused import size_in_bytes
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.layers.stack import FusedMultiTransformer
-from paddle_infer.models.causal_lm import at_least_8_bits
+from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
 from paddle_infer.models.encoders.bert import EncoderSpec
 from paddle_infer.ops.backend import Backend
-from paddle_infer.specs import LinearSpec, WeightFormat
+from paddle_infer.specs import DecoderSpec, LinearSpec, WeightFormat
 
 
 class TextEncoder(paddle.nn.Layer):
@@ -54,3 +54,22 @@ class TextEncoder(paddle.nn.Layer):
 
     def streamed_bytes(self) -> int:
         return size_in_bytes(self.stack)
+
+
+class HeadlessDecoder(paddle.nn.Layer):
+    """A causal model up to its last norm. It keeps the usual cache, so a text may come in slices."""
+
+    def __init__(self, spec: DecoderSpec, backend: Backend, weight_format: WeightFormat) -> None:
+        super().__init__()
+        self.spec, norm = spec, spec.transformer.norm
+        self.decoder = CausalLM(spec, backend, weight_format, tied=True)  # Its head serves only as the embedding.
+        self.norm = (RMSNorm if norm.kind == "rms" else LayerNorm)(backend, spec.transformer.width, norm.epsilon)
+
+    def forward(self, step: Step[Tensor], cache: Tensor) -> Tensor:
+        return self.norm(self.decoder.hidden_states(step, cache, None, None))
+
+    def cache_spec(self) -> CacheSpec:
+        return self.decoder.cache_spec()
+
+    def streamed_bytes(self) -> int:
+        return self.decoder.streamed_bytes() - size_in_bytes(self.decoder.head)
