@@ -16,6 +16,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "tokenizer.model",
     "sentencepiece.bpe.model",
+    "spiece.model",
     "chat_template.jinja",
     "chat_template.json",
 )

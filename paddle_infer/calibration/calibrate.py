@@ -58,6 +58,11 @@ def calibrate(
             "The checkpoint is quantised already, so it cannot take calibration. "
             "Leave that out, or calibrate the model that it was made from."
         )
+    if model.plan.blueprint.encoder:
+        raise RequestError(
+            "Calibration is for decoders, and this model has an encoder too. Leave calibration out, "
+            "and its weights are rounded to the nearest level."
+        )
     spec = model.plan.blueprint.spec
     _check_ranks(spec.transformer, options.tensor_parallel or 1)
     if (text := options.calibration_text) is not None:

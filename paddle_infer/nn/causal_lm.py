@@ -167,6 +167,10 @@ class FusedCausalLM(paddle.nn.Layer):
             raise CheckpointError(
                 f"A {new.card.family} model takes images, and FusedCausalLM is for text models. Use Engine."
             )
+        if new.card.encoder:
+            raise CheckpointError(
+                f"A {new.card.family} model has an encoder, and FusedCausalLM is for decoders. Use Engine."
+            )
         old = self._runner
         if old is not None and same_layout(old, new):
             # In place, as Paddle's layers do it, so that traced programs and engines see the new weights.

@@ -80,11 +80,16 @@ def _split_as_sentencepiece(tokenizer: Tokenizer, model: Any, spaced: bool) -> N
         tokenizer.model.ignore_merges = True
 
 
-def _read_model(content: bytes, name: str) -> Any:
+def parse_model(content: bytes) -> Any:
     model = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
     if not model.HasField("normalizer_spec"):  # It is written last.
         raise ValueError("it ends early")
     SentencePieceProcessor(model_proto=content)  # Checks the pieces.
+    return model
+
+
+def _read_model(content: bytes, name: str) -> Any:
+    model = parse_model(content)
     if model.trainer_spec.model_type != model.trainer_spec.BPE or model.normalizer_spec.precompiled_charsmap:
         raise CheckpointError(
             f"{name} is not a BPE model that leaves text as it is. Put its tokenizer.json into the folder."

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tokenizers
 
-from paddle_infer.checkpoint.folder import is_export
+from paddle_infer.checkpoint.folder import VOCABULARY_FILES, is_export
 from paddle_infer.checkpoint.gguf.files import is_gguf
 from paddle_infer.errors import CheckpointError, PaddleInferError, RequestError
 from paddle_infer.files import TOKENIZER_FILES, read_bytes
@@ -23,6 +23,7 @@ from paddle_infer.processing.paddlenlp_tokenizer import (
 )
 from paddle_infer.processing.quoting import AliasTokenizer, unquote, with_aliases
 from paddle_infer.processing.sentencepiece_model import from_sentencepiece
+from paddle_infer.processing.t5_tokenizer import T5_FILE, from_unigram, is_t5_vocabulary
 from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE, class_tokens, find_template, named_tokens
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings, frame
 
@@ -97,6 +98,8 @@ class Tokenizer:
             settings.amend(self._model)
         elif SENTENCEPIECE_FILE in files:
             self._model = from_sentencepiece(files, SENTENCEPIECE_FILE, settings)
+        elif T5_FILE in files:
+            self._model = from_unigram(files[T5_FILE], settings)
         elif paddlenlp == "Llama3Tokenizer":
             self._model = from_ranks(files["tokenizer.model"])
         elif "tokenizer.model" in files:
@@ -243,10 +246,12 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     files = {name: read_bytes(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
     if (folder / NAMED_DEFAULT_FILE).exists():  # It takes that file's place, in an export too.
         files["chat_template.jinja"] = read_bytes(folder / NAMED_DEFAULT_FILE)
+    if any(name in files for name in VOCABULARY_FILES if name != T5_FILE) or not is_t5_vocabulary(files):
+        files.pop(T5_FILE, None)
     if "tokenizer.json" in files:
         superseded = ("vocab.json", "merges.txt", "tokenizer.model", SENTENCEPIECE_FILE)
         files = {name: files[name] for name in files if name not in superseded}
-    elif "tokenizer.model" not in files and SENTENCEPIECE_FILE not in files:
+    elif files.keys().isdisjoint(("tokenizer.model", SENTENCEPIECE_FILE, T5_FILE)):
         absent = [name for name in ("vocab.json", "merges.txt") if name not in files]
         if len(absent) == 2:
             return None

@@ -39,6 +39,11 @@ def piece_decoder(spaced: bool) -> decoders.Decoder:
     return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if spaced else steps)
 
 
+def t5_pre_tokenizer() -> pre_tokenizers.PreTokenizer:
+    """Drops whitespace, as SentencePiece does, and then starts each word with a space."""
+    return pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)])
+
+
 def frame(added: Mapping[str, tuple[str, int]]) -> processors.PostProcessor:
     """Puts `bos_token` before a text and `eos_token` after it, if `added` has their spelling and id."""
     return processors.TemplateProcessing(
@@ -107,6 +112,9 @@ class TokenizerSettings:
         model.add_tokens([new for new, old in zip(wanted, known, strict=True) if repr(new) != repr(old)])
         model.add_special_tokens([token for token in wanted if token.content in roles and not token.special])
         spaced, kind = self.values.get("add_prefix_space"), self.tokenizer_class
+        if kind == "T5Tokenizer" and isinstance(model.pre_tokenizer, pre_tokenizers.Metaspace):
+            # Flan-T5's file would make a token of a trailing space, which the model has never seen there.
+            model.pre_tokenizer = t5_pre_tokenizer()
         if not isinstance(spaced, bool):
             return
         if kind in ("GPT2Tokenizer", "CodeGenTokenizer") and isinstance(model.pre_tokenizer, pre_tokenizers.ByteLevel):

@@ -68,7 +68,7 @@ def reference_t5_logits(model, prompt, decoder_ids):
     inputs = {"input_ids": torch.tensor([prompt])} if isinstance(prompt, list) else prompt
     if isinstance(model, transformers.Blip2ForConditionalGeneration) and "pixel_values" not in inputs:
         model = model.language_model
-    return model(**inputs, decoder_input_ids=torch.tensor([decoder_ids])).logits[0].numpy()
+    return model(**inputs, decoder_input_ids=torch.tensor([decoder_ids])).logits[0].float().numpy()
 
 
 def runner_logits(runner, prompts, answers, embeds=None):

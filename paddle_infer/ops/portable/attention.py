@@ -28,7 +28,8 @@ class PagedAttention:
         self._cache = cache
         self._block_tables = step.block_tables.astype("int64")
         offsets = step.offsets.astype("int64")
-        rows = paddle.arange(offsets[-1], dtype="int64")
+        # Counted by `positions`, which nothing else reads in a T5: Paddle saves no program with an unused input.
+        rows = paddle.ones_like(step.positions, "int64").cumsum(0) - 1
         # For each token: its sequence, its index there, and where its keys end.
         self._sequences = paddle.searchsorted(offsets, rows, right=True) - 1
         past_lengths = paddle.gather(step.past_lengths.astype("int64"), self._sequences)

@@ -22,7 +22,7 @@ from paddle_infer.quantization import CODINGS
 from paddle_infer.runtime.export.loop.inputs import loop_inputs
 from paddle_infer.runtime.export.records import UnknownKeyError, from_json, to_json
 from paddle_infer.runtime.export.upgrade import upgrade
-from paddle_infer.runtime.inputs import KNOWN_STEP_INPUTS, step_inputs, vision_inputs
+from paddle_infer.runtime.inputs import KNOWN_STEP_INPUTS, packed_inputs, step_inputs, vision_inputs
 from paddle_infer.specs import BACKENDS, WEIGHT_FORMATS, WHOLE, Shard
 from paddle_infer.version import __version__
 
@@ -36,7 +36,8 @@ RANKS_FORMAT_VERSION = 2
 # Only for exports that require more than the releases which ignore `requires` can do, so that those refuse them.
 REQUIRES_FORMAT_VERSION = 3
 _FEATURES_OF_VERSION_2 = {"native_ops", "tensor_parallel", "images", "cross_attention"}
-_PROGRAM_FILE = re.compile(rf"({PROGRAM_STEM}|{VISION_STEM}|{LOOP_STEM})(-rank(?P<rank>\d+))?\.(json|pdiparams)")
+_STEMS = (PROGRAM_STEM, VISION_STEM, ENCODER_STEM, LOOP_STEM)
+_PROGRAM_FILE = re.compile(rf"({'|'.join(_STEMS)})(-rank(?P<rank>\d+))?\.(json|pdiparams)")
 _WINDOW_BYTES = 64 << 20
 # What an export may require of its reader, and whether one of this card and these ranks does.
 _FEATURES: dict[str, Callable[[ModelCard, int], bool]] = {
@@ -48,6 +49,7 @@ _FEATURES: dict[str, Callable[[ModelCard, int], bool]] = {
     "matrix_formats": lambda card, _: bool(card.other_formats),
     "long_rotary": lambda card, _: card.rotary_switch is not None,
     "quantization": lambda card, _: card.quantization is not None,  # Its matrices may have an `input_order`.
+    "encoder": lambda card, _: card.encoder is not None,
     "embedding": lambda card, _: card.embedding is not None,
     "reranker": lambda card, _: card.reranker is not None,
 }
@@ -69,6 +71,11 @@ class Manifest:
     ranks: int = 1
     checksums: dict[str, str] | None = None  # The first exports have none.
     is_edited: bool = False  # The manifest itself does not have its checksums.
+
+
+def weighted_stems(card: ModelCard) -> list[str]:
+    """Of the model's programs that have a file of weights."""
+    return [PROGRAM_STEM, *[VISION_STEM] * bool(card.vision), *[ENCODER_STEM] * bool(card.encoder)]
 
 
 def rank_stem(stem: str, shard: Shard) -> str:
@@ -122,6 +129,8 @@ def write_manifest(folder: Path, card: ModelCard, ranks: int = 1) -> None:
     if card.vision:
         del model["vision"]["preprocessing"]
         programs[VISION_STEM] = vision_inputs(card.vision)
+    if card.encoder:
+        programs[ENCODER_STEM] = packed_inputs(card)
     if folder / f"{LOOP_STEM}.json" in files:
         programs[LOOP_STEM] = loop_inputs(card)
     required = [name for name, is_needed in _FEATURES.items() if is_needed(card, ranks)]
@@ -157,8 +166,14 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is damaged ({error!r}). Export the model again.") from None
-    if unknown := [name for name in manifest.programs[PROGRAM_STEM].inputs if name not in KNOWN_STEP_INPUTS]:
-        raise CheckpointError(f"The step of {folder} takes {some_of(unknown)}, which this release lacks. {_NEWER}")
+    fed = [("step", PROGRAM_STEM, KNOWN_STEP_INPUTS)]
+    if manifest.card.encoder:
+        fed.append(("encoder", ENCODER_STEM, frozenset(packed_inputs(manifest.card))))
+    for part, stem, known in fed:
+        if unknown := [name for name in manifest.programs[stem].inputs if name not in known]:
+            raise CheckpointError(
+                f"The {part} of {folder} takes {some_of(unknown)}, which this release lacks. {_NEWER}"
+            )
     return replace(manifest, is_edited=_is_edited(content))
 
 
@@ -216,6 +231,10 @@ def _check_card(card: ModelCard) -> None:
         raise ValueError(f"other_formats is {card.other_formats!r}")
     if card.rotary_switch is not None and not 0 < card.rotary_switch < 2**31:
         raise ValueError(f"rotary_switch is {card.rotary_switch!r}")
+    if card.encoder and not 0 < card.encoder.context_length < 2**31:
+        raise ValueError(f"encoder.context_length is {card.encoder.context_length!r}")
+    if card.encoder and not 0 <= card.encoder.decoder_start_token_id < card.vocab_size:
+        raise ValueError("encoder.decoder_start_token_id is not in the vocabulary")
     marker = card.vision.image_token_id if card.vision else None
     if marker is not None and abs(marker) >= 2**31:
         raise ValueError(f"image_token_id is {marker!r}")
@@ -229,10 +248,10 @@ def _check_listing(manifest: Manifest) -> None:
         raise ValueError("files has a name that no export holds")
     if checksums is not None and not (isinstance(checksums, dict) and checksums.keys() >= {*sizes, MANIFEST_FILE}):
         raise ValueError("checksums does not cover the files")
-    stems = [PROGRAM_STEM, *[VISION_STEM] * bool(card.vision)]
+    stems = weighted_stems(card)
     shards = [Shard(rank, ranks) for rank in range(ranks)]
     needed = {f"{rank_stem(stem, s)}.{kind}" for stem in stems for s in shards for kind in ("json", "pdiparams")}
     if odd := sorted(needed ^ (set(filter(is_program_file, sizes)) - {f"{LOOP_STEM}.json"})):
-        raise ValueError(f"files disagrees with tensor_parallel and vision about {odd[0]}")
+        raise ValueError(f"files disagrees with tensor_parallel, vision and encoder about {odd[0]}")
     if odd := sorted({*stems, *[LOOP_STEM] * (f"{LOOP_STEM}.json" in sizes)} ^ manifest.programs.keys()):
         raise ValueError(f"programs disagrees with files about {odd[0]}")

@@ -1,4 +1,4 @@
-"""Saves a model's step, its generation loop and its image encoder as static programs: STEM.json and STEM.pdiparams."""
+"""Saves a model's step, its generation loop and its encoders as static programs: STEM.json and STEM.pdiparams."""
 
 import warnings
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from paddle_infer.ops.backend import Backend
 from paddle_infer.runtime.export.loop.graph import generate
 from paddle_infer.runtime.export.loop.inputs import LoopInputs, loop_inputs
 from paddle_infer.runtime.export.paths import utf8_path
-from paddle_infer.runtime.inputs import Input, forward_step, step_inputs, vision_inputs
+from paddle_infer.runtime.inputs import Input, encode_step, forward_step, packed_inputs, step_inputs, vision_inputs
 
 _Function = Callable[[dict[str, Tensor]], Any]
 
@@ -38,6 +38,11 @@ class _Program(paddle.nn.Layer):
 
 def save_program(model: CausalLM, card: ModelCard, stem: Path) -> None:
     _save(model, lambda given: forward_step(model, given), step_inputs(card), stem)
+
+
+def save_encoder(model: CausalLM, card: ModelCard, stem: Path) -> None:
+    """The program returns the cache's shape: that keeps the writes in it, and Paddle has no cache to copy out."""
+    _save(model, lambda given: paddle.shape(encode_step(model, given)), packed_inputs(card), stem)
 
 
 def save_loop(model: CausalLM, card: ModelCard, backend: Backend, stem: Path) -> None:

@@ -10,7 +10,7 @@ from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import read_json
 from paddle_infer.quantization import QUANTIZED_FORMATS
-from paddle_infer.runtime.export.manifest import PROGRAM_STEM, VISION_STEM, Manifest, rank_stem
+from paddle_infer.runtime.export.manifest import ENCODER_STEM, PROGRAM_STEM, VISION_STEM, Manifest, rank_stem
 from paddle_infer.specs import Shard
 
 _Op = dict[str, Any]
@@ -19,7 +19,7 @@ _ANY_SIZE = -1
 
 
 def check_agreement(folder: Path, manifest: Manifest, shard: Shard) -> None:
-    compare = {PROGRAM_STEM: _compare_step, VISION_STEM: _compare_vision}
+    compare = {PROGRAM_STEM: _compare_step, VISION_STEM: _compare_vision, ENCODER_STEM: _compare_packed}
     for stem, listed in manifest.programs.items():
         file = folder / f"{rank_stem(stem, shard)}.json"
         content = read_json(file)
@@ -67,15 +67,21 @@ def _options(native_op: _Op) -> dict[str, str]:
     return dict(word.split("=") for word in _attribute(native_op, "options").split())
 
 
-def _compare_step(card: ModelCard, program: _Program) -> Iterator[_Comparison]:
+def _compare_packed(card: ModelCard, program: _Program) -> Iterator[_Comparison]:
+    """For any program that takes packed tokens and the cache."""
     layers, _, *block_shape = program.input_shape("cache")
     yield "embedding_width", card.embedding_width, program.input_shape("embeds")[1]
-    yield "vocab_size", card.vocab_size, program.outputs[0][1]
     yield "cache.layers", card.cache.layers, layers
     yield "cache.block_shape", list(card.cache.block_shape), block_shape
     yield "cache.dtype", card.cache.dtype, _attribute(program.inputs["cache"], "dtype")
-    yield "vision.cross_attention", bool(card.vision and card.vision.cross_attention), "memory" in program.inputs
     yield from _compare_storage(card, program)
+
+
+def _compare_step(card: ModelCard, program: _Program) -> Iterator[_Comparison]:
+    yield "vocab_size", card.vocab_size, program.outputs[0][1]
+    yield from _compare_packed(card, program)
+    yield "encoder", card.encoder is not None, "cross_lengths" in program.inputs
+    yield "vision.cross_attention", bool(card.vision and card.vision.cross_attention), "memory" in program.inputs
     for rows in _learned_positions(program):
         if card.context_length > rows:  # A shorter context is a limit that a user may choose.
             yield "context_length", card.context_length, rows

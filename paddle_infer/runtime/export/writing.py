@@ -18,6 +18,7 @@ from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export.integrity import describe_edits, find_edits
 from paddle_infer.runtime.export.loop.verification import loop_follows_model
 from paddle_infer.runtime.export.manifest import (
+    ENCODER_STEM,
     LOOP_STEM,
     PROGRAM_STEM,
     VISION_STEM,
@@ -27,7 +28,7 @@ from paddle_infer.runtime.export.manifest import (
     write_manifest,
 )
 from paddle_infer.runtime.export.predictor import PredictorRunner
-from paddle_infer.runtime.export.program import save_image_encoder, save_loop, save_program
+from paddle_infer.runtime.export.program import save_encoder, save_image_encoder, save_loop, save_program
 from paddle_infer.runtime.export.workspace import move_into_place, remove_abandoned, scratch_folder
 from paddle_infer.runtime.interface import RunnerLike
 
@@ -157,14 +158,21 @@ def _loopable(runner: DynamicRunner | ShardedRunner) -> DynamicRunner:
             f"The loop program takes images as embeddings, but {card.family} cross-attends to them. "
             "Export it without the loop."
         )
+    if card.encoder:
+        raise ExportError(
+            f"The loop program runs a decoder alone, but this {card.family} model has an encoder too. "
+            "Export it without the loop."
+        )
     return runner
 
 
 def save_programs(runner: DynamicRunner, folder: Path) -> None:
-    """The step and the image encoder of a whole model, or of one rank's shard."""
+    """The step and the encoders of a whole model, or of one rank's shard."""
     save_program(runner.model, runner.card, folder / rank_stem(PROGRAM_STEM, runner.shard))
     if runner.card.vision:
         save_image_encoder(runner.image_encoder, runner.card.vision, folder / rank_stem(VISION_STEM, runner.shard))
+    if runner.card.encoder:
+        save_encoder(runner.model, runner.card, folder / ENCODER_STEM)
 
 
 def _write(
@@ -240,7 +248,11 @@ def _probe(runner: RunnerLike) -> dict[str, Array]:
         features, _ = runner.encode_tile(random.normal(size=(3, size, size)).astype(np.float32))
         found["image features"] = features  # A gate that is nearly shut would hide their faults from the logits.
         inputs = ModelInputs(embeds, 0, (features,), (0,)) if card.vision.cross_attention else ModelInputs(features)
-    cache, table = runner.new_cache(3), ModelInputs(long_rotary=card.rotary_switch is not None)
-    first = runner.run([Run(long, 0, [2, 0], 1, table), Run([-1], 0, [1], 1, inputs)], cache).copy()
-    second = runner.run([Run(long[:1], 1, [1], 1), Run(long[:1], len(long), [2, 0], 1, table)], cache)
+    cache, table = runner.new_cache(6 if card.encoder else 3), ModelInputs(long_rotary=card.rotary_switch is not None)
+    runs = [Run(long, 0, [2, 0], 1, table), Run([-1], 0, [1], 1, inputs)]
+    if card.encoder:  # The same tokens are its prompts.
+        runs = [run._replace(cross_blocks=[3 + n for n in run.blocks], cross_length=len(run.token_ids)) for run in runs]
+        runner.encode([run._replace(blocks=run.cross_blocks) for run in runs], cache)
+    first = runner.run(runs, cache).copy()
+    second = runner.run([run._replace(token_ids=long[:1], past_length=len(run.token_ids)) for run in runs[::-1]], cache)
     return found | {"logits": np.concatenate([first, second])}
