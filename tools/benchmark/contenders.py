@@ -8,7 +8,7 @@ from typing import Any
 from . import environments
 from .checkouts import Checkout
 from .environments import Environment
-from .models import Model
+from .models import HasCheckpoint
 from .storage import CACHE, build_once
 
 
@@ -57,7 +57,7 @@ class Contender:
     source: "Contender | None" = None  # whose model is read, in place of the checkpoint
     baseline: Checkout | None = None  # another commit of this project, to run in place of this one
 
-    def prepare(self, model: Model, exports: Path) -> Path:
+    def prepare(self, model: HasCheckpoint, exports: Path) -> Path:
         """Installs the engine and returns the model in its format."""
         engine, converter = self.engine, self.engine.converter
         engine.environment.install()

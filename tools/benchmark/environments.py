@@ -10,7 +10,7 @@ from pathlib import Path
 from .storage import CACHE, REPOSITORY
 
 TORCH = "torch==2.13.0"
-NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 class EngineError(Exception):
@@ -80,6 +80,7 @@ OPENVINO = Environment(
     (TORCH, "openvino-genai", "optimum-intel", "nncf"),
     unwanted=("openvino-telemetry", "torchvision"),
 )
+ONNX_RUNTIME = Environment("onnxruntime", (TORCH, "optimum-onnx[onnxruntime]"))
 # Compiled here, because prebuilt copies may leave out this processor's instructions.
 LLAMACPP = Environment(
     "llamacpp",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 from huggingface_hub import snapshot_download
 
@@ -13,9 +14,17 @@ PRECISIONS = ("16-bit", "int8", "int4")
 
 
 @cache
-def _download(hub_name: str) -> Path:
+def download(hub_name: str) -> Path:
+    """Of its folders, only the numbered ones, which hold sentence-transformers' modules."""
     files = ["*.json", "merges.txt", "model.safetensors"]
-    return Path(snapshot_download(hub_name, allow_patterns=files, ignore_patterns=["*/*"]))
+    return Path(snapshot_download(hub_name, allow_patterns=files, ignore_patterns=["[!0-9]*/*"]))
+
+
+class HasCheckpoint(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def checkpoint(self) -> Path: ...
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ class Model:
     def checkpoint(self) -> Path:
         """The checkpoint's folder, downloaded or generated on first use."""
         if self.hub_name is not None:
-            return _download(self.hub_name)
+            return download(self.hub_name)
         return build_once(
             CACHE / "models" / self.name / "checkpoint-float16",
             lambda draft: CURRENT.convert("random_checkpoint", self.name, MODELS["gpt2"].checkpoint(), draft),

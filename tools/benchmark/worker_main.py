@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from .adapters import BaseAdapter, Tokens
+from .adapters import Tokens
 from .processes import memory_bytes
 
 
 class Handlers:
-    _adapter: BaseAdapter
+    _adapter: Any  # one of the kinds in `adapters`
 
     def load(self, adapter: str, path: str, threads: int, options: dict[str, Any], checkout: str) -> None:
         sys.path.insert(0, checkout)  # For `paddle_infer` only: the benchmark's own package is already imported.
@@ -22,6 +22,9 @@ class Handlers:
         self._adapter = module.Adapter(path, threads, **options)
 
     def time_generation(self, prompts: list[Tokens], new_tokens: int) -> float:
+        return self.time_and_keep_generation(prompts, new_tokens)[0]
+
+    def time_and_keep_generation(self, prompts: list[Tokens], new_tokens: int) -> tuple[float, list[Tokens]]:
         self._adapter.reserve(prompts, new_tokens)
         start = time.perf_counter()
         outputs = self._adapter.generate(prompts, new_tokens)
@@ -29,7 +32,12 @@ class Handlers:
         lengths = [len(output) for output in outputs]
         if lengths != [new_tokens] * len(prompts):
             raise RuntimeError(f"asked for {len(prompts)} x {new_tokens} tokens, got {lengths}")
-        return seconds
+        return seconds, outputs
+
+    def time_embedding(self, texts: list[str]) -> tuple[float, list[list[float]]]:
+        start = time.perf_counter()
+        vectors = self._adapter.embed(texts)
+        return time.perf_counter() - start, vectors.tolist()
 
     def save_logits(self, tokens: Tokens, path: str) -> None:
         np.save(path, self._adapter.logits(tokens))

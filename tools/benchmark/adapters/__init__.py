@@ -8,9 +8,21 @@ import numpy as np
 Tokens = list[int]
 
 
-class BaseAdapter(ABC):
+class Described(ABC):
     """Built as `Adapter(model_path, threads, **contender.options)`."""
 
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The engine's version, and whatever else belongs in the report."""
+
+
+class BaseEmbedder(Described):
+    @abstractmethod
+    def embed(self, texts: list[str]) -> np.ndarray:
+        """[texts, width], in the order of the texts."""
+
+
+class BaseGenerator(Described):
     def reserve(self, prompts: list[Tokens], new_tokens: int) -> None:
         """Untimed set-up for the next `generate`, for an engine that a server would size at start-up."""
         return
@@ -19,10 +31,8 @@ class BaseAdapter(ABC):
     def generate(self, prompts: list[Tokens], new_tokens: int) -> list[Tokens]:
         """The greedy continuation of each prompt, with EOS ignored."""
 
+
+class BaseAdapter(BaseGenerator):
     @abstractmethod
     def logits(self, tokens: Tokens) -> np.ndarray:
         """[positions, vocabulary]"""
-
-    @abstractmethod
-    def describe(self) -> dict[str, Any]:
-        """The engine's version, and whatever else belongs in results.json."""

@@ -7,16 +7,19 @@ import numpy as np
 
 import paddle_infer
 
-from . import BaseAdapter, Tokens
+from . import BaseAdapter, BaseEmbedder, Tokens
 
 
-class Adapter(BaseAdapter):
+class Adapter(BaseAdapter, BaseEmbedder):
     def __init__(self, path: str, threads: int, **options: Any) -> None:
         self._engine = paddle_infer.Engine.from_pretrained(path, threads=threads, device="cpu", **options)
 
     def generate(self, prompts: list[Tokens], new_tokens: int) -> list[Tokens]:
         params = paddle_infer.SamplingParams(max_new_tokens=new_tokens, ignore_eos=True)
         return [result.token_ids for result in self._engine.generate(prompts, params)]
+
+    def embed(self, texts: list[str]) -> np.ndarray:
+        return self._engine.embed(texts)
 
     def logits(self, tokens: Tokens) -> np.ndarray:
         return self._engine.logits([tokens])[0]

@@ -13,8 +13,12 @@ class Adapter(BaseAdapter):
     def __init__(self, path: str, threads: int, dtype: str, group_size: int = 8) -> None:
         torch.set_num_threads(threads)
         self._group_size = group_size
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=getattr(torch, dtype))
-        self._model.generation_config = transformers.GenerationConfig(pad_token_id=0)  # and no EOS
+        self._has_encoder = transformers.AutoConfig.from_pretrained(path).is_encoder_decoder
+        loader = transformers.AutoModelForSeq2SeqLM if self._has_encoder else transformers.AutoModelForCausalLM
+        self._model = loader.from_pretrained(path, dtype=getattr(torch, dtype))
+        start = self._model.generation_config.decoder_start_token_id
+        # With no EOS.
+        self._model.generation_config = transformers.GenerationConfig(pad_token_id=0, decoder_start_token_id=start)
 
     def generate(self, prompts: list[Tokens], new_tokens: int) -> list[Tokens]:
         # Groups of similar length: one padded batch would spend most of its time on the padding.
@@ -33,7 +37,7 @@ class Adapter(BaseAdapter):
         output = self._model.generate(
             padded.clamp(min=0), attention_mask=(padded >= 0).long(), max_new_tokens=new_tokens
         )
-        return output[:, width:].tolist()
+        return output[:, 1 if self._has_encoder else width :].tolist()
 
     @torch.inference_mode()
     def logits(self, tokens: Tokens) -> np.ndarray:

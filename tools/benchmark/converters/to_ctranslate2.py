@@ -18,7 +18,8 @@ class NumberedVocabularyConverter(TransformersConverter):
     def load_tokenizer(self, tokenizer_class: Any, checkpoint: str, **options: Any) -> Any:
         size = json.loads(Path(checkpoint, "config.json").read_text())["vocab_size"]
         vocabulary = {str(token): token for token in range(size)}
-        return SimpleNamespace(get_vocab=lambda: vocabulary, bos_token="0", eos_token="0", unk_token="0")
+        special_tokens = dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"), "0")
+        return SimpleNamespace(get_vocab=lambda: vocabulary, convert_ids_to_tokens=str, **special_tokens)
 
 
 @register_loader("PhiConfig")

@@ -16,9 +16,9 @@ COMPRESSION = {
 }
 
 
-def export(checkpoint: str, weight_format: str, output: str) -> None:
+def export(checkpoint: str, weight_format: str, output: str, task: str = "text-generation-with-past") -> None:
     command = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino"]
-    command += ["--model", checkpoint, "--task", "text-generation-with-past", "--weight-format", weight_format]
+    command += ["--model", checkpoint, "--library", "transformers", "--task", task, "--weight-format", weight_format]
     subprocess.run([*command, output], check=True)
 
 

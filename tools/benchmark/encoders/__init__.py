@@ -1,0 +1,1 @@
+"""Summaries and embeddings against other engines: `python -m tools.benchmark.encoders`."""
