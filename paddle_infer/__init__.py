@@ -18,6 +18,7 @@ from paddle_infer.version import __version__ as __version__
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine
     from paddle_infer.engine.info import EngineInfo
+    from paddle_infer.generation.embeddings import Embedding, Relevance
     from paddle_infer.generation.labels import Classification
     from paddle_infer.generation.params import SamplingParams
     from paddle_infer.generation.results import Chunk, Result, ToolCall
@@ -31,6 +32,7 @@ __all__ = [
     "CheckpointError",
     "Chunk",
     "Classification",
+    "Embedding",
     "Engine",
     "EngineInfo",
     "ExportError",
@@ -40,6 +42,7 @@ __all__ = [
     "PerceiverResampler",
     "Prompt",
     "RankError",
+    "Relevance",
     "RequestError",
     "Result",
     "SamplingParams",
@@ -52,11 +55,13 @@ __all__ = [
 _MODULES = {
     "Chunk": "generation.results",
     "Classification": "generation.labels",
+    "Embedding": "generation.embeddings",
     "Engine": "engine.engine",
     "EngineInfo": "engine.info",
     "FusedCausalLM": "nn.causal_lm",
     "PerceiverResampler": "models.vision.perceiver",
     "Prompt": "processing.prompt",
+    "Relevance": "generation.embeddings",
     "Result": "generation.results",
     "SamplingParams": "generation.params",
     "ToolCall": "generation.results",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from paddle_infer.errors import RequestError
 from paddle_infer.preprocessing import Preprocessing
 
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -95,6 +96,12 @@ class ModelCard:
         if self.embedding or self.reranker:
             return ("embed",) if self.embedding else ("rerank",)
         return ("generate", "score", "classify", *["caption"] * bool(self.vision))
+
+    def check_job(self, job: str) -> None:
+        if job not in self.jobs:
+            *others, last = self.jobs
+            able = f"{', '.join(others)} and {last}" if others else f"only {last}"
+            raise RequestError(f"This {self.family} model cannot {job}: it can {able}. Load a model made to {job}.")
 
     @property
     def output_width(self) -> int:

@@ -37,8 +37,8 @@ def new_scheduler(runner: RunnerLike, options: EngineOptions) -> Scheduler:
         raise RequestError(f"cache_bytes must be at least {runner.block_bytes}, which holds {BLOCK_TOKENS} tokens.")
     limits = _CUDA_STEP if runner.backend.name == "cuda" else _HOST_STEP
     step_tokens = options.step_tokens or limits.tokens
-    step_rows = max(_FEWEST_LOGIT_ROWS, limits.logits_bytes // (4 * card.vocab_size))
-    manager = BlockManager(min(blocks, _MOST_BLOCKS), options.prefix_caching)
+    step_rows = max(_FEWEST_LOGIT_ROWS, limits.logits_bytes // (4 * card.output_width))
+    manager = BlockManager(min(blocks, _MOST_BLOCKS), options.prefix_caching and not card.bidirectional)
     if cache_bytes is not None or runner.backend.place is not CPU:  # The memory was granted, or is taken anyway.
         manager.keep_all_prefixes()
     return Scheduler(manager, step_tokens, step_rows, card.rotary_switch)

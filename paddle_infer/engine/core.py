@@ -112,6 +112,8 @@ class EngineCore:
             calibration=card.calibration,
             other_formats=tuple(each for each in card.other_formats if each != card.weights),
             quantization=card.quantization,
+            jobs=card.jobs,
+            dimensions=card.embedding.width if card.embedding else None,
         )
 
     def _announce_end_of_turn(self) -> None:

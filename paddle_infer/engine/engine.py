@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from paddle_infer.batch import Array
 from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_each, with_params
 from paddle_infer.engine.core import EngineCore
+from paddle_infer.engine.gathering import gather
 from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.loading import Loader
 from paddle_infer.engine.requests.base import BaseRequest, ImagesRequest, Request
@@ -19,6 +21,7 @@ from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Group
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.generation.chat_results import ChunkParser, parsed_result
+from paddle_infer.generation.embeddings import Embedding, Relevance
 from paddle_infer.generation.label_spelling import LabelSpeller
 from paddle_infer.generation.labels import Classification
 from paddle_infer.generation.params import SamplingParams
@@ -28,13 +31,15 @@ from paddle_infer.options import EngineOptions, takes_options
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.image_prompts import ImageProcessor
 from paddle_infer.processing.prompt import Prompt, PromptEncoder, PromptLike
+from paddle_infer.processing.texts import TextEncoder
 from paddle_infer.processing.tokenizer import Tokenizer
 from paddle_infer.runtime.export.writing import export_model
 from paddle_infer.runtime.interface import RunnerLike
-from paddle_infer.validation import check_flag
+from paddle_infer.validation import check_flag, check_integer
 
 T = TypeVar("T")
 ParamsLike = SamplingParams | str | None
+TextLike = str | Sequence[int] | Array
 Outcome = Result | RequestError | NumericalError
 
 _READ_AHEAD = 512
@@ -80,6 +85,7 @@ class Engine:
         self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Sequence[ParamsLike] = None
     ) -> list[Result]:
         """One result for each prompt, in order. All prompts are checked before any is continued."""
+        self._core.card.check_job("generate")
         listed = as_list(prompts)
         each = one_each("params", params, listed) if isinstance(params, list | tuple) else [params] * len(listed)
         return self._run(self._generation_request, listed, each)
@@ -88,10 +94,12 @@ class Engine:
         self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Iterable[ParamsLike] = None
     ) -> Generator[Outcome, None, None]:
         """Like `generate`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
+        self._core.card.check_job("generate")
         return self._run_iter(self._generation_request, with_params(each_prompt(prompts), params))
 
     def stream(self, prompt: PromptLike, params: ParamsLike = None) -> Generator[Chunk, None, None]:
         """Yields the text as it is generated. Closing or dropping the stream cancels the request."""
+        self._core.card.check_job("generate")
         params = as_params(params)
         if params.samples > 1 or params.num_beams > 1:
             raise RequestError("A stream is one continuation, so n, best_of and num_beams must be 1. Use generate.")
@@ -130,6 +138,7 @@ class Engine:
         template_options: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """The conversation in the model's chat template, for `generate` or `stream`."""
+        self._core.card.check_job("generate")
         return self._core.prompts.chat_prompt(
             messages,
             tools=tools,
@@ -140,6 +149,8 @@ class Engine:
 
     def caption_prompt(self, image: object, question: str | None = None) -> Prompt:
         """Asks for a caption, or the answer to a question, in the way that the model was trained to be asked."""
+        if "generate" not in self._core.card.jobs:  # One that does is told that it takes no images.
+            self._core.card.check_job("caption")
         return self._core.prompts.caption_prompt(image, question)
 
     def embed_images(self, images: Sequence[object]) -> Array:
@@ -151,18 +162,21 @@ class Engine:
 
     def logits(self, prompts: Iterable[PromptLike] | PromptLike) -> list[Array]:
         """One float32 array [positions, vocabulary] for each prompt."""
+        self._core.card.check_job("score")
         return self._run(self._core.requests.logits, as_list(prompts))
 
     def score(
         self, prompts: Iterable[PromptLike] | PromptLike, continuations: Iterable[str | Sequence[int]] | str
     ) -> list[list[float]]:
         """For each prompt, the log-probability of each token of its continuation."""
+        self._core.card.check_job("score")
         listed = as_list(prompts)
         each = one_each("continuations", as_list(continuations, "continuations"), listed)
         return self._run(self._core.requests.score, listed, each)
 
     def classify(self, prompts: Iterable[PromptLike] | PromptLike, labels: Iterable[str]) -> list[Classification]:
         """For each prompt, the label that is likeliest to follow it, and each label's probability."""
+        self._core.card.check_job("classify")
         speller, listed = LabelSpeller(labels, self._core.prompts), as_list(prompts)
         return self._run(self._core.requests.classification, listed, [speller] * len(listed))
 
@@ -170,8 +184,59 @@ class Engine:
         self, prompts: Iterable[PromptLike] | PromptLike, labels: Iterable[str]
     ) -> Generator[Classification | RequestError | NumericalError, None, None]:
         """Like `classify`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
+        self._core.card.check_job("classify")
         speller = LabelSpeller(labels, self._core.prompts)
         return self._run_iter(self._core.requests.classification, ((each, speller) for each in each_prompt(prompts)))
+
+    def embed(
+        self,
+        texts: Iterable[TextLike] | TextLike,
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Array:
+        """Float32 [texts, width], pooled and normalised as the checkpoint says. docs/python.md has the options."""
+        outcomes = self.embed_iter(
+            texts, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
+        )
+        card = self._core.card
+        return gather(outcomes, lambda each: each.vector, (dimensions or card.output_width,), "Text", card)
+
+    def embed_iter(
+        self,
+        texts: Iterable[TextLike] | TextLike,
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Generator[Embedding | RequestError | NumericalError, None, None]:
+        """Like `embed`, for any number of texts in bounded memory. A text that fails yields its error."""
+        core = self._core
+        encoder = TextEncoder(
+            core.card, core.prompts, "embed", prompt=prompt, prompt_name=prompt_name, truncate=truncate
+        )
+        if dimensions is not None:
+            dimensions = check_integer("dimensions", dimensions, 1, core.card.output_width)
+        encoded = encoder.encode(each_prompt(texts, "texts"))
+        return self._run_iter(core.requests.embedding, zip(encoded, repeat(dimensions)))
+
+    def rerank(self, query: str, documents: Iterable[str] | str, *, truncate: bool = False) -> Array:
+        """Float32 [documents]: how well each answers the query, in the order given. Higher is better."""
+        self._core.card.check_job("rerank")
+        if not isinstance(query, str):
+            raise RequestError(f"The query must be a string, not {type(query).__name__}.")
+        outcomes = self.rerank_iter(zip(repeat(query), each_prompt(documents, "documents")), truncate=truncate)
+        return gather(outcomes, lambda each: each.score, (), "Document", self._core.card)
+
+    def rerank_iter(
+        self, pairs: Iterable[tuple[str, str]], *, truncate: bool = False
+    ) -> Generator[Relevance | RequestError | NumericalError, None, None]:
+        """Scores any number of (query, document) pairs in bounded memory. A pair that fails yields its error."""
+        encoder = TextEncoder(self._core.card, self._core.prompts, "rerank", truncate=truncate)
+        return self._run_iter(self._core.requests.relevance, zip(encoder.encode(each_prompt(pairs, "pairs"))))
 
     def export(self, folder: str | os.PathLike[str], *, loop: bool = False) -> None:
         """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""

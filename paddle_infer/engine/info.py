@@ -29,3 +29,5 @@ class EngineInfo:
     calibration: str | None = None  # What the weights were calibrated on: "auto", or "text" and its checksum.
     other_formats: tuple[str, ...] = ()  # Those that some matrices have in place of what `weights` would give them.
     quantization: str | None = None  # The types of a quantised checkpoint, and the formats that hold them.
+    jobs: tuple[str, ...] = ()  # What the model can do: generate, score, classify, caption, embed or rerank.
+    dimensions: int | None = None  # Of an embedder's vectors.

@@ -143,6 +143,14 @@ class Tokenizer:
         ids: list[int] = self._checked_encoding(text, add_special_tokens).ids
         return ids
 
+    def encode_batch(self, texts: Sequence[str | tuple[str, str]]) -> list[tokenizers.Encoding]:
+        """Texts or pairs, with special tokens and without offsets. The caller checks their lengths and Unicode."""
+        if self._prefix:
+            texts = [self._prefix + text if isinstance(text, str) else text for text in texts]
+        with _encoding_errors():
+            encodings: list[tokenizers.Encoding] = self._model.encode_batch_fast(texts)
+        return encodings
+
     def encode_quoted(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """An added token that is quoted is split like the ordinary text around it."""
         encoding = self._checked_encoding(unquote(text), add_special_tokens)

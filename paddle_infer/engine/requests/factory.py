@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.requests.base import ImagesRequest, Request
 from paddle_infer.engine.requests.classification import ClassificationRequest
+from paddle_infer.engine.requests.embedding import EmbeddingRequest, RerankRequest
 from paddle_infer.engine.requests.generation import BeamRequest, GenerationRequest, SamplingRequest
 from paddle_infer.engine.requests.images import PromptImage
 from paddle_infer.engine.requests.scoring import LogitsRequest, PromptLogprobsRequest, ScoreRequest
@@ -19,6 +20,7 @@ from paddle_infer.generation.reasoning import ThinkTags
 from paddle_infer.generation.resolved import ResolvedParams
 from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.prompt import EncodedPrompt, PromptEncoder, PromptLike
+from paddle_infer.processing.texts import EncodedText
 from paddle_infer.processing.tokenizer import Tokenizer
 from paddle_infer.runtime.interface import RunnerLike
 
@@ -39,6 +41,7 @@ class RequestFactory:
         self, prompt: EncodedPrompt, params: SamplingParams, streamed: bool = False, echoed: bool = False
     ) -> GenerationRequest:
         """`echoed` says that the answer follows the prompt's text, less any character that it leaves unfinished."""
+        self._card.check_job("generate")
         if params.stop:
             self._prompts.tokenizer("stop")
         resolved = ResolvedParams(params, self._card, prompt.token_ids, streamed)
@@ -64,6 +67,18 @@ class RequestFactory:
 
     def prompt_logprobs(self, prompt: EncodedPrompt, top: int) -> PromptLogprobsRequest:
         return self._checked(PromptLogprobsRequest(prompt, min(top, self._card.vocab_size)))
+
+    def embedding(self, text: EncodedText | RequestError, dimensions: int | None = None) -> EmbeddingRequest:
+        """Takes what a TextEncoder yields."""
+        if isinstance(text, RequestError):
+            raise text
+        assert self._card.embedding
+        return self._checked(EmbeddingRequest(text, dimensions, self._card.embedding.normalized))
+
+    def relevance(self, pair: EncodedText | RequestError) -> RerankRequest:
+        if isinstance(pair, RequestError):
+            raise pair
+        return self._checked(RerankRequest(pair))
 
     def image(self, image: object) -> ImagesRequest:
         values = self._prompts.tiles(image)
