@@ -37,12 +37,19 @@ class BlockManager:
         return len(self._cached_prefix(sequence)) * BLOCK_TOKENS
 
     def admit(self, sequence: Sequence) -> bool:
-        """Gives a sequence that has no blocks enough for all its tokens, reusing the longest cached prefix."""
-        reused = self._cached_prefix(sequence)
+        """Gives a sequence that has no blocks enough for all its tokens, reusing the longest cached prefix.
+
+        Its source gets blocks with it, so that neither can hold some while it waits for the other's.
+        """
+        reused, source = self._cached_prefix(sequence), sequence.source
         already_held = sum(block in self._holders for block in reused)
-        if blocks_for(len(sequence.tokens)) - already_held > self.capacity - self.held:
+        for_source = sequence.source_blocks if source and not source.holders else 0
+        if blocks_for(len(sequence.tokens)) + for_source - already_held > self.capacity - self.held:
             return False
         self._hold(reused)
+        if source:
+            source.holders += 1
+            source.blocks += [self._allocate() for _ in range(for_source)]
         self._grow_for_evicted(sequence.block_keys[len(reused) :])
         sequence.blocks = reused
         sequence.published = len(reused)
@@ -68,6 +75,8 @@ class BlockManager:
         """Registers a fork, which keeps only the blocks that hold computed tokens."""
         del child.blocks[blocks_for(child.computed) :]
         self._hold(child.blocks)
+        if child.source:
+            child.source.holders += 1
 
     def publish(self, sequence: Sequence) -> None:
         """Lets later sequences find this one's full blocks."""
@@ -83,8 +92,18 @@ class BlockManager:
 
     def release(self, sequence: Sequence) -> None:
         self.publish(sequence)
+        self._let_go(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = sequence.published = 0
+        if source := sequence.source:
+            source.holders -= 1
+            if not source.holders:
+                self._let_go(source.blocks)
+                source.blocks, source.is_encoded = [], False
+
+    def _let_go(self, blocks: list[int]) -> None:
         # Last first, so that a prefix is evicted from its end.
-        for block in reversed(sequence.blocks):
+        for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block] == 0:
                 del self._holders[block]
@@ -92,8 +111,6 @@ class BlockManager:
                     self._idle[block] = None
                 else:
                     self._empty.append(block)
-        sequence.blocks = []
-        sequence.computed = sequence.published = 0
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         usable = sequence.next_logit_position // BLOCK_TOKENS if self._prefix_caching else 0
@@ -138,5 +155,6 @@ def _block_keys(sequence: Sequence, count: int) -> list[bytes]:
     """A block's key is a digest of everything that its keys and values depend on."""
     keys = sequence.block_keys
     while len(keys) < count:
-        keys.append(sequence.inputs.block_digest(sequence.tokens, len(keys), keys[-1] if keys else None))
+        previous = keys[-1] if keys else sequence.source.digest if sequence.source else None
+        keys.append(sequence.inputs.block_digest(sequence.tokens, len(keys), previous))
     return keys

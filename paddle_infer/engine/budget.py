@@ -32,7 +32,8 @@ def new_scheduler(runner: RunnerLike, options: EngineOptions) -> Scheduler:
     card, cache_bytes = runner.card, options.cache_bytes
     blocks = _budget(runner, cache_bytes) // runner.block_bytes
     if cache_bytes is None:
-        blocks = min(blocks, _MOST_FULL_CONTEXTS * blocks_for(card.context_length))
+        context = card.context_length + (card.encoder.context_length if card.encoder else 0)
+        blocks = min(blocks, _MOST_FULL_CONTEXTS * blocks_for(context))
     if blocks == 0:
         raise RequestError(f"cache_bytes must be at least {runner.block_bytes}, which holds {BLOCK_TOKENS} tokens.")
     limits = _CUDA_STEP if runner.backend.name == "cuda" else _HOST_STEP

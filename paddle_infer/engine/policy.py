@@ -68,7 +68,8 @@ def oldest(groups: Collection[Group]) -> Group:
 
 def protected_blocks(groups: Collection[Group]) -> int:
     """The most blocks that stay held if every group is cut down to one sequence, as it may be to let another start."""
-    return sum(len(sequence.blocks) for group in groups for sequence in _up_to_first_with_work(group.running))
+    kept = (sequence for group in groups for sequence in _up_to_first_with_work(group.running))
+    return sum(len(sequence.blocks) + sequence.source_blocks for sequence in kept)
 
 
 def _up_to_first_with_work(running: list[Sequence]) -> list[Sequence]:

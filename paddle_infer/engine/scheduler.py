@@ -9,7 +9,7 @@ from paddle_infer.batch import Run, blocks_for
 from paddle_infer.engine import policy
 from paddle_infer.engine.blocks import BlockManager
 from paddle_infer.engine.policy import Budget, Demand
-from paddle_infer.engine.sequence import Group, Sequence
+from paddle_infer.engine.sequence import Group, Sequence, Source
 
 # A step this small waits on memory, so drafted tokens ride along almost free. In a larger one they would not.
 _DRAFT_STEP_TOKENS = 24
@@ -23,7 +23,12 @@ class Scheduled(NamedTuple):
     def run(self) -> Run:
         sequence = self.sequence
         tokens = sequence.tokens[sequence.computed : sequence.computed + self.tokens] + sequence.draft
-        return Run(tokens, sequence.computed, sequence.blocks, self.logit_rows + len(sequence.draft), sequence.inputs)
+        rows, source = self.logit_rows + len(sequence.draft), sequence.source
+        if source:
+            return Run(
+                tokens, sequence.computed, sequence.blocks, rows, sequence.inputs, source.blocks, len(source.tokens)
+            )
+        return Run(tokens, sequence.computed, sequence.blocks, rows, sequence.inputs)
 
 
 class Scheduler:
@@ -31,6 +36,8 @@ class Scheduler:
 
     When blocks run out, a group's latest sequence gives up its own and is recomputed later. So is a sequence
     that grows past `rotary_switch` tokens, with the long rotary table.
+
+    A source is encoded whole, in the step that first runs one of its sequences, and counts among that step's tokens.
     """
 
     def __init__(
@@ -138,12 +145,15 @@ class Scheduler:
     def _demand(self, group: Group) -> Demand:
         """Counts only as far as a step could reach."""
         tokens = rows = decoding = 0
+        counted: set[Source] = set()
         for sequence in chain(group.running, group.waiting):
             if tokens >= self._step_tokens:
                 break
             if sequence.has_work:
                 computed = sequence.computed if sequence.blocks else self.blocks.cached_tokens(sequence)
                 tokens += len(sequence.tokens) - computed
+                if sequence.source:
+                    tokens += _tokens_to_encode(sequence.source, counted)
                 rows += len(sequence.tokens) - sequence.next_logit_position
                 decoding += bool(sequence.blocks) and len(sequence.tokens) - computed == 1
         return Demand(tokens, rows, decoding)
@@ -152,6 +162,7 @@ class Scheduler:
         """Adds the group's sequences to the step, in order, and returns what they take."""
         running, (tokens, rows) = group.running, budget
         index = 0
+        counted: set[Source] = set()
         while tokens > 0 and rows > 0 and (index < len(running) or self._admit(group, tokens < budget.tokens)):
             index = min(index, len(running) - 1)
             sequence = running[index]
@@ -163,6 +174,8 @@ class Scheduler:
                 end = max(min(len(sequence.tokens), start + tokens, first_row + rows), sequence.inputs.prefix_length)
                 step.append(Scheduled(sequence, end - start, max(0, end - first_row)))
                 tokens, rows = tokens - step[-1].tokens, rows - step[-1].logit_rows
+                if sequence.source:
+                    tokens -= _tokens_to_encode(sequence.source, counted)
         return Budget(budget.tokens - tokens, budget.logit_rows - rows)
 
     def _admit(self, group: Group, is_in_step: bool) -> bool:
@@ -188,7 +201,8 @@ class Scheduler:
         return True
 
     def _fits_by_preempting(self, sequence: Sequence) -> bool:
-        return blocks_for(len(sequence.tokens)) + policy.protected_blocks(self._line) <= self.blocks.capacity
+        needed = blocks_for(len(sequence.tokens)) + sequence.source_blocks
+        return needed + policy.protected_blocks(self._line) <= self.blocks.capacity
 
     def _make_room(self, sequence: Sequence) -> bool:
         while sequence.blocks:
@@ -214,3 +228,11 @@ class Scheduler:
                 if not self.blocks.reserve(sequence, len(sequence.tokens) + len(sequence.draft)):
                     sequence.draft = []
                 room -= len(sequence.draft)
+
+
+def _tokens_to_encode(source: Source, counted: set[Source]) -> int:
+    """Counts each source once, however many sequences share it."""
+    if source.is_encoded or source in counted:
+        return 0
+    counted.add(source)
+    return len(source.tokens)

@@ -3,12 +3,28 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from paddle_infer.batch import ONLY_TOKENS, ModelInputs
+from paddle_infer.batch import ONLY_TOKENS, ModelInputs, blocks_for
 
 if TYPE_CHECKING:
     from paddle_infer.engine.requests.base import Request
+
+
+@dataclass(eq=False)
+class Source:
+    """The prompt of an encoder-decoder, which a request's sequences share. It has blocks while any of them has."""
+
+    tokens: list[int]
+    inputs: ModelInputs = ONLY_TOKENS
+    blocks: list[int] = field(default_factory=list)
+    holders: int = 0  # Sequences that hold blocks.
+    is_encoded: bool = False  # The blocks hold the keys and values that the decoder attends to.
+
+    @cached_property
+    def digest(self) -> bytes:
+        return replace(self.inputs, prefix_length=len(self.tokens)).block_digest(self.tokens, 0, None)
 
 
 @dataclass(eq=False)
@@ -26,10 +42,16 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)  # Of the full blocks, as far as they are known.
     published: int = 0  # Blocks that have been offered to the prefix cache.
+    source: Source | None = None  # With one, `tokens` are the decoder's.
 
     @property
     def has_work(self) -> bool:
         return self.next_logit_position < len(self.tokens)
+
+    @property
+    def source_blocks(self) -> int:
+        """How many it needs beside its own."""
+        return blocks_for(len(self.source.tokens)) if self.source else 0
 
     def fork(self) -> "Sequence":
         return replace(self, tokens=self.tokens[:], draft=[], blocks=self.blocks[:], block_keys=self.block_keys[:])

@@ -1,5 +1,6 @@
 """Runs one step: schedule, ask, compute, deliver."""
 
+from paddle_infer.batch import Run
 from paddle_infer.engine.scheduler import Scheduled, Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.errors import NumericalError, PaddleInferError, RequestError
@@ -26,6 +27,8 @@ class Stepper:
         requests = [owner for scheduled in step if (owner := scheduled.sequence.owner)]
         delivering = False
         try:
+            if self._runner.card.encoder:
+                self._encode_sources(step)
             runs = [scheduled.run() for scheduled in step]
             query, askers = _gather_query(step)
             answers = self._runner.answer(runs, self._cache, query)
@@ -47,6 +50,15 @@ class Stepper:
             for request in requests if delivering else ():
                 request.finish(PaddleInferError("The request's step was interrupted. Send it again."), self.scheduler)
             raise
+
+    def _encode_sources(self, step: list[Scheduled]) -> None:
+        """Runs the encoder on the prompts that are new to the cache, as one pack."""
+        sources = dict.fromkeys(source for each in step if (source := each.sequence.source) and not source.is_encoded)
+        if sources:
+            self._runner.encode([Run(each.tokens, 0, each.blocks, 0, each.inputs) for each in sources], self._cache)
+        for source in sources:
+            source.is_encoded = True
+            self.tokens_computed += len(source.tokens)
 
 
 def _gather_query(step: list[Scheduled]) -> tuple[Query, list[tuple[Sequence, range, slice]]]:

@@ -42,7 +42,7 @@ class Continuation:
         self._text_search = StopSearch(resolved.stop_strings) if resolved.stop_strings else None
         # Special tokens give no text, so they are searched apart, and only for a stop string that spells a whole one.
         self._special_search = StopSearch(with_specials) if with_specials else None
-        self._penalties = Penalties(resolved.params, resolved.prompt) if has_penalties(resolved.params) else None
+        self._penalties = Penalties(resolved.params, resolved.lead) if has_penalties(resolved.params) else None
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
         self.token_ids: list[int] = []
@@ -143,7 +143,7 @@ class Continuation:
             self._text,
             self.token_ids,
             self.finish_reason,
-            len(self._resolved.prompt),
+            self._resolved.prompt_tokens,
             self._logprobs if params.logprobs or params.top_logprobs else None,
             self._top_logprobs if params.top_logprobs else None,
         )

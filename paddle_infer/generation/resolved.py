@@ -7,6 +7,7 @@ from paddle_infer.card import ModelCard
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams, constraint_names
 from paddle_infer.generation.penalties import has_penalties
+from paddle_infer.processing.prompt import EncodedPrompt
 from paddle_infer.query import TokenMask
 
 # Requests with the same stop tokens share one mask, which lasts as long as they do.
@@ -16,16 +17,16 @@ _STOP_MASKS: WeakValueDictionary[tuple[frozenset[int], int], TokenMask] = WeakVa
 class ResolvedParams:
     """The stop conditions and limits that all continuations of one request share."""
 
-    def __init__(self, params: SamplingParams, card: ModelCard, prompt: Sequence[int], streamed: bool) -> None:
+    def __init__(self, params: SamplingParams, card: ModelCard, prompt: EncodedPrompt, streamed: bool) -> None:
         self.params = params
         self.vocab_size = card.vocab_size
-        self.prompt = prompt
+        self.lead, self.prompt_tokens = prompt.lead, len(prompt.token_ids)
         self.has_grammar = bool(constraint_names(params))
         self.eos_ids = [token for token in card.eos_token_ids if token < card.vocab_size]
         self.stop_strings: Sequence[str] = params.stop or ()
         self.stop_ids = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else card.eos_token_ids)))
         # The last new token is never fed back, so it needs no position.
-        self.token_limit = min(params.max_new_tokens, card.context_length - len(prompt) + 1)
+        self.token_limit = min(params.max_new_tokens, card.context_length - len(self.lead) + 1)
         self.needs_text_early = streamed or bool(self.stop_strings)
         self.needs_logprobs = params.logprobs or params.top_logprobs > 0 or params.samples > params.n
         self._check(card.vocab_size, card.context_length)

@@ -53,6 +53,18 @@ class EncodedPrompt:
     images: tuple[Array, ...] = ()
     opens_turn: bool = False
     reply: ReplyFormat | None = None
+    decoder_ids: list[int] | None = None  # For an encoder-decoder, whose encoder takes all of the above.
+
+    @property
+    def lead(self) -> list[int]:
+        """The tokens that the answer continues."""
+        return self.decoder_ids or self.token_ids
+
+    def followed_by(self, token_ids: list[int]) -> "EncodedPrompt":
+        """With the start of an answer."""
+        if self.decoder_ids:
+            return replace(self, decoder_ids=self.decoder_ids + token_ids)
+        return replace(self, token_ids=self.token_ids + token_ids)
 
 
 class PromptEncoder:
@@ -103,6 +115,8 @@ class PromptEncoder:
         if not encoded.token_ids:
             raise RequestError("The prompt is empty. Give some text, or at least one token id.")
         self.check_length(len(encoded.token_ids), "The prompt with its images" if encoded.images else "The prompt")
+        if encoder := self._card.encoder:
+            return replace(encoded, opens_turn=True, reply=prompt.reply, decoder_ids=[encoder.decoder_start_token_id])
         return replace(encoded, opens_turn=True, reply=prompt.reply) if prompt.opens_turn else encoded
 
     def tiles(self, image: object) -> Array:

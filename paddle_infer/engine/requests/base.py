@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from paddle_infer.engine.requests.images import PromptImage
 from paddle_infer.engine.scheduler import Scheduler
-from paddle_infer.engine.sequence import Group, Sequence
+from paddle_infer.engine.sequence import Group, Sequence, Source
 from paddle_infer.processing.prompt import EncodedPrompt
 from paddle_infer.query import Answers, Query
 
@@ -45,14 +45,19 @@ class Request(BaseRequest[T]):
 
     def __init__(self, prompt: EncodedPrompt, first_logit_position: int, longest: int) -> None:
         super().__init__(map(PromptImage, prompt.images))
-        self.root = Sequence(prompt.token_ids[:], first_logit_position, prompt.inputs, owner=self)
-        self.longest = longest  # The most tokens that one of its sequences can have in the cache.
+        if prompt.decoder_ids:
+            source = Source(prompt.token_ids, prompt.inputs)
+            self.root = Sequence(prompt.decoder_ids[:], first_logit_position, owner=self, source=source)
+        else:
+            self.root = Sequence(prompt.token_ids[:], first_logit_position, prompt.inputs, owner=self)
+        self.longest = longest  # The most tokens that one of its sequences can have in the cache, beside a source.
         self.sequences = {self.root}
         self.reply = prompt.reply
 
     def start(self, scheduler: Scheduler, group: Group) -> None:
         if self.images:
-            self.root.inputs = self.root.inputs.with_images([image.rows() for image in self.images])
+            prompt = self.root.source or self.root
+            prompt.inputs = prompt.inputs.with_images([image.rows() for image in self.images])
             self.images = ()
         scheduler.add(self.root, group)
 

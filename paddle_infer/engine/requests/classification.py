@@ -14,9 +14,9 @@ class ClassificationRequest(Request[Classification]):
     """Runs the prompt once, and forks it where labels part. Tokens that labels share are computed once too."""
 
     def __init__(self, prompt: EncodedPrompt, tree: LabelTree) -> None:
-        length = len(prompt.token_ids)
+        length = len(prompt.lead)
         super().__init__(prompt, first_logit_position=length - 1, longest=length + tree.depth - 1)
-        self._tree, self._prompt_tokens = tree, length
+        self._tree, self._prompt_tokens = tree, len(prompt.token_ids)
         self._logprobs: list[float] = []  # Of the path to each node. A request that only waits holds none.
         self._unscored: dict[Sequence, list[int]] = {}  # The nodes whose logits each sequence has yet to deliver.
         self._follow(self.root, ROOT)

@@ -44,13 +44,14 @@ class RequestFactory:
         self._card.check_job("generate")
         if params.stop:
             self._prompts.tokenizer("stop")
-        resolved = ResolvedParams(params, self._card, prompt.token_ids, streamed)
+        resolved = ResolvedParams(params, self._card, prompt, streamed)
         constraint = self._constraint(prompt, resolved) if resolved.has_grammar else None
         start = Continuation(resolved, self._detokenizer(prompt, resolved, echoed), constraint)
         kind = BeamRequest if params.num_beams > 1 else SamplingRequest
         return self._checked(kind(prompt, resolved, start))
 
     def logits(self, prompt: PromptLike) -> LogitsRequest:
+        self._refuse_with_encoder("logits")
         return self._checked(LogitsRequest(self._prompts.encode(prompt), self._card.vocab_size))
 
     def score(self, prompt: PromptLike, continuation: str | Sequence[int]) -> ScoreRequest:
@@ -66,6 +67,7 @@ class RequestFactory:
         return self._checked(request)
 
     def prompt_logprobs(self, prompt: EncodedPrompt, top: int) -> PromptLogprobsRequest:
+        self._refuse_with_encoder("echo with logprobs")
         return self._checked(PromptLogprobsRequest(prompt, min(top, self._card.vocab_size)))
 
     def embedding(self, text: EncodedText | RequestError, dimensions: int | None = None) -> EmbeddingRequest:
@@ -86,6 +88,13 @@ class RequestFactory:
             raise RequestError("Ready-made features have passed the tower already. Give the image itself.")
         return ImagesRequest([PromptImage(values)])
 
+    def _refuse_with_encoder(self, feature: str) -> None:
+        if self._card.encoder:
+            raise RequestError(
+                f"This {self._card.family} model gives its prompt to an encoder, which predicts no tokens, so "
+                f"{feature} cannot be had. Use score, or ask for the logprobs of the answer."
+            )
+
     def _constraint(self, prompt: EncodedPrompt, resolved: ResolvedParams) -> Constraint:
         self._prompts.tokenizer(constraint_names(resolved.params)[0])
         assert self._tokenizer and self._think_tags
@@ -104,9 +113,10 @@ class RequestFactory:
         return Detokenizer(tokenizer, before, echoed, shown)
 
     def _checked(self, request: R) -> R:
-        if (blocks := blocks_for(request.longest)) > self._cache_blocks:
+        tokens = request.longest + request.root.source_blocks * BLOCK_TOKENS
+        if (blocks := blocks_for(tokens)) > self._cache_blocks:
             raise RequestError(
-                f"The request can need {request.longest} tokens of cache, but the cache holds "
+                f"The request can need {tokens} tokens of cache, but the cache holds "
                 f"{self._cache_blocks * BLOCK_TOKENS}. Raise cache_bytes to at least "
                 f"{blocks * self._block_bytes}, or ask for fewer tokens."
             )

@@ -20,7 +20,7 @@ from paddle_infer.query import MAX_TEMPERATURE, Answers, Draw, Logprobs, Query, 
 
 class GenerationRequest(Request[Result]):
     def __init__(self, prompt: EncodedPrompt, resolved: ResolvedParams) -> None:
-        length = len(prompt.token_ids)
+        length = len(prompt.lead)
         super().__init__(prompt, first_logit_position=length - 1, longest=length + resolved.token_limit - 1)
         self.resolved = resolved
         self.continuations: list[Continuation] = []  # The samples as they grow; at the end, those that were chosen.

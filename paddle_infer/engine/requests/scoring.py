@@ -35,8 +35,8 @@ class ScoreRequest(Request[list[float]]):
     """Keeps one number for each token."""
 
     def __init__(self, prompt: EncodedPrompt, continuation: list[int]) -> None:
-        fed = replace(prompt, token_ids=prompt.token_ids + continuation[:-1])
-        super().__init__(fed, first_logit_position=len(prompt.token_ids) - 1, longest=len(fed.token_ids))
+        fed = prompt.followed_by(continuation[:-1])
+        super().__init__(fed, first_logit_position=len(prompt.lead) - 1, longest=len(fed.lead))
         self._continuation = continuation
         self._logprobs: list[float] = []
 
