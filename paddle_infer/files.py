@@ -14,6 +14,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
     "tokenizer.model",
     "sentencepiece.bpe.model",
     "spiece.model",

@@ -29,7 +29,7 @@ MERGE_ADAPTER = "Merge it into the weights (in PEFT, with `merge_and_unload()`),
 
 MANIFEST_FILE = "paddle_infer.json"
 _EXPORT_SUFFIXES = (".json", ".pdiparams")
-_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "sentencepiece.bpe.model", "spiece.model")
+_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "sentencepiece.bpe.model", "spiece.model")
 VOCABULARY_FILES = ("tokenizer.json", *_VOCABULARIES)
 
 

@@ -22,6 +22,7 @@ from paddle_infer.options import EngineOptions
 from paddle_infer.processing.image_prompts import ImageProcessor, load_image_processor
 from paddle_infer.processing.paddlenlp_objects import save_preprocessing
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
+from paddle_infer.processing.wordpiece import check_frames_texts
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export.manifest import read_manifest
 from paddle_infer.runtime.export.predictor import PredictorRunner, open_export
@@ -107,6 +108,8 @@ class Loader:
 
     def _parts(self, runner: RunnerLike, source: ModelSource) -> Parts:
         tokenizer = load_tokenizer(source.tokenizer_path)
+        if tokenizer and runner.card.bidirectional:
+            check_frames_texts(tokenizer.files)
         image_processor = load_image_processor(source.processor_path, runner.card, tokenizer, self._options.max_tiles)
         scheduler = new_scheduler(runner, self._options)
         return runner, tokenizer, image_processor, scheduler

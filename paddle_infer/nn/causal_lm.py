@@ -171,6 +171,10 @@ class FusedCausalLM(paddle.nn.Layer):
             raise CheckpointError(
                 f"A {new.card.family} model has an encoder, and FusedCausalLM is for decoders. Use Engine."
             )
+        if "generate" not in new.card.jobs:
+            raise CheckpointError(
+                f"This {new.card.family} model can only {new.card.jobs[0]}, and FusedCausalLM generates. Use Engine."
+            )
         old = self._runner
         if old is not None and same_layout(old, new):
             # In place, as Paddle's layers do it, so that traced programs and engines see the new weights.

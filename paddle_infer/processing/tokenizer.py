@@ -26,6 +26,7 @@ from paddle_infer.processing.sentencepiece_model import from_sentencepiece
 from paddle_infer.processing.t5_tokenizer import T5_FILE, from_unigram, is_t5_vocabulary
 from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE, class_tokens, find_template, named_tokens
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings, frame
+from paddle_infer.processing.wordpiece import WORDPIECE_FILE, from_wordpiece
 
 _LONG_TEXT = 10_000  # Characters, which take a few milliseconds.
 _MOST_PADDING = 64  # Of a small vocabulary.
@@ -100,6 +101,8 @@ class Tokenizer:
             self._model = from_sentencepiece(files, SENTENCEPIECE_FILE, settings)
         elif T5_FILE in files:
             self._model = from_unigram(files[T5_FILE], settings)
+        elif WORDPIECE_FILE in files:
+            self._model = from_wordpiece(files, settings)
         elif paddlenlp == "Llama3Tokenizer":
             self._model = from_ranks(files["tokenizer.model"])
         elif "tokenizer.model" in files:
@@ -111,7 +114,7 @@ class Tokenizer:
         defaults = {name: token for name, token in class_tokens(settings.values).items() if token in self._added_ids}
         self.special_tokens = defaults | named
         self.chat_template = find_template(files)
-        if "tokenizer.json" not in files:
+        if "tokenizer.json" not in files and WORDPIECE_FILE not in files:
             self._frame_with_bos_and_eos(settings)
 
     def within(self, context: int) -> "Tokenizer":
@@ -256,10 +259,12 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
         files["chat_template.jinja"] = read_bytes(folder / NAMED_DEFAULT_FILE)
     if any(name in files for name in VOCABULARY_FILES if name != T5_FILE) or not is_t5_vocabulary(files):
         files.pop(T5_FILE, None)
+    if any(name in files for name in VOCABULARY_FILES if name != WORDPIECE_FILE):
+        files.pop(WORDPIECE_FILE, None)
     if "tokenizer.json" in files:
         superseded = ("vocab.json", "merges.txt", "tokenizer.model", SENTENCEPIECE_FILE)
         files = {name: files[name] for name in files if name not in superseded}
-    elif files.keys().isdisjoint(("tokenizer.model", SENTENCEPIECE_FILE, T5_FILE)):
+    elif files.keys().isdisjoint(("tokenizer.model", SENTENCEPIECE_FILE, T5_FILE, WORDPIECE_FILE)):
         absent = [name for name in ("vocab.json", "merges.txt") if name not in files]
         if len(absent) == 2:
             return None

@@ -5,11 +5,18 @@ from collections.abc import Mapping
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from paddle_infer.checkpoint.settings import Settings
+from paddle_infer.errors import CheckpointError
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings
 
 WORDPIECE_FILE = "vocab.txt"
 _BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
-_MPNET_TOKENS = {"unk_token": "[UNK]", "sep_token": "</s>", "pad_token": "<pad>", "cls_token": "<s>"}
+_MPNET_TOKENS = {
+    "unk_token": "[UNK]",
+    "sep_token": "</s>",
+    "pad_token": "<pad>",
+    "cls_token": "<s>",
+    "mask_token": "<mask>",
+}
 # Others, such as BertJapaneseTokenizer, have the same file but cut words in ways of their own.
 _CLASSES = dict.fromkeys(("None", "BertTokenizer", "ErnieTokenizer"), _BERT_TOKENS) | {"MPNetTokenizer": _MPNET_TOKENS}
 
@@ -44,3 +51,12 @@ def from_wordpiece(files: Mapping[str, bytes], settings: TokenizerSettings) -> T
     is_mpnet = settings.tokenizer_class == "MPNetTokenizer"  # It has two separators between the texts of a pair.
     model.post_processor = processors.RobertaProcessing(*ends) if is_mpnet else processors.BertProcessing(*ends)
     return model
+
+
+def check_frames_texts(files: Mapping[str, bytes]) -> None:
+    """An encoder's other vocabulary files are read as a decoder's, with neither its ids nor its special tokens."""
+    if "tokenizer.json" not in files and WORDPIECE_FILE not in files:
+        raise CheckpointError(
+            f"An encoder's tokenizer is read from tokenizer.json or {WORDPIECE_FILE}, but the model has only "
+            f"{', '.join(files)}. Load the tokenizer with Transformers, and save it into the model's folder."
+        )

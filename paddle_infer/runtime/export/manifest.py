@@ -13,7 +13,7 @@ import paddle
 import xxhash
 
 from paddle_infer.batch import BLOCK_TOKENS
-from paddle_infer.card import ModelCard
+from paddle_infer.card import POOLING_MODES, ModelCard
 from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError, RequestError, some_of
 from paddle_infer.files import read_json
@@ -235,6 +235,13 @@ def _check_card(card: ModelCard) -> None:
         raise ValueError(f"encoder.context_length is {card.encoder.context_length!r}")
     if card.encoder and not 0 <= card.encoder.decoder_start_token_id < card.vocab_size:
         raise ValueError("encoder.decoder_start_token_id is not in the vocabulary")
+    if (card.embedding and card.reranker) or (card.bidirectional and "generate" in card.jobs):
+        raise ValueError("embedding, reranker and bidirectional disagree")
+    if embedding := card.embedding:
+        if not embedding.pooling or not {*embedding.pooling} <= {*POOLING_MODES}:
+            raise ValueError(f"embedding.pooling is {embedding.pooling!r}")
+        if embedding.default_prompt not in (None, *(prompt.name for prompt in embedding.prompts)):
+            raise ValueError(f"embedding.default_prompt is {embedding.default_prompt!r}")
     marker = card.vision.image_token_id if card.vision else None
     if marker is not None and abs(marker) >= 2**31:
         raise ValueError(f"image_token_id is {marker!r}")

@@ -11,6 +11,7 @@ from paddle.static import InputSpec
 
 from paddle_infer.card import ModelCard, VisionCard
 from paddle_infer.models.causal_lm import CausalLM
+from paddle_infer.models.encoders.pooling import PooledModel
 from paddle_infer.ops.backend import Backend
 from paddle_infer.runtime.export.loop.graph import generate
 from paddle_infer.runtime.export.loop.inputs import LoopInputs, loop_inputs
@@ -36,7 +37,7 @@ class _Program(paddle.nn.Layer):
         return _trace(self._function, self._names, inputs)
 
 
-def save_program(model: CausalLM, card: ModelCard, stem: Path) -> None:
+def save_program(model: CausalLM | PooledModel, card: ModelCard, stem: Path) -> None:
     _save(model, lambda given: forward_step(model, given), step_inputs(card), stem)
 
 

@@ -78,7 +78,7 @@ def _compare_packed(card: ModelCard, program: _Program) -> Iterator[_Comparison]
 
 
 def _compare_step(card: ModelCard, program: _Program) -> Iterator[_Comparison]:
-    yield "vocab_size", card.vocab_size, program.outputs[0][1]
+    yield "embedding.width" if card.embedding else "vocab_size", card.output_width, program.outputs[0][1]
     yield from _compare_packed(card, program)
     yield "encoder", card.encoder is not None, "cross_lengths" in program.inputs
     yield "vision.cross_attention", bool(card.vision and card.vision.cross_attention), "memory" in program.inputs

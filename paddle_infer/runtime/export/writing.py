@@ -163,12 +163,16 @@ def _loopable(runner: DynamicRunner | ShardedRunner) -> DynamicRunner:
             f"The loop program runs a decoder alone, but this {card.family} model has an encoder too. "
             "Export it without the loop."
         )
+    if "generate" not in card.jobs:
+        raise ExportError(
+            f"The loop program generates, but this model can only {card.jobs[0]}. Export it without the loop."
+        )
     return runner
 
 
 def save_programs(runner: DynamicRunner, folder: Path) -> None:
     """The step and the encoders of a whole model, or of one rank's shard."""
-    save_program(runner.model, runner.card, folder / rank_stem(PROGRAM_STEM, runner.shard))
+    save_program(runner.network, runner.card, folder / rank_stem(PROGRAM_STEM, runner.shard))
     if runner.card.vision:
         save_image_encoder(runner.image_encoder, runner.card.vision, folder / rank_stem(VISION_STEM, runner.shard))
     if runner.card.encoder:
@@ -243,6 +247,11 @@ def _probe(runner: RunnerLike) -> dict[str, Array]:
     long = random.integers(card.vocab_size, size=min(BLOCK_TOKENS + 3, card.context_length - 1)).tolist()
     embeds = random.normal(0, 0.05, (1, card.embedding_width)).astype(np.float32)
     inputs = ModelInputs(embeds)
+    if card.bidirectional:  # Its texts are whole, and it has no cache to go on from.
+        long = long or [0]
+        pair = ModelInputs(prefix_length=len(long), second_start=len(long) // 2, pooling_start=1)
+        texts = [Run(long, 0, [2, 0], 1, pair), Run([-1], 0, [1], 1, ModelInputs(embeds, prefix_length=1))]
+        return {"logits": runner.run(texts, runner.new_cache(3)).copy()}
     if card.vision:
         size = card.vision.image_size
         features, _ = runner.encode_tile(random.normal(size=(3, size, size)).astype(np.float32))
