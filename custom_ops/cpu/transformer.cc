@@ -1,6 +1,7 @@
 #include "cpu/transformer.h"
 
 #include <cstring>
+#include <utility>
 
 #include "cpu/attention.h"
 #include "cpu/linear.h"
@@ -31,7 +32,7 @@ class Pass {
   void RunBranch(int layer, BranchKind kind) {
     const Branch& branch = transformer_.layers[layer].branch(kind);
     const bool attention = kind == BranchKind::kAttention;
-    if (attention || !shares_input_) StageInput(layer, kind);
+    if (!std::exchange(input_is_staged_, false) && (attention || !shares_input_)) StageInput(layer, kind);
     Foresee(context_, branch.output, rows_);
     const Staged inner = attention                          ? Attend(layer)
                          : kind == BranchKind::kFeedForward ? Expand(branch)
@@ -40,7 +41,8 @@ class Pass {
     if (gives_sums_) {
       Multiply(context_, {inner, branch.output, Activation::kNone, output_, !attention && shares_input_, {}});
     } else {
-      AddToResidual(branch, inner);
+      const bool is_last = kind == BranchKind::kFeedForward && layer + 1u == transformer_.layers.size();
+      AddToResidual(branch, inner, is_last ? nullptr : &NextBranch(transformer_, layer, kind));
     }
   }
 
@@ -146,11 +148,14 @@ class Pass {
   }
 
   // Without a branch norm, the product accumulates straight into the residual stream.
-  void AddToResidual(const Branch& branch, const Staged& inner) {
+  void AddToResidual(const Branch& branch, const Staged& inner, const Branch* next) {
     const bool direct = !branch.branch_norm.weight;
     float* result = direct ? own_hidden_ : Reserve(workspace_.branch, width_);
     Multiply(context_, {inner, branch.output, Activation::kNone, result, direct, {}});
     if (direct && !branch.post_norm.weight) return;
+    // If the next branch has no norm of its own, as with post-norms, each row is staged while it is at hand.
+    input_is_staged_ = next && !transformer_.parallel_residual && !next->norm.weight && !next->input.input_order;
+    if (input_is_staged_) normed_ = ReserveStaged(context_, workspace_.staged_input, next->input, rows_);
     context_.ForEachRow(rows_, width_, [&](size_t row, int) {
       float* hidden = own_hidden_ + row * width_;
       if (!direct) {
@@ -159,6 +164,7 @@ class Pass {
         for (int i = 0; i < width_; ++i) hidden[i] += addend[i];
       }
       if (branch.post_norm.weight) context_.kernels.normalize(hidden, width_, branch.post_norm, hidden);
+      if (input_is_staged_) context_.kernels.stage_row(hidden, width_, normed_, row);
     });
   }
 
@@ -181,6 +187,7 @@ class Pass {
   float* const own_hidden_;
   const float* hidden_;  // The residual stream. A part adds nothing to it, so it reads the caller's rows.
   Staged normed_;
+  bool input_is_staged_ = false;       // The last branch has made `normed_` for the next.
   Staged shared_;                      // The same rows, for the feed-forward of a parallel residual.
   std::optional<AttentionPlan> plan_;  // The first attention branch makes it and the rotations, for all layers.
   float* rotations_ = nullptr;

@@ -27,6 +27,7 @@ class Sequence {
         qkv_(RandomFloats(test.length * row_width_)),
         frequencies_(RandomFloats(shape_.rotary_size / 2, 0.1f)),
         norm_weights_(RandomFloats(2 * shape_.head_size)),
+        biases_(RandomFloats(shape_.heads * (2 * shape_.position_bias_reach + 1))),
         blocks_(CeilDiv(test.length, kBlockTokens) + 1) {
     std::iota(blocks_.begin(), blocks_.end(), 0);
     std::shuffle(blocks_.begin(), blocks_.end(), random_engine);
@@ -54,10 +55,11 @@ class Sequence {
                          static_cast<int>(blocks_.size())};
       ComputeRotations(context, step, frequencies_.data(), nullptr, frequencies_.size(), 1.1f, rotations.data());
       const AttentionPlan plan(step, shape_, threads, false);
-      const auto run = [&] {
-        plan.Run(context, {shape_, &qkv_[past * row_width_], rotations.data(), norm_, norm_, test_.scale, test_.window,
-                           cache.data(), format, &output[past * width]});
-      };
+      AttentionLayer layer = {
+          shape_, &qkv_[past * row_width_], rotations.data(), norm_, norm_, test_.scale, test_.window, cache.data(),
+          format, &output[past * width]};
+      if (shape_.position_bias_reach) layer.position_bias = biases_.data();
+      const auto run = [&] { plan.Run(context, layer); };
       run();
       if (past + count < test_.length) continue;
       // A plan serves every layer, so it must run again.
@@ -74,7 +76,7 @@ class Sequence {
       std::vector<std::vector<double>> keys;
       for (int token = 0; token < test_.length; ++token) keys.push_back(Rotated(token, key_head));
       for (int token = 0; token < test_.length; ++token) {
-        const std::vector<double> weights = Weights(token, Rotated(token, head), keys);
+        const std::vector<double> weights = Weights(token, head, Rotated(token, head), keys);
         double* attended = &output[(token * shape_.heads + head) * shape_.head_size];
         for (int key = 0; key < test_.length; ++key) {
           const float* value = Head(key, key_head + shape_.kv_heads);
@@ -99,13 +101,16 @@ class Sequence {
     return values;
   }
 
-  std::vector<double> Weights(int token, const std::vector<double>& query,
+  std::vector<double> Weights(int token, int head, const std::vector<double>& query,
                               const std::vector<std::vector<double>>& keys) const {
     std::vector<double> scores(test_.length, -INFINITY);
     for (int key = 0; key < test_.length; ++key) {
       const bool causal = key <= token && (test_.window == 0 || token - key < test_.window);
       if (!causal && Max(key, token) >= test_.prefix_length) continue;
       scores[key] = test_.scale * std::inner_product(query.begin(), query.end(), keys[key].begin(), 0.0);
+      if (const int reach = shape_.position_bias_reach) {
+        scores[key] += biases_[head * (2 * reach + 1) + reach + std::clamp(key - token, -reach, reach)];
+      }
       if (shape_.soft_cap > 0) scores[key] = shape_.soft_cap * std::tanh(scores[key] / shape_.soft_cap);
     }
     const double largest = *std::max_element(scores.begin(), scores.end());
@@ -118,7 +123,7 @@ class Sequence {
   const Case test_;
   const AttentionShape shape_;
   const int row_width_;
-  const std::vector<float> qkv_, frequencies_, norm_weights_;
+  const std::vector<float> qkv_, frequencies_, norm_weights_, biases_;
   std::vector<int32_t> blocks_;
   Norm norm_;
 };
@@ -140,6 +145,8 @@ void CheckAttention(Context& context, bool brief) {
       {{1, 1, 8, 0, 0}, 200, 0, 0, false, 40},  // Scores in the hundreds.
       {{7, 1, 4, 0, 0}, 390},                   // Keys in three parts, and heads in two groups.
       {{2, 2, 4, 0, 0}, 390, 20},               // Parts that the window leaves empty.
+      {{2, 1, 32, 0, 3, 2}, 50, 0, 35},         // A position bias with fewer columns than a vector has lanes.
+      {{2, 2, 16, 0, 0, 40}, 180, 0, 140},      // One that is clamped at both ends, across chunks.
   };
   for (const Case& test : cases) {
     const std::string name = "attention, case " + std::to_string(&test - cases);

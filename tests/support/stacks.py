@@ -18,7 +18,8 @@ def random_stack(spec, backend, weight_format, vectors, seed=0, shard=WHOLE):
     """`vectors` names the optional slots to fill: norms' weights, and biases."""
     stack = FusedMultiTransformer(spec, backend, weight_format, shard)
     random = np.random.default_rng(seed)
-    for name in [f"{matrix}.weight" for matrix in MATRICES] + sorted(vectors):
+    matrices = [f"{branch}.{end}.weight" for branch in spec.branches for end in ("input", "output")]
+    for name in matrices + sorted(vectors):
         slot = stack.slots()[name]
         shape = (spec.layers, sum(slot.parts), slot.inputs) if slot.inputs else (spec.layers, sum(slot.parts))
         spread = (0, slot.inputs**-0.5) if slot.inputs else (name.endswith("weight"), 0.2)

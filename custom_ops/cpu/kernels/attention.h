@@ -63,7 +63,7 @@ class QueryRows {
     for (int chunk = chunks_.begin; chunk < chunks_.end; ++chunk) {
       for (int row = 0; row < rows_; row += kAttentionRows) {
         const Range keys = KeysOfTile(chunk, row);
-        if (keys.begin < keys.end) MergeTile(Kept(chunk, row), row);
+        if (keys.begin < keys.end) MergeTile(Kept(chunk, row), chunk, row);
       }
     }
     WriteOutputs();
@@ -88,18 +88,14 @@ class QueryRows {
       if (token < task_.rows.end) PrefetchFloats(HeadOf(layer_, token, task_.heads.begin), width);
     };
     for (int i = 0; i < kTokensAhead; ++i) prefetch(task_.rows.begin + i);
-    std::memset(merged_.data, 0, sizeof(float) * rows_ * merged_.stride);
     for (int token = task_.rows.begin, row = 0; token < task_.rows.end; ++token) {
       const int index = task_.first_index + token - task_.rows.begin;
       prefetch(token + kTokensAhead);
       if (layer_.output) PrefetchFloats(OutputOf(token, task_.heads.begin), width);
       for (int head = task_.heads.begin; head < task_.heads.end; ++head, ++row) {
-        float* const query = queries_ + row * stride;
-        PrepareHead(layer_, token, head, layer_.query_norm, layer_.scale * kLog2E, query);
-        for (int i = 0; Coding::kDepth > 1 && i < stride; i += kLanes) Coding::StoreFactors(query, i, Load(query + i));
+        PrepareFactors<Coding>(layer_, token, head, layer_.query_norm, layer_.scale * kLog2E, queries_ + row * stride);
         views_[row] = {VisibleKeys(index, task_.prefix_length, layer_.window), BiasesOf(head),
                        layer_.shape.position_bias_reach - index};
-        merged_.largest(row) = kNoScore;
       }
     }
   }
@@ -117,8 +113,11 @@ class QueryRows {
     return Summaries{task_.split->summaries, merged_.stride}.From(chunk * rows_ + row);
   }
 
-  void MergeTile(Summaries later, int row) const {
-    Merge(later, TileRows(row), layer_.shape.head_size, merged_.From(row));
+  bool StartsTile(int chunk, int row) const { return views_[row].keys.begin / kChunkKeys == chunk; }
+
+  void MergeTile(Summaries later, int chunk, int row) const {
+    if (!StartsTile(chunk, row)) return Merge(later, TileRows(row), layer_.shape.head_size, merged_.From(row));
+    std::memcpy(merged_.values(row), later.data, sizeof(float) * TileRows(row) * later.stride);
   }
 
   void Summarize(int index) const {
@@ -135,32 +134,52 @@ class QueryRows {
     for (int row = 0; row < rows_; row += kAttentionRows) {
       const Range keys = KeysOfTile(index, row);
       if (keys.begin >= keys.end) continue;
+      const bool merges = !task_.split && !StartsTile(index, row);
+      const Summaries target = task_.split ? Kept(index, row) : merges ? tile_ : merged_.From(row);
       WithConstant<kAttentionRows>(TileRows(row), [&](auto rows) {
         const auto summarize = row == 0 ? SummarizeTile<kPrefetch, rows.value, ChunkCoding>
                                         : SummarizeTile<false, rows.value, ChunkCoding>;
-        summarize(layer_.shape, chunk, keys, queries_ + row * cache_.padded_size, views_ + row,
-                  task_.split ? Kept(index, row) : tile_);
+        summarize(layer_.shape, chunk, keys, queries_ + row * cache_.padded_size, views_ + row, target);
       });
-      if (!task_.split) MergeTile(tile_, row);
+      if (merges) MergeTile(tile_, index, row);
     }
   }
 
+  INLINE float InverseTotal(int row) const { return 1 / SumLanes(Load(merged_.totals(row))); }
+
   void WriteOutputs() const {
-    static_assert(kMaxHeadSize <= kMostGroupsAtOnce * kGroup);
+    if (!layer_.output) return StageOutputs();
     const int size = layer_.shape.head_size;
-    alignas(kCacheLine) float to_stage[kMaxHeadSize];
     for (int token = task_.rows.begin, row = 0; token < task_.rows.end; ++token) {
       for (int head = task_.heads.begin; head < task_.heads.end; ++head, ++row) {
-        float* const output = layer_.output ? OutputOf(token, head) : to_stage;
+        float* const output = OutputOf(token, head);
         const float* const values = merged_.values(row);
-        const float inverse = 1 / SumLanes(Load(merged_.totals(row)));
+        const float inverse = InverseTotal(row);
         for (int i = 0; i < size; i += kLanes) StoreUpTo(output + i, size - i, Load(values + i) * inverse);
-        if (layer_.output) continue;
-        const RowRecords records = RecordsOf(layer_.staged, token);
-        const int groups = size / kGroup;
-        StageGroups(to_stage, groups, layer_.staged.format, records.Group(head * groups), records.group_stride);
       }
     }
+  }
+
+  // Groups wait until there are enough to stage together.
+  void StageOutputs() const {
+    const int groups = layer_.shape.head_size / kGroup;
+    alignas(kCacheLine) float waiting[kMostGroupsAtOnce * kGroup];
+    uint8_t* targets[kMostGroupsAtOnce];
+    int count = 0;
+    for (int token = task_.rows.begin, row = 0; token < task_.rows.end; ++token) {
+      const RowRecords records = RecordsOf(layer_.staged, token);
+      for (int head = task_.heads.begin; head < task_.heads.end; ++head, ++row) {
+        const float inverse = InverseTotal(row);
+        for (int group = 0; group < groups; ++group) {
+          const float* const values = merged_.values(row) + group * kGroup;
+          UNROLL for (int i = 0; i < kGroup; i += kLanes)
+              Store(waiting + count * kGroup + i, Load(values + i) * inverse);
+          targets[count++] = records.Group(head * groups + group);
+          if (count == kMostGroupsAtOnce) StageGroups(waiting, std::exchange(count, 0), layer_.staged.format, targets);
+        }
+      }
+    }
+    StageGroups(waiting, count, layer_.staged.format, targets);
   }
 
   const AttentionLayer& layer_;

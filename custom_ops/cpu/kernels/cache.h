@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/cache_codings.h"
 #include "cpu/kernels/norm.h"
+#include "cpu/simd/shuffles.h"
 
 namespace paddle_infer::ISA {
 
@@ -116,6 +117,48 @@ inline void PrepareHead(const AttentionLayer& layer, int row, int head, const No
   }
 }
 
+// PrepareHead, in the form that `Coding` multiplies.
+template <typename Coding>
+INLINE void PrepareFactors(const AttentionLayer& layer, int row, int head, const Norm& norm, float scale,
+                           float* output) {
+  const int size = layer.shape.head_size, padded_size = RoundUp(size, kHeadAlignment);
+  if (!norm.weight && layer.shape.rotary_size == 0 && size == padded_size) {
+    const float* const input = HeadOf(layer, row, head);
+    for (int i = 0; i < size; i += kLanes) Coding::StoreFactors(output, i, Load(input + i) * scale);
+    return;
+  }
+  PrepareHead(layer, row, head, norm, scale, output);
+  for (int i = 0; Coding::kDepth > 1 && i < padded_size; i += kLanes) Coding::StoreFactors(output, i, Load(output + i));
+}
+
+// Caches the keys of kLanes rows, which fill whole vectors.
+template <typename Coding>
+void StoreKeyVectors(const AttentionLayer& layer, int first_row, int head, typename Coding::Word* cached) {
+  const int padded_size = RoundUp(layer.shape.head_size, kHeadAlignment), words = padded_size / Coding::kDepth;
+  alignas(kCacheLine) float keys[kLanes * kMaxHeadSize];
+  for (int i = 0; i < kLanes; ++i) {
+    PrepareFactors<Coding>(layer, first_row + i, head, layer.key_norm, 1, keys + i * padded_size);
+  }
+  for (int word = 0; word < words; word += kLanes) {
+    Ints square[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = Load<Ints>(keys + i * padded_size + word);
+    Transpose(square);
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (word + i < words) Coding::Write(cached + (word + i) * kLanes, (Floats)square[i]);
+    }
+  }
+}
+
+template <typename Coding>
+void StoreKey(const AttentionLayer& layer, int row, int head, typename Coding::Word* cached) {
+  const int count = RoundUp(layer.shape.head_size, kHeadAlignment) / Coding::kDepth;
+  alignas(kCacheLine) float key[kMaxHeadSize];
+  alignas(kCacheLine) typename Coding::Word words[kMaxHeadSize];
+  PrepareFactors<Coding>(layer, row, head, layer.key_norm, 1, key);
+  for (int i = 0; i < count; i += kLanes) Coding::Write(words + i, Load(key + i));
+  for (int i = 0; i < count; ++i) cached[i * kLanes] = words[i];
+}
+
 template <typename Word>
 INLINE void PrefetchWords(const Word* begin, const Word* end) {
   for (; begin < end; begin += kCacheLine / sizeof(Word)) __builtin_prefetch(begin);
@@ -126,8 +169,6 @@ void StoreKeysAndValuesAs(const AttentionLayer& layer, const AttentionTask& task
   using Word = typename Coding::Word;
   const AttentionShape shape = layer.shape;
   const HeadCache<Coding> cache(layer, task);
-  alignas(kCacheLine) float key[kMaxHeadSize];
-  alignas(kCacheLine) Word words[kMaxHeadSize];
   const Range keys = {task.first_index, task.first_index + task.rows.end - task.rows.begin};
   Chunk<Coding> chunk = cache.ChunkOf(keys.begin / kChunkKeys, keys);
   // Asked for all at once, the first block's lines arrive together rather than one miss after another. Its earlier
@@ -140,17 +181,19 @@ void StoreKeysAndValuesAs(const AttentionLayer& layer, const AttentionTask& task
     PrefetchFloats(HeadOf(layer, row, shape.heads + task.kv_head), shape.head_size);
     PrefetchFloats(HeadOf(layer, row, shape.heads + shape.kv_heads + task.kv_head), shape.head_size);
   }
-  for (int row = task.rows.begin, index = task.first_index; row < task.rows.end; ++row, ++index) {
-    PrepareHead(layer, row, shape.heads + task.kv_head, layer.key_norm, 1, key);
-    const float* value = HeadOf(layer, row, shape.heads + shape.kv_heads + task.kv_head);
+  for (int row = task.rows.begin, index = task.first_index, keyed = row; row < task.rows.end; ++row, ++index) {
     if (index == chunk.first + kChunkKeys) chunk = cache.ChunkOf(index / kChunkKeys, keys);
-    Word* const cached_key = chunk.Key(index - chunk.first);
+    if (row == keyed) {
+      const bool whole = index % kLanes == 0 && row + kLanes <= task.rows.end;
+      const auto store = whole ? StoreKeyVectors<Coding> : StoreKey<Coding>;
+      store(layer, row, shape.heads + task.kv_head, chunk.Key(index - chunk.first));
+      keyed += whole ? kLanes : 1;
+    }
+    const float* value = HeadOf(layer, row, shape.heads + shape.kv_heads + task.kv_head);
     Word* const cached_value = chunk.Value(index - chunk.first);
     for (int i = 0; i < cache.padded_size; i += kLanes) {
-      Coding::StoreKey(words, i, Load(key + i));
       Coding::StoreValue(cached_value + i, index, LoadUpTo(value + i, shape.head_size - i));
     }
-    for (int i = 0; i < cache.padded_size / Coding::kDepth; ++i) cached_key[i * kLanes] = words[i];
   }
 }
 

@@ -19,10 +19,10 @@ struct FloatCoding {
   static INLINE Floats Add(Floats sum, Floats cached, Floats factor) { return MulAdd(cached, factor, sum); }
   // `first` counts terms, not words.
   static INLINE void StoreFactors(float* words, int first, Floats terms) { Store(words + first, terms); }
-  static INLINE void StoreKey(Word* words, int first, Floats terms) {
-    sizeof(Word) == 4 ? Store(words + first, terms) : Store(words + first, ToHalves(terms));
+  static INLINE void Write(Word* words, Floats factors) {
+    sizeof(Word) == 4 ? Store(words, factors) : Store(words, ToHalves(factors));
   }
-  static INLINE void StoreValue(Word* words, int, Floats elements) { StoreKey(words, 0, elements); }
+  static INLINE void StoreValue(Word* words, int, Floats elements) { Write(words, elements); }
 };
 
 // A copy of float16 words in float32, which gives the same results.
@@ -41,7 +41,7 @@ struct PairCoding {
   static INLINE void StoreFactors(void* words, int first, Floats terms) {
     Store(static_cast<uint16_t*>(words) + first, ToBFloat16(terms));
   }
-  static INLINE void StoreKey(Word* words, int first, Floats terms) { StoreFactors(words, first, terms); }
+  static INLINE void Write(Word* words, Floats factors) { Store(words, factors); }
   // An even token clears its partner's half, which is multiplied by zero and so must not be NaN.
   static INLINE void StoreValue(Word* words, int token, Floats elements) {
     const Bits rounded = __builtin_convertvector(ToBFloat16(elements), Bits);

@@ -28,7 +28,7 @@ INLINE void WriteRows(const float* results, int rows, int width, bool accumulate
   }
 }
 
-// `results` holds the strip's first panel for a row tile, and `gated_results` its second.
+// `results` holds the strip's first panel for some row tiles, and `gated_results` its second.
 inline void FinishTile(const Product& product, Range tile, int strip, float* results, float* gated_results) {
   const Matrix& matrix = product.matrix;
   const int first = strip * kPanel;
@@ -38,21 +38,16 @@ inline void FinishTile(const Product& product, Range tile, int strip, float* res
     AddBias(matrix.bias + first, width, rows, results);
     if (matrix.gated) AddBias(matrix.bias + matrix.outputs + first, width, rows, gated_results);
   }
-  const Activation activation = product.activation;
-  const bool gated = matrix.gated;
-  if (activation != Activation::kNone || gated) {
-    for (int i = 0; i < rows * kPanel; i += kLanes) {
-      const Floats values = Activate(Load(results + i), activation);
-      Store(results + i, gated ? values * Load(gated_results + i) : values);
-    }
+  if (product.activation != Activation::kNone) Activate(product.activation, results, rows * kPanel);
+  for (int i = 0; matrix.gated && i < rows * kPanel; i += kLanes) {
+    Store(results + i, Load(results + i) * Load(gated_results + i));
   }
   if (product.output) {
     float* output = product.output + static_cast<size_t>(tile.begin) * matrix.outputs + first;
     WriteRows(results, rows, width, product.accumulate, output, matrix.outputs);
   } else {
-    // A strip of these outputs is a group of the next product's inputs, and the row tiles are the same.
-    StageGroups(results, rows, product.next.format, RecordsOf(product.next, tile.begin).Group(strip),
-                StagingShapeOf(product.next.format).record_bytes);
+    // A strip of these outputs is a group of the next product's inputs.
+    StageColumn(results, product.next, tile, strip);
   }
 }
 
@@ -78,14 +73,16 @@ void MultiplyAs(const Product& product, Range rows, Range strips) {
   const int row_tiles = CeilDiv(rows.end - rows.begin, kShape.tile_rows);
   const int lines = CeilDiv(TileBytes(kFormat) / kCacheLine, row_tiles);
   const bool single_pass = row_tiles == 1 && VectorsInAPass(kFormat, rows.end - rows.begin) == kPanelVectors;
-  alignas(kCacheLine) float results[2][kShape.tile_rows * kPanel];
+  // Short tiles are finished together, as the epilogue of one would mostly wait on its own results.
+  constexpr int kFinishedRows = Max(1, kMostGroupsAtOnce / kShape.tile_rows) * kShape.tile_rows;
+  alignas(kCacheLine) float results[2][kFinishedRows * kPanel];
 
   for (int strip = strips.begin; strip < strips.end; ++strip) {
     const uint8_t* weights = matrix.tiles + strip * panels * panel_bytes;
     // Several passes share the job of fetching the next strip, so that memory and arithmetic overlap.
     const uint8_t* ahead = weights + (single_pass ? kStreamingDistance : panels * panel_bytes);
     const uint8_t* const last_ahead = ahead + panels * panel_bytes;
-    for (int row = rows.begin; row < rows.end; row += kShape.tile_rows) {
+    for (int row = rows.begin, finished = row; row < rows.end; row += kShape.tile_rows) {
       const int count = Min(kShape.tile_rows, rows.end - row);
       const uint8_t* records = product.input.records + static_cast<size_t>(row) * groups * kShape.record_bytes;
       if (row_tiles > 1) PrefetchOutputs(product, {row, row + count}, strip);
@@ -93,11 +90,13 @@ void MultiplyAs(const Product& product, Range rows, Range strips) {
         const Prefetch prefetch = {ahead, ahead < last_ahead ? lines : 0, single_pass};
         WithConstant<kShape.tile_rows>(count, [&](auto tile_rows) {
           MultiplyTile<kFormat, tile_rows.value>(records, weights + panel * panel_bytes, groups, prefetch,
-                                                 results[panel]);
+                                                 results[panel] + (row - finished) * kPanel);
         });
         ahead += static_cast<size_t>(prefetch.lines) * groups * kCacheLine;
       }
-      FinishTile(product, {row, row + count}, strip, results[0], results[1]);
+      if (row + count < Min(rows.end, finished + kFinishedRows)) continue;
+      FinishTile(product, {finished, row + count}, strip, results[0], results[1]);
+      finished = row + count;
     }
   }
 }

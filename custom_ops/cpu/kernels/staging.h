@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/shuffles.h"
 
 namespace paddle_infer::ISA {
 
@@ -31,8 +31,8 @@ constexpr StagingShape StagingShapeOf(Format format) {
   return {kFloatTileRows, kGroup * (format == Format::kBFloat16 && kStagesBFloat16 ? 2 : 4)};
 }
 
-constexpr int kMostGroupsAtOnce = 16;
-static_assert(kIntegerTileRows <= kMostGroupsAtOnce);
+constexpr int kMostGroupsAtOnce = 12;
+static_assert(Max(kFloatTileRows, kIntegerTileRows) <= kMostGroupsAtOnce);
 
 typedef float Quad __attribute__((vector_size(16)));
 typedef int32_t IntQuad __attribute__((vector_size(16)));
@@ -65,15 +65,18 @@ INLINE float FullScale(const float* values) {
   return kBounded ? Max(largest, ShortSumBound(values)) : largest;
 }
 
+// What the packed weights have added to their levels, as this instruction set reads them.
+constexpr int LevelBias(int weight_bits) { return weight_bits == 4 ? 8 : kDotStyle == DotStyle::kSigned ? 0 : 128; }
+
 // Each step is taken for all groups before the next, so that their long reductions overlap.
 template <int kWeightBits>
-INLINE void QuantizeGroups(const float* values, int count, uint8_t* records, size_t stride) {
+INLINE void QuantizeForShortSums(const float* values, int count, uint8_t* const* records) {
   constexpr int kSpans = SpansInGroup(kWeightBits);
-  constexpr int kBias = kWeightBits == 4 ? 8 : kDotStyle == DotStyle::kSigned ? 0 : 128;
+  constexpr int kBias = LevelBias(kWeightBits);
   float largest[kMostGroupsAtOnce];
   for (int group = 0; group < count; ++group) largest[group] = FullScale<kWeightBits>(values + group * kGroup);
   for (int group = 0; group < count; ++group) {
-    IntegerRecord* record = reinterpret_cast<IntegerRecord*>(records + group * stride);
+    IntegerRecord* record = reinterpret_cast<IntegerRecord*>(records[group]);
     const float inverse = largest[group] > 1e-30f ? 127 / largest[group] : 0;
     alignas(kCacheLine) int32_t levels[kGroup];
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
@@ -87,11 +90,9 @@ INLINE void QuantizeGroups(const float* values, int count, uint8_t* records, siz
     }
     int total = 0;
     UNROLL for (int span = 0; span < kSpans; ++span) {
-      // With short sums, each pair of a quad has its own half of the word.
+      // Each pair of a quad has its own half of the word.
       const int16_t low = sums[span][0] + sums[span][1], high = sums[span][2] + sums[span][3];
-      record->corrections[span] = kShortSums
-                                      ? static_cast<uint16_t>(-kBias * low) | static_cast<uint32_t>(-kBias * high) << 16
-                                      : -kBias * (low + high);
+      record->corrections[span] = static_cast<uint16_t>(-kBias * low) | static_cast<uint32_t>(-kBias * high) << 16;
       total += low + high;
     }
     record->scale = largest[group] * (1.0f / 127);
@@ -99,20 +100,67 @@ INLINE void QuantizeGroups(const float* values, int count, uint8_t* records, siz
   }
 }
 
-// Stages up to kMostGroupsAtOnce consecutive groups of values into records that are `stride` bytes apart.
-inline void StageGroups(const float* values, int count, Format format, uint8_t* records, size_t stride) {
-  if (IsQuantized(format)) {
-    return ValueBits(format) == 4 ? QuantizeGroups<4>(values, count, records, stride)
-                                  : QuantizeGroups<8>(values, count, records, stride);
+// For 32-bit sums. What is done once for each group takes one lane.
+template <int kCount>
+void Quantize(const float* values, int level_bias, uint8_t* const* __restrict records) {
+  const auto record = [&](int group) { return reinterpret_cast<IntegerRecord*>(records[group]); };
+  Ints partial[kCount];
+  UNROLL for (int group = 0; group < kCount; ++group) {
+    partial[group] = MagnitudeBits(Load(values + group * kGroup));
+    UNROLL for (int i = kLanes; i < kGroup; i += kLanes) {
+      partial[group] = Larger(partial[group], MagnitudeBits(Load(values + group * kGroup + i)));
+    }
   }
-  for (int group = 0; group < count; ++group, values += kGroup, records += stride) {
+  const Floats largest = (Floats)ReduceEach(partial, [](Ints a, Ints b) { return Larger(a, b); });
+  const Floats inverses = largest > 1e-30f ? 127 / largest : Floats{};
+  UNROLL for (int group = 0; group < kCount; ++group) {
+    Bits sums = {};  // Unsigned, as the level of a value that is not finite may overflow them.
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      const Ints rounded = RoundToInts(Load(values + group * kGroup + i) * inverses[group]);
+      StoreBytes(record(group)->values + i, rounded);
+      sums += (Bits)rounded;
+    }
+    partial[group] = (Ints)sums;
+  }
+  const Ints totals = ReduceEach(partial, [](Ints a, Ints b) { return (Ints)((Bits)a + (Bits)b); });
+  const Floats scales = largest * (1.0f / 127);
+  // Through memory, as a lane is slow to take out of a register.
+  alignas(kCacheLine) float fields[3][kLanes];
+  Store(fields[0], scales);
+  Store(fields[1], ToFloats(totals) * scales);
+  Store(fields[2], (Bits)totals * static_cast<uint32_t>(-level_bias));
+  asm volatile("" : "+m"(fields));
+  UNROLL for (int group = 0; group < kCount; ++group) {
+    record(group)->scale = fields[0][group];
+    record(group)->sum = fields[1][group];
+    record(group)->corrections[0] = Load<int32_t>(fields[2] + group);
+  }
+}
+
+// Stages up to kMostGroupsAtOnce consecutive groups of values into a record each.
+inline void StageGroups(const float* values, int count, Format format, uint8_t* const* records) {
+  if (IsQuantized(format)) {
+    if constexpr (kShortSums) {
+      return ValueBits(format) == 4 ? QuantizeForShortSums<4>(values, count, records)
+                                    : QuantizeForShortSums<8>(values, count, records);
+    }
+    constexpr int kTogether = Min(kMostGroupsAtOnce, kLanes);
+    for (int first = 0; first < count; first += kTogether) {
+      WithConstant<kTogether>(count - first, [&](auto groups) {
+        Quantize<groups.value>(values + first * kGroup, LevelBias(ValueBits(format)), records + first);
+      });
+    }
+    return;
+  }
+  for (int group = 0; group < count; ++group, values += kGroup) {
+    uint8_t* const record = records[group];
 #if defined(ISA_HAS_BFLOAT16_DOT)
     if (format == Format::kBFloat16) {
-      UNROLL for (int i = 0; i < kGroup; i += kLanes) Store(records + i * 2, ToBFloat16(Load(values + i)));
+      UNROLL for (int i = 0; i < kGroup; i += kLanes) Store(record + i * 2, ToBFloat16(Load(values + i)));
       continue;
     }
 #endif
-    UNROLL for (int i = 0; i < kGroup; i += kLanes) Store(records + i * 4, Load(values + i));
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) Store(record + i * 4, Load(values + i));
   }
 }
 
@@ -123,25 +171,44 @@ struct RowRecords {
   INLINE uint8_t* Group(int group) const { return first + group * group_stride; }
 };
 
+INLINE int TileStart(const Staged& staged, int row) {
+  return row - (IsQuantized(staged.format) ? row % kIntegerTileRows : row % kFloatTileRows);
+}
+
 INLINE RowRecords RecordsOf(const Staged& staged, int row) {
   const StagingShape shape = StagingShapeOf(staged.format);
-  const int tile_start = row - (IsQuantized(staged.format) ? row % kIntegerTileRows : row % kFloatTileRows);
+  const int tile_start = TileStart(staged, row);
   const size_t tile_rows = Min(shape.tile_rows, staged.rows - tile_start);
   const size_t first = static_cast<size_t>(tile_start) * staged.groups + (row - tile_start);
   return {staged.records + first * shape.record_bytes, tile_rows * shape.record_bytes};
 }
 
+// Stages one group of each of up to kMostGroupsAtOnce rows.
+inline void StageColumn(const float* values, const Staged& staged, Range rows, int group) {
+  const StagingShape shape = StagingShapeOf(staged.format);
+  uint8_t* targets[kMostGroupsAtOnce];
+  for (int row = rows.begin; row < rows.end;) {
+    uint8_t* record = RecordsOf(staged, row).Group(group);
+    const int end = Min(rows.end, TileStart(staged, row) + shape.tile_rows);
+    for (; row < end; ++row, record += shape.record_bytes) targets[row - rows.begin] = record;
+  }
+  StageGroups(values, rows.end - rows.begin, staged.format, targets);
+}
+
 inline void StageRow(const float* input, int width, const Staged& staged, int row) {
   const RowRecords records = RecordsOf(staged, row);
   const int whole = width / kGroup;
-  for (int group = 0; group < whole; group += kMostGroupsAtOnce) {
-    StageGroups(input + group * kGroup, Min(kMostGroupsAtOnce, whole - group), staged.format, records.Group(group),
-                records.group_stride);
+  uint8_t* targets[kMostGroupsAtOnce];
+  for (int first = 0; first < whole; first += kMostGroupsAtOnce) {
+    const int count = Min(kMostGroupsAtOnce, whole - first);
+    for (int i = 0; i < count; ++i) targets[i] = records.Group(first + i);
+    StageGroups(input + first * kGroup, count, staged.format, targets);
   }
   if (width % kGroup) {
     float padded[kGroup] = {};
     std::memcpy(padded, input + whole * kGroup, width % kGroup * sizeof(float));
-    StageGroups(padded, 1, staged.format, records.Group(whole), 0);
+    targets[0] = records.Group(whole);
+    StageGroups(padded, 1, staged.format, targets);
   }
 }
 
