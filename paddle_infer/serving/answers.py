@@ -29,10 +29,8 @@ class _Choice(ABC):
 
     def take(self, streamed: bool) -> list[Json]:
         """What is new, as the choices of consecutive events, or as the one choice of a whole answer."""
-        samples = self._prompt.progress
-        if self._finished or not samples:
+        if self._finished or (progress := self._progress()) is None:
             return []
-        progress = samples[self._sample % len(samples)]  # One sample stands for all that are bound to be equal.
         if progress.tokens == self._tokens and not progress.finish_reason:
             return []
         scored = self._scored(progress) if self._wants_logprobs else None
@@ -44,15 +42,19 @@ class _Choice(ABC):
         return choices
 
     def logprobs_due(self) -> int:
-        samples = self._prompt.progress
-        if not self._wants_logprobs or not samples:
+        if not self._wants_logprobs or (progress := self._progress()) is None:
             return 0
         echoed = len(self._prompt.token_ids) if self._prompt.scoring and not self._started else 0
-        return echoed + samples[self._sample % len(samples)].tokens - self._tokens
+        return echoed + progress.tokens - self._tokens
 
     def usage(self) -> Json:
         """Of its own prompt, and of the tokens that the client has been given."""
         return _usage(len(self._prompt.token_ids), self._tokens)
+
+    def _progress(self) -> Progress | None:
+        """None before the first token, and for good if beams under a constraint found too few answers."""
+        samples = self._prompt.progress
+        return samples[self._sample] if self._sample < len(samples) else None
 
     def _scored(self, progress: Progress) -> list[Scored]:
         tops = progress.top_logprobs
@@ -147,7 +149,14 @@ class Answer:
         self._submission, self._fields, is_chat = submission, fields, isinstance(fields, ChatFields)
         kind = _ChatChoice if is_chat else _CompletionChoice
         self._choices = [
-            kind(number * fields.n + sample, prompt, sample, fields, vocabulary)
+            # One sample stands for all that are bound to be equal.
+            kind(
+                number * fields.n + sample,
+                prompt,
+                sample if prompt.generation and not fields.repeats_one_answer else 0,
+                fields,
+                vocabulary,
+            )
             for number, prompt in enumerate(submission.prompts)
             for sample in range(fields.n)
         ]
@@ -169,7 +178,7 @@ class Answer:
 
     def whole(self) -> bytes:
         # Choice by choice, since the encoder holds the GIL.
-        choices = ",".join(_to_json(choice.take(streamed=False)[0]) for choice in self._choices)
+        choices = ",".join(_to_json(each) for choice in self._choices for each in choice.take(streamed=False))
         return f'{_to_json(self._head)[:-1]},"choices":[{choices}],"usage":{_to_json(self._total_usage())}}}'.encode()
 
     def events(self) -> bytes:

@@ -74,9 +74,14 @@ def test_json_object_gives_an_object(server):
     assert all(reason == "stop" and isinstance(json.loads(text), dict) for text, reason in found)
 
 
-def test_beams_fill_the_choices_with_what_the_constraint_allows(server):
-    found = answers(server, COMPLETIONS, {"choices": ["a", "b"], "num_beams": 3, "n": 3})
-    assert len(found) == 3 and set(found) == {("a", "stop"), ("b", "stop")}
+def test_beams_give_and_count_only_the_answers_that_the_constraint_allows(server):
+    body = {"prompt": ["a", "b"], "choices": ["a", "b"], "num_beams": 3, "n": 3, "return_token_ids": True}
+    answer = json.loads(server.ask(COMPLETIONS, body | {"logprobs": 1})[1])
+    assert [each["index"] for each in answer["choices"]] == [0, 1, 3, 4]
+    assert sorted((each["index"] // 3, each["text"]) for each in answer["choices"]) == [
+        (prompt, text) for prompt in (0, 1) for text in "ab"
+    ]
+    assert answer["usage"]["completion_tokens"] == sum(len(each["token_ids"]) for each in answer["choices"])
 
 
 def test_an_answer_that_is_cut_off_is_not_parsed(client):
