@@ -31,6 +31,7 @@ class ServerFlags:
     max_image_pixels: Annotated[int, Option(help="The most pixels in an image.")] = ServerSettings.max_image_pixels
     max_n: Annotated[int, Option(help="The highest n, best_of and num_beams.")] = ServerSettings.max_n
     max_prompts: Annotated[int, Option(help="The most prompts in a request.")] = ServerSettings.max_prompts
+    max_texts: Annotated[int, Option(help="The most texts to embed or rerank in a request.")] = ServerSettings.max_texts
     max_queue: Annotated[int, Option(help="The most requests at once, waiting or running.")] = ServerSettings.max_queue
     client_timeout: Annotated[
         float,

@@ -11,12 +11,13 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from paddle_infer.engine.engine import Engine
+from paddle_infer.serving.endpoints import GenerationExchange, TextExchange
 from paddle_infer.serving.errors import ApiError, as_api_error
-from paddle_infer.serving.exchange import Exchange
 from paddle_infer.serving.fields import ChatFields, CompletionFields, check_model
 from paddle_infer.serving.gate import Gate
 from paddle_infer.serving.service import Service
 from paddle_infer.serving.settings import ServerSettings
+from paddle_infer.serving.texts import EmbeddingFields, RerankFields
 
 
 def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
@@ -44,11 +45,19 @@ def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
 
     @app.post("/v1/completions")
     async def completions() -> Response:
-        return Exchange(service, CompletionFields)
+        return GenerationExchange(service, CompletionFields)
 
     @app.post("/v1/chat/completions")
     async def chat_completions() -> Response:
-        return Exchange(service, ChatFields)
+        return GenerationExchange(service, ChatFields)
+
+    @app.post("/v1/embeddings")
+    async def embeddings() -> Response:
+        return TextExchange(service, EmbeddingFields)
+
+    @app.post("/v1/rerank")
+    async def rerank() -> Response:
+        return TextExchange(service, RerankFields)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -76,7 +85,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(
             f"{error.detail}: {request.method} {request.scope['path']}. This server has POST /v1/completions, "
-            "POST /v1/chat/completions, and GET /v1/models, /health and /metrics.",
+            "/v1/chat/completions, /v1/embeddings and /v1/rerank, and GET /v1/models, /health and /metrics.",
             status=error.status_code,
             headers=error.headers,
         )

@@ -1,45 +1,36 @@
-"""One request for text, from its body to the last byte of its answer, or to its client's leaving."""
+"""One request for the engine, from its body to the last byte of its answer, or to its client's leaving."""
 
 import asyncio
 import math
 import time
-from collections.abc import Callable
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from paddle_infer.errors import BackendError
-from paddle_infer.serving.answers import Answer
 from paddle_infer.serving.bodies import parse_object, read_body
 from paddle_infer.serving.errors import ApiError, as_api_error, engine_failed, shutting_down
-from paddle_infer.serving.fields import ChatFields, Fields
+from paddle_infer.serving.fields import B
 from paddle_infer.serving.gate import CLIENT_LEFT, OUTCOME
-from paddle_infer.serving.messages import count_images
-from paddle_infer.serving.preparing import prepare
 from paddle_infer.serving.service import Service
 from paddle_infer.serving.submissions import Submission
 
-# Up to these, the work takes a millisecond or two, and is not worth a thread.
-_SMALL_BODY_BYTES = 4096
-_FEW_LOGPROBS = 32
+Respond = Callable[[], Awaitable[None]]
 
+_SMALL_BODY_BYTES = 4096  # Up to this, the work takes a millisecond or two, and is not worth a thread.
 _CHECK_SECONDS = 1.0
 _PIECE_BYTES = 1 << 16
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
-class Exchange(Response):
+class Exchange(Response, ABC):
     """A response that does the work, as only a response can both write and watch the connection."""
 
-    def __init__(self, service: Service, kind: type[Fields]) -> None:
+    def __init__(self, service: Service) -> None:
         super().__init__()
-        self._service, self._kind = service, kind
+        self._service = service
         self._arrived = time.monotonic()
         self._writing_since = math.inf
         self._status = CLIENT_LEFT
@@ -82,66 +73,38 @@ class Exchange(Response):
     async def _answer(self, body: list[bytes]) -> None:
         """`body` is in a list so that it can be let go of, with its images, long before the answer ends."""
         service = self._service
-        fields, submission = await self._prepare(body.pop())
-        answer = Answer(submission, fields, service.vocabulary)
+        submission, respond = await self._prepare(body.pop())
         service.metrics.prompt_tokens.inc(submission.prompt_tokens)
         service.thread.submit(submission)
         self._submitted = True
         try:
-            await (self._stream(submission, answer) if submission.streamed else self._send_whole(submission, answer))
+            await respond()
         finally:
             service.thread.cancel(submission)
         if self._status == 200:
             service.metrics.record_answer(submission, self._arrived, time.monotonic())
 
-    async def _prepare(self, body: bytes) -> tuple[Fields, Submission]:
-        service, settings = self._service, self._service.settings
+    @abstractmethod
+    async def _prepare(self, body: bytes) -> tuple[Submission, Respond]: ...
 
-        def read() -> tuple[Fields, int]:
-            fields = self._kind.read(parse_object(body), settings)
-            return fields, count_images(fields.messages) if isinstance(fields, ChatFields) else 0
+    async def _read(self, kind: type[B], body: bytes) -> B:
+        def read() -> B:
+            fields = kind.read(parse_object(body), self._service.settings)
+            self._service.core.card.check_job(kind.job)
+            return fields
 
-        workers = service.workers
-        lane = workers.text(len(body)) if len(body) > _SMALL_BODY_BYTES else None
-        fields, images = await workers.run(lane, read)
-        if isinstance(fields, ChatFields) or fields.may_need_grammar:  # A template or a grammar may be slow.
-            lane = workers.images if images else workers.text(len(body), fields.may_need_grammar)
-        submission = await workers.run(lane, partial(prepare, fields, service.core, settings))
-        if isinstance(fields, ChatFields):
-            fields.messages = None
-        return fields, submission
+        return await self._service.workers.run(self._lane(len(body)), read)
 
-    async def _send_whole(self, submission: Submission, answer: Answer) -> None:
+    def _lane(self, size: int) -> asyncio.Semaphore | None:
+        return self._service.workers.text(size) if size > _SMALL_BODY_BYTES else None
+
+    async def _send_whole(self, submission: Submission, write: Callable[[], Awaitable[bytes]]) -> None:
         await submission.updated.wait()
         if submission.error:
             raise self._as_api_error(submission.error)
-        body = await self._written(answer, answer.whole)
+        body = await write()
         await self._start([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))])
         await self._write(body, 200)
-
-    async def _stream(self, submission: Submission, answer: Answer) -> None:
-        await self._start(_STREAM_HEADERS)
-        try:
-            while True:
-                await submission.updated.wait()
-                submission.updated.clear()
-                done = submission.done  # Read before the progress, which is then sure to be the last.
-                events = await self._written(answer, answer.events)
-                if done and not submission.error:
-                    return await self._write(events + answer.last_events(), 200)
-                await self._write(events)
-                if done and submission.error:
-                    refusal = self._as_api_error(submission.error)
-                    break
-        except ClientDisconnect:
-            raise
-        except Exception as error:
-            refusal = self._as_api_error(error)
-        return await self._write(f"data: {refusal.json()}\n\n".encode(), refusal.status)
-
-    async def _written(self, answer: Answer, write: Callable[[], bytes]) -> bytes:
-        workers = self._service.workers
-        return await workers.run(workers.answers if answer.logprobs_due() > _FEW_LOGPROBS else None, write)
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         try:

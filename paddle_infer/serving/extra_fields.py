@@ -32,6 +32,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "priority": (0,),
     "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (True,),
+    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     # llama.cpp's.
     "mirostat": (0,),
@@ -42,6 +43,7 @@ _REMEDIES = {
     "function_call": "Use tool_choice, in a chat.",
     "functions": "Use tools, in a chat.",
     "reasoning_effort": "Give the template's own option in chat_template_kwargs.",
+    "truncate_prompt_tokens": "Leave it out. To embed or to rerank, set truncate to true.",
 } | dict.fromkeys(("chat_template_kwargs", "tool_choice", "tools"), "Only /v1/chat/completions takes it.")
 _WITHOUT_EFFECT = frozenset(
     (

@@ -1,4 +1,4 @@
-"""The fields of the two endpoints, with OpenAI's defaults and ranges, and the SamplingParams that they mean."""
+"""How a body's fields are read, and those that generate: OpenAI's defaults and ranges, as SamplingParams."""
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -31,6 +31,7 @@ TopCount = Annotated[int, Field(ge=0, le=20)]
 StopString = Annotated[str, Field(min_length=1, max_length=128)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]  # JSON's keys are strings.
 Bias = Annotated[float, Field(ge=-100, le=100)]
+B = TypeVar("B", bound="BodyFields")
 F = TypeVar("F", bound="Fields")
 
 
@@ -42,12 +43,38 @@ class StreamOptions(BaseModel):
     include_obfuscation: bool | None = None
 
 
-class Fields(BaseModel):
+class BodyFields(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    job: ClassVar[str]  # What the model must be able to do.
+    adds_special_tokens: ClassVar[bool] = True
+
+    model: str
+
+    @classmethod
+    def read(cls: type[B], body: dict[str, Any], settings: ServerSettings) -> B:
+        given = {
+            name: value if name == "chat_template_kwargs" else _plain(value)  # A template can tell null from absent.
+            for name, value in body.items()
+            if value is not None
+        }
+        for name, value in given.items():
+            if name not in cls.model_fields and (name, value) != ("add_special_tokens", cls.adds_special_tokens):
+                check_extra_field(name, value)
+        try:
+            fields: B = cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+            param = ".".join(map(str, first["loc"]))
+            raise ApiError(f"{param}: {first['msg']}.", param) from None
+        check_model(fields.model, settings)
+        return fields
+
+
+class Fields(BodyFields):
+    job: ClassVar[str] = "generate"
     default_tokens: ClassVar[int | None] = None  # None is as many as fit.
     adds_special_tokens: ClassVar[bool] = False  # A chat template writes its own.
 
-    model: str
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
@@ -83,21 +110,12 @@ class Fields(BaseModel):
 
     @classmethod
     def read(cls: type[F], body: dict[str, Any], settings: ServerSettings) -> F:
-        given = {
-            name: value if name == "chat_template_kwargs" else _plain(value)  # A template can tell null from absent.
+        others = {
+            name: value
             for name, value in body.items()
-            if not (value is None or name in CONSTRAINT_FIELDS or (name in _ABSENT_IF_EMPTY and value in EMPTY))
+            if not (name in CONSTRAINT_FIELDS or (name in _ABSENT_IF_EMPTY and value in EMPTY))
         }
-        for name, value in given.items():
-            if name not in cls.model_fields and (name, value) != ("add_special_tokens", cls.adds_special_tokens):
-                check_extra_field(name, value)
-        try:
-            fields: F = cls.model_validate(given)
-        except ValidationError as error:
-            first = error.errors(include_url=False, include_input=False)[0]
-            param = ".".join(map(str, first["loc"]))
-            raise ApiError(f"{param}: {first['msg']}.", param) from None
-        check_model(fields.model, settings)
+        fields = super().read(others, settings)
         fields._constraint = read_constraint(body)
         fields.check_together(settings)
         return fields

@@ -12,7 +12,9 @@ from paddle_infer.serving.metrics import Metrics
 OUTCOME = "paddle_infer.outcome"  # In the scope: the status to count, where the one that was sent does not tell it.
 CLIENT_LEFT = 499
 
-_ENDPOINTS = frozenset(("/v1/completions", "/v1/chat/completions", "/v1/models", "/health", "/metrics"))
+_ENDPOINTS = frozenset(
+    ("/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/rerank", "/v1/models", "/health", "/metrics")
+)
 
 
 class Gate:

@@ -20,6 +20,7 @@ class ServerSettings:
     max_queue: int = 256
     client_timeout: float = 60.0
     shutdown_timeout: float = 300.0
+    max_texts: int = 2048
 
     def __post_init__(self) -> None:
         if not isinstance(self.model_name, str) or not self.model_name or not self.model_name.isprintable():
@@ -28,7 +29,7 @@ class ServerSettings:
         if key is not None and not (isinstance(key, str) and key and all("!" <= letter <= "~" for letter in key)):
             raise RequestError("The API key must be ASCII with no spaces, and not empty. To need none, set none.")
         check_integer("max_images", self.max_images, 0)
-        for name in ("max_body_bytes", "max_image_pixels", "max_n", "max_prompts", "max_queue"):
+        for name in ("max_body_bytes", "max_image_pixels", "max_n", "max_prompts", "max_queue", "max_texts"):
             check_integer(name, getattr(self, name), 1)
         for name in ("client_timeout", "shutdown_timeout"):
             check_number(name, getattr(self, name), "a number of seconds above 0", lambda seconds: seconds > 0)

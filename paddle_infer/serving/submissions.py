@@ -84,3 +84,25 @@ class Submission:
     def fail(self, error: Exception) -> None:
         self.error = error
         self.done = True
+
+
+class TextSubmission(Submission):
+    """Texts to embed or to rerank. They end in order, so a step costs no look at those that wait."""
+
+    def __init__(self, requests: list[Request[Any]]) -> None:
+        super().__init__([], streamed=False)
+        self.requests = requests
+        self.prompt_tokens = sum(request.longest for request in requests)
+        self.outcomes: list[Any] = []
+
+    def observe(self) -> bool:
+        while len(self.outcomes) < len(self.requests):
+            outcome = self.requests[len(self.outcomes)].outcome
+            if outcome is None:
+                return False
+            if isinstance(outcome, Exception):
+                self.fail(outcome)
+                return True
+            self.outcomes.append(outcome)
+        self.done = True
+        return True

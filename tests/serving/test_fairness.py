@@ -13,7 +13,7 @@ import pytest
 
 from paddle_infer import Engine
 from paddle_infer.processing import tokenizer
-from paddle_infer.serving import connections, exchange
+from paddle_infer.serving import connections, endpoints
 from tests.serving.conftest import TEMPLATE
 from tests.support.server import (
     CHAT,
@@ -46,7 +46,7 @@ def long_context(folder, tmp_path_factory):
 @contextlib.contextmanager
 def preparation_held(is_held):
     """Within the block, the requests whose fields satisfy `is_held` stay in their thread. Gives the list of them."""
-    held, released, prepare = [], threading.Event(), exchange.prepare
+    held, released, prepare = [], threading.Event(), endpoints.prepare
 
     def holding(fields, *others):
         if is_held(fields):
@@ -54,7 +54,7 @@ def preparation_held(is_held):
             assert released.wait(PATIENCE)
         return prepare(fields, *others)
 
-    with mock.patch.object(exchange, "prepare", holding):
+    with mock.patch.object(endpoints, "prepare", holding):
         try:
             yield held
         finally:

@@ -16,7 +16,7 @@ import pytest
 
 from paddle_infer import Engine, RankError
 from paddle_infer.engine.engine import core_of
-from paddle_infer.serving import exchange
+from paddle_infer.serving import endpoints
 from tests.support.command import assert_refused, run_command
 from tests.support.server import (
     CHAT,
@@ -80,7 +80,7 @@ def test_a_client_that_does_not_read_is_sent_no_more_and_then_dropped(engine, st
 
 
 def test_slow_preparation_stalls_no_one_and_is_dropped_with_its_client(server):
-    started, may_go_on, prepare = [], threading.Event(), exchange.prepare
+    started, may_go_on, prepare = [], threading.Event(), endpoints.prepare
 
     def slow(fields, *others):
         if len(fields.prompt) > 1000:
@@ -88,7 +88,7 @@ def test_slow_preparation_stalls_no_one_and_is_dropped_with_its_client(server):
             assert may_go_on.wait(PATIENCE)
         return prepare(fields, *others)
 
-    with mock.patch.object(exchange, "prepare", slow):
+    with mock.patch.object(endpoints, "prepare", slow):
         running = [server.start(COMPLETIONS, {"prompt": "?" * 5000}) for _ in range(2)]
         wait_for(lambda: len(started) == 2)
         waiting = server.start(COMPLETIONS, {"prompt": "?" * 5000})

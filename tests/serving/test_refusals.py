@@ -117,7 +117,7 @@ def test_unknown_models_paths_and_methods(server, client):
     with pytest.raises(openai.NotFoundError, match=MODEL) as refused:
         client.completions.create(model="other", prompt="a")
     assert refused.value.code == "model_not_found"
-    for path in ("/v1/models/other", "/docs", "/redoc", "/openapi.json", "/v1/embeddings", "/%ff%00"):
+    for path in ("/v1/models/other", "/docs", "/redoc", "/openapi.json", "/v1/moderations", "/%ff%00"):
         assert_error(server.ask(path), 404)
     assert_error(server.ask(COMPLETIONS), 405)
     assert_error(server.ask("/health", b"{}"), 405)
