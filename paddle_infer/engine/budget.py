@@ -22,6 +22,8 @@ class _StepLimits(NamedTuple):
 _CUDA_STEP = _StepLimits(4096, 256 << 20)
 # Also for the portable backend on a GPU, which keeps unfused float32 activations and downloads every logit.
 _HOST_STEP = _StepLimits(512, 16 << 20)
+# An encoder alone holds up no stream, so a narrow one takes more tokens, which spreads a step's fixed costs.
+_ENCODER_STEP_VALUES = 2048 * 384
 _FEWEST_LOGIT_ROWS = 32
 _OTHER_DEVICE_CACHE_BYTES = 2 << 30  # For a device that cannot be asked how much it has free.
 _MOST_FULL_CONTEXTS = 1024
@@ -37,7 +39,8 @@ def new_scheduler(runner: RunnerLike, options: EngineOptions) -> Scheduler:
     if blocks == 0:
         raise RequestError(f"cache_bytes must be at least {runner.block_bytes}, which holds {BLOCK_TOKENS} tokens.")
     limits = _CUDA_STEP if runner.backend.name == "cuda" else _HOST_STEP
-    step_tokens = options.step_tokens or limits.tokens
+    for_encoder = min(_ENCODER_STEP_VALUES // card.embedding_width, _CUDA_STEP.tokens) if card.bidirectional else 0
+    step_tokens = options.step_tokens or max(limits.tokens, for_encoder)
     step_rows = max(_FEWEST_LOGIT_ROWS, limits.logits_bytes // (4 * card.output_width))
     manager = BlockManager(min(blocks, _MOST_BLOCKS), options.prefix_caching and not card.bidirectional)
     if cache_bytes is not None or runner.backend.place is not CPU:  # The memory was granted, or is taken anyway.
