@@ -23,17 +23,19 @@ __global__ void __launch_bounds__(kStoreThreads, 2) StoreHeads(const __grid_cons
   if (!Contains({0, sequence.tokens}, token - sequence.first_token) || !pass.route.Serves(sequence)) {
     return WriteNoAnswer(pass, token, heads);
   }
-  const int index = sequence.past_length + token - sequence.first_token, block = sequence.blocks[index / kBlockTokens];
+  const int index = sequence.past_length + token - sequence.first_token;
+  const int block = pass.cross ? -1 : sequence.blocks[index / kBlockTokens];
   const size_t query_bytes = pass.QueryIndex(0, token, 0) * (pass.queries.element == Element::kFloat32 ? 4 : 2);
   const Values queries = {static_cast<uint8_t*>(pass.queries.data) + query_bytes, pass.queries.element};
   const Range kv_heads = {0, pass.HasBlock(block) ? pass.shape.kv_heads : 0};
   FinishHeads(pass, {token, heads, queries, pass.padded_size, kv_heads, block, index % kBlockTokens});
 }
 
-Pass PassOf(const PagedAttention& job) {
+Pass PassOf(PagedAttention job) {
   constexpr int64_t kMostIndices = 1 << 30;  // Kernels count query rows and keys in an int.
   const AttentionShape& shape = job.shape;
-  const Step& step = job.step;
+  Step& step = job.step;
+  if (job.cross) step.block_tables = step.cross_block_tables, step.table_width = step.cross_table_width;
   if (step.tokens > 0 && step.sequences == 0) throw std::invalid_argument("the step has tokens but no sequences");
   if (int64_t{Max(step.tokens, step.sequences)} * shape.heads > kMostIndices) {
     throw std::invalid_argument("the step has too many tokens for attention on the GPU; use smaller steps");
@@ -41,13 +43,16 @@ Pass PassOf(const PagedAttention& job) {
   if (int64_t{step.table_width} * kBlockTokens > kMostIndices) {
     throw std::invalid_argument("block_tables is too wide for attention on the GPU; use shorter sequences");
   }
+  if (shape.heads * (2 * int64_t{shape.position_bias_reach} + 1) > kMostIndices) {
+    throw std::invalid_argument("position_bias is too large for attention on the GPU; use the CPU");
+  }
   const int size = shape.head_size;
   const bool inputs_hold_runs = shape.rotary_size / 2 % kLongestRun == 0 && HoldsRuns(job.qkv, size) &&
                                 HoldsRuns(job.bias, size) && HoldsRuns(job.query_norm, size) &&
                                 HoldsRuns(job.key_norm, size);
   return {job,
           Route(step),
-          shape.heads / shape.kv_heads,
+          Max(1, shape.heads / shape.kv_heads),  // WriteCache has no query heads.
           RoundUp(size, kHeadAlignment),
           inputs_hold_runs,
           HoldsRuns(job.output, size),
@@ -98,6 +103,16 @@ void Attend(const Resources& resources, const PagedAttention& job, const Attenti
   if (answers && pass.route.lone_tokens > 0) {
     plan.decode_splits ? DecodeOnTensorCores(resources, pass, *plan.decode_splits) : DecodePlainly(resources, pass);
   }
+}
+
+void WriteCache(Stream stream, const CacheWrite& write) {
+  PagedAttention job;
+  job.shape = {0, write.kv_heads, write.head_size};
+  job.step = write.step;
+  job.qkv = {const_cast<float*>(write.keys_and_values), Element::kFloat32};
+  job.cache = {write.cache, CacheElementOf(write.cache_format)};
+  job.cache_blocks = write.cache_blocks;
+  Launch(stream, attention::StoreHeads, job.step.tokens, attention::kStoreThreads, attention::PassOf(job));
 }
 
 void AttendToMemory(Stream stream, const CrossAttention& job, const float* scale, int memory_rows, float* output) {

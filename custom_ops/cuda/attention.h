@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/cache_write.h"
 #include "core/cross_attention.h"
 #include "core/step.h"
 #include "cuda/resources.h"
@@ -13,6 +14,8 @@ namespace paddle_infer::cuda {
 struct PagedAttention {
   AttentionShape shape;
   Step step;
+  // If set, `qkv` has only queries, nothing is cached, and a token sees all of its sequence's cross blocks.
+  bool cross = false;
   Values qkv;                   // [tokens, (heads + 2 * kv heads) * head size]
   const float* bias = nullptr;  // Of `qkv`.
   Norm query_norm;
@@ -20,8 +23,9 @@ struct PagedAttention {
   const float* rotary_frequencies = nullptr;       // [rotary size / 2]
   const float* long_rotary_frequencies = nullptr;  // Likewise, or null. The position -1 - n stands for its n.
   float rotary_scale = 1;
-  const float* scale = nullptr;     // One number, on the device like the other weights.
-  const int32_t* window = nullptr;  // Likewise. 0: none.
+  const float* scale = nullptr;          // One number, on the device like the other weights.
+  const int32_t* window = nullptr;       // Likewise. Null or 0: none.
+  const float* position_bias = nullptr;  // Optional; see AttentionShape. With it, the scale must not be 0.
   Values cache;
   int cache_blocks = 0;
   bool wanted_only = false;  // Rows that the step does not want are cached, but may be left without an output.
@@ -50,6 +54,9 @@ AttentionPlan PlanAttention(const Card& card, const PagedAttention& job);
 // A token gets NaN if its sequence's offsets or lengths make no sense, or if it sees a block outside the cache.
 // A sequence must not read a block that another one writes in the same step.
 void Attend(const Resources& resources, const PagedAttention& job, const AttentionPlan& plan);
+
+// Skips a token whose offsets, length or block make no sense.
+void WriteCache(Stream stream, const CacheWrite& write);
 
 // `scale` is on the device, and takes the place of `job.scale`. A span outside the memory gives NaN.
 void AttendToMemory(Stream stream, const CrossAttention& job, const float* scale, int memory_rows, float* output);

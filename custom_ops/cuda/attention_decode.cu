@@ -71,10 +71,10 @@ __global__ void __launch_bounds__(Shared<T, kDepth>::kWarps* kWarp, 2)
   const int first_row = blockIdx.x % group_blocks * kMmaRows, rows = Lesser(kMmaRows, pass.group - first_row);
   const Range heads = {kv_head * pass.group + first_row, kv_head * pass.group + first_row + rows};
 
-  const bool stores = !pass.queries.data;
+  const bool alone = !pass.queries.data, stores = alone && !pass.cross;  // Alone: StoreHeads has not run.
   const LoneToken lone = pass.LoneTokenAt(number);
-  if (!lone.blocks || (stores && lone.token != number)) {
-    if (stores && split == 0) WriteNoAnswer(pass, number, heads);
+  if (!lone.blocks || (alone && lone.token != number)) {
+    if (alone && split == 0) WriteNoAnswer(pass, number, heads);
     return;
   }
   const SplitPlan plan(lone.visible, gridDim.z, kWarps);
@@ -113,10 +113,12 @@ __global__ void __launch_bounds__(Shared<T, kDepth>::kWarps* kWarp, 2)
 
   const Scorer scorer(*pass.scale, pass.shape.soft_cap);
   const auto visible_to = [&](int) { return lone.visible; };
+  const auto bias_of = [&](int row) { return pass.BiasOf(heads.begin + Lesser(row, rows - 1), lone.index); };
   WarpAttention<T, kDepth, kDepth, 1, kBlockTokens> attention;
 #pragma unroll 1
   for (; start < end; start += kStride) {
     const int next_block = cache.BlockAt(start + kStride);
+    attention.Start(pass, start, bias_of);
     WaitForCopies<1>();
     __syncwarp();
     attention.Score(shared.queries, own.keys);

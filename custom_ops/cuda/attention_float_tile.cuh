@@ -30,7 +30,7 @@ __device__ float ReduceSide(float value, Combine combine) {
 
 // Computes the output columns of slice blockIdx.z. A source has:
 //   rows, head_size, keys        how many queries, their size, and the keys that any of them sees
-//   VisibleKeys(row)
+//   VisibleKeys(row), BiasOf(row), Bias(what BiasOf gave, key)    to add to their product
 //   PrepareKeys(start)           called by all threads, between barriers, before a tile of keys is read
 //   Query(row, column), Key(key, column), Value(key, column)    four elements, with zeros beyond the head
 //   Store(row, column, value)
@@ -41,6 +41,7 @@ __device__ __forceinline__ void AttendInFloats(const Source& source, const Score
   alignas(16) __shared__ float staged[2 * kTileRows * kChunkStride];
   alignas(16) __shared__ float weights[kTileRows * kWeightsStride];
   __shared__ Range visible[kTileRows];  // Registers are short.
+  __shared__ PositionBias biases[kTileRows];
   static_assert(kChunk * kFloatColumns <= 2 * kTileRows * kChunkStride);
   float* const queries = staged;
   float* const keys = staged + kTileRows * kChunkStride;
@@ -50,8 +51,10 @@ __device__ __forceinline__ void AttendInFloats(const Source& source, const Score
   const int size = source.head_size, first_column = blockIdx.z * kFloatColumns;
   const bool warp_has_rows = static_cast<int>(threadIdx.x / kWarp * (kWarp / kSide) * kQuad) < source.rows;
   const float4 zeros = make_float4(0, 0, 0, 0);
-  if (const int row = threadIdx.x; row < kTileRows)
+  if (const int row = threadIdx.x; row < kTileRows) {
     visible[row] = row < source.rows ? source.VisibleKeys(row) : Range{0, 0};
+    biases[row] = source.BiasOf(row);
+  }
   float largest[kQuad], totals[kQuad] = {};
   float4 outputs[kQuad][2];
 #pragma unroll
@@ -97,7 +100,8 @@ __device__ __forceinline__ void AttendInFloats(const Source& source, const Score
       float next = largest[r];
 #pragma unroll
       for (int k = 0; k < kQuad; ++k) {
-        scores[r][k] = Contains(visible[first_row + r], start + k * kSide + x) ? scorer(scores[r][k]) : -INFINITY;
+        const int row = first_row + r, key = start + k * kSide + x;
+        scores[r][k] = Contains(visible[row], key) ? scorer(scores[r][k] + source.Bias(biases[row], key)) : -INFINITY;
         next = fmaxf(next, scores[r][k]);
       }
       next = ReduceSide(next, Largest{});

@@ -39,7 +39,7 @@ struct Head {
       first =
           pass.KeysIndex(work.block, kv_head) + (is_value ? pass.BlockElements() : 0) + work.slot * pass.padded_size;
     }
-    input = static_cast<size_t>(work.token) * (shape.heads + 2 * shape.kv_heads) * shape.head_size + offset;
+    input = static_cast<size_t>(work.token) * pass.RowSize() + offset;
   }
 
   template <int kCount>

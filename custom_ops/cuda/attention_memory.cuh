@@ -56,6 +56,8 @@ struct MemorySource {
   Range keys;
 
   __device__ Range VisibleKeys(int) const { return keys; }
+  __device__ PositionBias BiasOf(int) const { return {}; }
+  __device__ float Bias(PositionBias, int) const { return 0; }
   __device__ void PrepareKeys(int start) const { key_rows.Measure(start, keys.end); }
   __device__ float4 Query(int row, int column) const { return query_rows.Quad(row, column); }
   __device__ float4 Key(int key, int column) const { return key_rows.Quad(key, column); }

@@ -16,6 +16,12 @@ constexpr float kNoScore = -1e38f;
 
 __device__ inline bool Contains(Range range, int index) { return index >= range.begin && index < range.end; }
 
+// What one query adds to its scores.
+struct PositionBias {
+  int centre;  // In the layer's table: the entry of the query's head for the distance 0.
+  int index;   // Of the query, in its sequence.
+};
+
 // Turns a query's product with a key into a score, in powers of two.
 class Scorer {
  public:
@@ -65,6 +71,7 @@ struct QueryTile {
 // A token for the decode kernels.
 struct LoneToken {
   int token = 0;  // In the step.
+  int index = 0;  // In its sequence.
   Range visible = {0, 0};
   const int32_t* blocks = nullptr;  // Null: there is no such token.
 };
@@ -118,7 +125,7 @@ struct Route {
   int lone_tokens;  // At most.
 };
 
-// One layer's work, as the kernels see it.
+// One layer's work, as the kernels see it. In cross-attention, the step's block tables are its cross ones.
 struct Pass : PagedAttention {
   Route route;
   int group = 0;                  // Query heads for each KV head.
@@ -129,11 +136,15 @@ struct Pass : PagedAttention {
 
   __device__ Sequence SequenceAt(int index) const {
     const int begin = step.offsets[index], end = step.offsets[index + 1];
-    const int past = step.past_lengths[index], prefix = step.prefix_lengths[index];
+    const int past = (cross ? step.cross_lengths : step.past_lengths)[index];
+    const int prefix = step.prefix_lengths ? step.prefix_lengths[index] : 0;
     if (begin < 0 || end <= begin || end > step.tokens) return {};
-    const int count = end - begin;
-    if (past < 0 || past > step.table_width * kBlockTokens - count || prefix < 0 || prefix > past + count) return {};
-    return {begin, count, past, prefix, *window, step.block_tables + static_cast<size_t>(index) * step.table_width};
+    const int count = end - begin, capacity = step.table_width * kBlockTokens;
+    const int32_t* const blocks = step.block_tables + static_cast<size_t>(index) * step.table_width;
+    // The encoder's rows are a bidirectional prefix, and the tokens get indices before its first.
+    if (cross) return past > 0 && past <= capacity ? Sequence{begin, count, -count, past, 0, blocks} : Sequence{};
+    if (past < 0 || past > capacity - count || prefix < 0 || prefix > past + count) return {};
+    return {begin, count, past, prefix, window ? *window : 0, blocks};
   }
 
   // The last sequence whose start is at most `target`, or the first one.
@@ -156,7 +167,7 @@ struct Pass : PagedAttention {
     const Sequence sequence = SequenceAt(route.decodes_all ? SequenceOf(number) : number);
     const int index = route.decodes_all ? number - sequence.first_token : 0;
     if (route.decodes_all ? !Contains({0, sequence.tokens}, index) : sequence.tokens != 1) return {};
-    return {sequence.first_token + index, sequence.VisibleKeys(index), sequence.blocks};
+    return {sequence.first_token + index, sequence.past_length + index, sequence.VisibleKeys(index), sequence.blocks};
   }
 
   // Tiles are numbered as if every sequence began one more, so a sequence's first follows from its offset alone and
@@ -188,6 +199,21 @@ struct Pass : PagedAttention {
     return {tile.sequence.VisibleKeys((tile.first_row + first) / group).begin,
             tile.sequence.VisibleKeys((tile.first_row + last) / group).end};
   }
+
+  __device__ PositionBias BiasOf(int head, int index) const {
+    return {head * (2 * shape.position_bias_reach + 1) + shape.position_bias_reach, index};
+  }
+  __device__ PositionBias BiasOf(const QueryTile& tile, int kv_head, int row) const {
+    const int own = tile.first_row + row;
+    return BiasOf(kv_head * group + own % group, tile.sequence.past_length + own / group);
+  }
+  // Only if there is a position bias. It is divided by the scale, so that a product's sum can start from it.
+  __device__ float BiasAt(PositionBias query, int key) const {
+    const int reach = shape.position_bias_reach;
+    return position_bias[query.centre + Greater(-reach, Lesser(reach, key - query.index))] * FastReciprocal(*scale);
+  }
+
+  __device__ int RowSize() const { return (shape.heads + (cross ? 0 : 2 * shape.kv_heads)) * shape.head_size; }
 
   __device__ bool HasBlock(int block) const { return block >= 0 && block < cache_blocks; }
   __device__ int BlockElements() const { return kBlockTokens * padded_size; }

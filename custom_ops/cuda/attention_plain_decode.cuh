@@ -120,6 +120,7 @@ __global__ void __launch_bounds__(kDecodeThreads, kHeads == 1 ? 5 : 3)
   alignas(16) __shared__ float thread_sums[kDecodeThreads * kPackSize];
   __shared__ float weights[kDecodeWarps][kHeads][kBlockTokens];
   __shared__ float2 softmaxes[kDecodeWarps][kHeads];
+  __shared__ PositionBias biases[kHeads];  // Registers are short.
 
   const int runs = gridDim.x / pass.route.lone_tokens, number = blockIdx.x / runs;
   const LoneToken lone = pass.LoneTokenAt(number);
@@ -140,6 +141,9 @@ __global__ void __launch_bounds__(kDecodeThreads, kHeads == 1 ? 5 : 3)
     for (int head = 0; head < kHeads; ++head) {
       queries[head][i] = head < heads ? Widen(own_queries[head * padded_size + i]) : 0;
     }
+  }
+  if (const int head = threadIdx.x; head < kHeads) {
+    biases[head] = pass.BiasOf(kv_head * pass.group + first_head + Lesser(head, heads - 1), lone.index);
   }
   __syncthreads();
 
@@ -165,7 +169,8 @@ __global__ void __launch_bounds__(kDecodeThreads, kHeads == 1 ? 5 : 3)
     MultiplyKeys(queries, keys, padded_size, lane, products);
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
-      const float score = Contains(wanted, lane) ? scorer(products[head]) : -INFINITY;
+      const float bias = pass.position_bias ? pass.BiasAt(biases[head], entry * kBlockTokens + lane) : 0;
+      const float score = Contains(wanted, lane) ? scorer(products[head] + bias) : -INFINITY;
       const float next = ReduceWarp(fmaxf(largest[head], score), Largest{});
       const float decay = exp2f(largest[head] - next), weight = exp2f(score - next);
       largest[head] = next;

@@ -20,6 +20,8 @@ struct PagedSource {
   Range keys;
 
   __device__ Range VisibleKeys(int row) const { return pass.VisibleKeys(tile, row, row); }
+  __device__ PositionBias BiasOf(int row) const { return pass.BiasOf(tile, kv_head, row); }
+  __device__ float Bias(PositionBias query, int key) const { return pass.position_bias ? pass.BiasAt(query, key) : 0; }
   __device__ void PrepareKeys(int) const {}
 
   __device__ float4 Query(int row, int column) const {

@@ -27,6 +27,7 @@ struct Layout {
     SharedRow<T, kDepth> keys[kKeys];
     SharedRow<T, kColumns> values[kKeys];
     Range visible[kRows];
+    PositionBias biases[kRows];
   };
   union Shared {
     Operands operands;
@@ -37,7 +38,8 @@ struct Layout {
 
 // The grid is [tiles * kv heads, slices of columns]. Later tiles see more keys, so they start first.
 template <typename T, int kDepth, int kRows>
-__global__ void __launch_bounds__((Layout<T, kDepth, kRows>::kThreads)) PrefillKernel(const Pass pass) {
+__global__ void __launch_bounds__((Layout<T, kDepth, kRows>::kThreads))
+    PrefillKernel(const __grid_constant__ Pass pass) {
   using L = Layout<T, kDepth, kRows>;
   const int kv_heads = pass.shape.kv_heads, kv_head = blockIdx.x % kv_heads;
   const QueryTile tile = pass.TileAt((gridDim.x - 1 - blockIdx.x) / kv_heads, kRows);
@@ -51,6 +53,7 @@ __global__ void __launch_bounds__((Layout<T, kDepth, kRows>::kThreads)) PrefillK
   // Rows past the tile's last stand in for that one, and are not written.
   if (const int row = Lesser(thread, tile.rows - 1); thread < kRows) {
     operands.visible[thread] = pass.VisibleKeys(tile, row, row);
+    operands.biases[thread] = pass.BiasOf(tile, kv_head, row);
   }
 #pragma unroll 1
   for (int first = 0; first < kRows; first += 32) {
@@ -98,6 +101,7 @@ __global__ void __launch_bounds__((Layout<T, kDepth, kRows>::kThreads)) PrefillK
     const Range earliest = visible_to(0), latest = visible_to(L::kWarpRows - 1);
     const bool sees = rows > 0 && start < latest.end && start + L::kKeys > earliest.begin;
     if (sees) {
+      attention.Start(pass, start, [&](int row) { return operands.biases[first_row + row]; });
       attention.Score(operands.queries + first_row, operands.keys);
       attention.Weigh(scorer, start, {latest.begin, earliest.end}, visible_to);
 #pragma unroll

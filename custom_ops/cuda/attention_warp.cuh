@@ -101,10 +101,19 @@ class WarpAttention {
     for (float& largest : largest_) largest = kNoScore;
   }
 
+  // Starts the products with the keys from `start` on, at their position bias, which is loaded straight into place.
+  template <typename Bias>
+  __device__ __forceinline__ void Start(const Pass& pass, int start, const Bias& bias_of) {
+    const int first = start + threadIdx.x % 4 * 2;
+    if (pass.position_bias) {
+      ForEachScore([&](int r, int key, float& score) { score = pass.BiasAt(bias_of(Row(r)), first + key); });
+    } else {
+      ForEachScore([&](int, int, float& score) { score = 0; });
+    }
+  }
+
   __device__ __forceinline__ void Score(const SharedRow<T, kDepth>* queries, const SharedRow<T, kDepth>* keys) {
     const unsigned lane = threadIdx.x % kWarp;
-#pragma unroll
-    for (int i = 0; i < kTiles * kKeys / 2; ++i) scores_[i / (kKeys / 2)][i / 4 % (kKeys / 8)][i % 4] = 0;
 #pragma unroll
     for (int k = 0; k < kDepth; k += 16) {
       uint32_t left[kTiles][4];

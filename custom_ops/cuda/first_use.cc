@@ -111,7 +111,7 @@ std::string FindProductFault(const Resources& resources, Format format, int tile
 // Two sequences of `tokens` each, one of which is longer than the window.
 std::string FindAttentionFault(const Resources& resources, const PagedAttention& real, int tokens,
                                const AttentionPlan& plan) {
-  constexpr int kHeads = 4, kTableWidth = 10, kSequences = 2;
+  constexpr int kHeads = 4, kTableWidth = 10, kSequences = 2, kReach = 40;
   const int size = real.shape.head_size, rows = kSequences * tokens;
   Inputs inputs(resources);
   const auto integers = [&](const std::vector<int32_t>& host) { return inputs.Copy(host); };
@@ -129,6 +129,14 @@ std::string FindAttentionFault(const Resources& resources, const PagedAttention&
               integers({0, 0}),
               integers(tables),
               kTableWidth};
+  job.cross = real.cross;
+  job.step.cross_block_tables = job.step.block_tables;
+  job.step.cross_table_width = kTableWidth;
+  job.step.cross_lengths = job.step.past_lengths;
+  if (real.position_bias) {
+    job.position_bias = inputs.RandomFloats(kHeads * (2 * kReach + 1));
+    job.shape.position_bias_reach = kReach;
+  }
   job.qkv = inputs.Random(rows * (kHeads + 2) * size, real.cache.element);
   job.rotary_frequencies = inputs.RandomFloats(size);
   job.scale = inputs.Copy(std::vector<float>{4 / std::sqrt(static_cast<float>(size))});
@@ -157,7 +165,8 @@ AttentionPlan TrustedPlan(const Resources& resources, const PagedAttention& job)
   AttentionPlan plan = PlanAttention(card, job);
   const auto trusts = [&](const std::string& kind, int tokens, const AttentionPlan& trial) {
     const std::string kernel = kind + (job.cache.element == Element::kFloat16 ? " on float16" : " on bfloat16") +
-                               " heads of " + std::to_string(job.shape.head_size);
+                               " heads of " + std::to_string(job.shape.head_size) +
+                               (job.cross ? " of an encoder" : "") + (job.position_bias ? " with a position bias" : "");
     return card.Trusts(kernel, resources.stream(),
                        [&] { return FindAttentionFault(resources.ForOneUse(), job, tokens, trial); });
   };

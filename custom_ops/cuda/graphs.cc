@@ -18,6 +18,15 @@ T PowerOfTwoFrom(T least) {
 
 int RungRows(int rows) { return rows <= 8 ? PowerOfTwoFrom(rows) : RoundUp(rows, rows <= 64 ? 8 : 32); }
 
+// The step with the sizes of its rung.
+Step RungShape(Step step) {
+  step.tokens = step.sequences = step.wanted_count = RungRows(step.tokens);
+  step.wanted_rows = nullptr;
+  for (int* width : {&step.table_width, &step.cross_table_width})
+    *width = PowerOfTwoFrom(Max(*width, kLeastTableWidth));
+  return step;
+}
+
 }  // namespace
 
 bool GraphsAreOn() {
@@ -73,20 +82,19 @@ void DecodeGraphs::Run(const Resources& resources, const Stack& stack, const Ste
 bool DecodeGraphs::RunOnRung(const Resources& resources, const Stack& stack, const Step& step, const float* input,
                              float* output) {
   const std::lock_guard lock(buffers_->mutex_);
-  const int rows = RungRows(step.tokens), table_width = PowerOfTwoFrom(Max(step.table_width, kLeastTableWidth));
-  Rung& rung = rungs_[{rows, table_width}];
+  const Step shape = RungShape(step);
+  Rung& rung = rungs_[{shape.tokens, shape.table_width, shape.cross_table_width}];
   if (!rung.graph && (capture_failed_ || !rung.fits)) return false;
 
   const size_t buffers_before = buffers_->buffers_.size();
   const Stream stream = resources.stream();
   const int width = stack.transformer.width;
   const GraphBuffers::Lender lender(*buffers_, resources, stream);
-  const Memory input_memory = lender.Allocate(GraphInputs::Bytes(rows, width, table_width));
-  const GraphInputs inputs(input_memory.get(), rows, width, table_width);
-  const Rows result = NewRows(lender, rows, width, Element::kFloat32);
+  const Memory input_memory = lender.Allocate(GraphInputs::Bytes(shape, width));
+  const GraphInputs inputs(input_memory.get(), shape, width);
+  const Rows result = NewRows(lender, shape.tokens, width, Element::kFloat32);
   const auto queue = [&](Stream on) {
-    RunTransformer(GraphBuffers::Lender(*buffers_, resources, on), stack, inputs.step(), inputs.hidden,
-                   result.floats());
+    RunTransformer(GraphBuffers::Lender(*buffers_, resources, on), stack, inputs.step, inputs.hidden, result.floats());
   };
 
   if (rung.has_run && !rung.graph) {

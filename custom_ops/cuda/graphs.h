@@ -4,6 +4,7 @@
 // as usual, which loads and checks its kernels and finds its buffers. The second is captured.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "cuda/transformer.h"
@@ -54,7 +55,7 @@ class DecodeGraphs {
   bool RunOnRung(const Resources& resources, const Stack& stack, const Step& step, const float* input, float* output);
 
   const std::shared_ptr<GraphBuffers> buffers_;
-  std::map<std::pair<int, int>, Rung> rungs_;  // By rows and table width.
+  std::map<std::array<int, 3>, Rung> rungs_;  // By rows, and the widths of the block tables and the cross ones.
   bool capture_failed_ = false;
 };
 

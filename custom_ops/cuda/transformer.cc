@@ -7,12 +7,6 @@
 namespace paddle_infer::cuda {
 namespace {
 
-Element CacheElementOf(CacheFormat format) {
-  if (format == CacheFormat::kFloat32) return Element::kFloat32;
-  // Where either will do, the type of the products that fill it, so that nothing overflows on the way.
-  return format == CacheFormat::kFloat16 ? Element::kFloat16 : Element::kBFloat16;
-}
-
 Values Floats(const float* data) { return {const_cast<float*>(data), Element::kFloat32}; }
 
 // One call's way through its branches. Only the first branch's input needs a kernel of its own: the kernel that adds a
@@ -45,8 +39,8 @@ class Pass {
   void RunBranch(int layer, BranchKind kind) {
     if (rows_ == 0) return;
     const Branch& branch = transformer_.layers[layer].branch(kind);
-    const bool attention = kind == BranchKind::kAttention;
-    const Rows inner = attention ? Attend(layer) : Expand(branch);
+    const bool attention = kind != BranchKind::kFeedForward;
+    const Rows inner = attention ? Attend(layer, kind) : Expand(branch);
     if (rows_ == 0) return;
     if (gives_sums_ && (attention || !shares_input_)) {
       // A part's first branch has nothing to be added to.
@@ -67,14 +61,15 @@ class Pass {
   }
 
  private:
-  Rows Attend(int index) {
-    const Layer& layer = transformer_.layers[index];
-    const bool drops_rows = DropsRows(transformer_, step_, index);
-    const Rows attended = AttendAll(index, drops_rows);
+  // Rows are dropped after the layer's last attention, which finds each row's sequence by the step's offsets.
+  Rows Attend(int index, BranchKind kind) {
+    const bool is_last = kind == BranchKind::kCrossAttention || !transformer_.cross_attention;
+    const bool drops_rows = is_last && DropsRows(transformer_, step_, index);
+    const Rows attended = AttendAll(index, kind, drops_rows);
     if (!drops_rows) return attended;
     rows_ = step_.wanted_count;
     if (rows_ == 0) return {};
-    const Rows wanted = WantedRows(attended, layer.attention.output.inputs);
+    const Rows wanted = WantedRows(attended, transformer_.layers[index].branch(kind).output.inputs);
     if (!gives_sums_) {
       // From here on the residual stream is the output itself.
       GatherRows(stream_, Floats(hidden_), step_.tokens, width_, step_.wanted_rows, rows_, Floats(output_));
@@ -85,22 +80,28 @@ class Pass {
   }
 
   // A row for each token, though with `drops_rows` only the wanted ones need have values.
-  Rows AttendAll(int index, bool drops_rows) const {
+  Rows AttendAll(int index, BranchKind kind, bool drops_rows) const {
     const Layer& layer = transformer_.layers[index];
-    const Rows qkv = Multiply(resources_, normed_, rows_, layer.attention.input);
-    const Rows attended = NewInput(layer.attention.output);
+    const Branch& branch = layer.branch(kind);
+    const AttentionShape& shape = transformer_.attention;
+    const Rows qkv = Multiply(resources_, normed_, rows_, branch.input);
+    const Rows attended = NewInput(branch.output);
     PagedAttention job;
-    job.shape = transformer_.attention;
+    job.cross = kind == BranchKind::kCrossAttention;
+    job.shape = job.cross ? AttentionShape{shape.heads, shape.kv_heads, shape.head_size} : shape;
     job.step = step_;
     job.qkv = qkv;
-    job.bias = layer.attention.input.bias;
-    job.query_norm = layer.query_norm;
-    job.key_norm = layer.key_norm;
-    job.rotary_frequencies = transformer_.rotary_frequencies;
-    job.long_rotary_frequencies = transformer_.long_rotary_frequencies;
-    job.rotary_scale = transformer_.rotary_scale;
+    job.bias = branch.input.bias;
+    if (!job.cross) {
+      job.query_norm = layer.query_norm;
+      job.key_norm = layer.key_norm;
+      job.rotary_frequencies = transformer_.rotary_frequencies;
+      job.long_rotary_frequencies = transformer_.long_rotary_frequencies;
+      job.rotary_scale = transformer_.rotary_scale;
+      job.window = stack_.windows + index;
+      job.position_bias = layer.position_bias;
+    }
     job.scale = stack_.attention_scales + index;
-    job.window = stack_.windows + index;
     job.cache = {layer.cache, CacheElementOf(transformer_.cache_format)};
     job.cache_blocks = stack_.cache_blocks;
     job.output = attended;
@@ -134,9 +135,8 @@ class Pass {
 
   // The branch after this one. Null if there is none, or if it reads this one's input.
   const Branch* NextToNormalize(int layer, BranchKind kind) const {
-    const std::vector<Layer>& layers = transformer_.layers;
-    if (kind == BranchKind::kAttention) return shares_input_ ? nullptr : &layers[layer].feed_forward;
-    return layer + 1u == layers.size() ? nullptr : &layers[layer + 1].attention;
+    const bool none = kind == BranchKind::kFeedForward ? layer + 1u == transformer_.layers.size() : shares_input_;
+    return none ? nullptr : &NextBranch(transformer_, layer, kind);
   }
 
   const Resources& resources_;

@@ -30,6 +30,12 @@ constexpr Element InputElementOf(Format format) {
   return format == Format::kFloat16 ? Element::kFloat16 : Element::kBFloat16;
 }
 
+constexpr Element CacheElementOf(CacheFormat format) {
+  if (format == CacheFormat::kFloat32) return Element::kFloat32;
+  // Where either will do, the type of the products that fill it, so that nothing overflows on the way.
+  return format == CacheFormat::kFloat16 ? Element::kFloat16 : Element::kBFloat16;
+}
+
 // On the device a quantised matrix is packed, and a float one is plain: its `tiles` are [PlainRowCount, inputs].
 // If it is gated, all of the gate's rows come first, and then all of the values'.
 constexpr int PlainRowCount(const Matrix& matrix) { return matrix.outputs * PanelsPerStrip(matrix); }

@@ -1,5 +1,7 @@
 // The op that runs a whole stack of layers. Each weight is one tensor, stacked over the layers.
 // With the options `branches` and `layer`, it runs only that part, and returns a tensor-parallel rank's partial sums.
+#include <algorithm>
+
 #include "cpu/transformer.h"
 #include "ops/gpu/lasting.h"
 #include "ops/options.h"
@@ -121,6 +123,16 @@ bool GivesWantedRows(const std::optional<Part>& part, int layers) {
   return !part || (part->attention && part->layer == layers - 1);
 }
 
+// A GPU keeps a float16 matrix's inputs and outputs in float16, whose range those of T5's feed-forward exceed. A
+// position bias and RMS norms tell T5's stacks from others. The backend refuses them too, so only an export comes this
+// far.
+bool OverflowsFloat16(const Transformer& transformer) {
+  return std::any_of(transformer.layers.begin(), transformer.layers.end(), [](const Layer& layer) {
+    const Branch& branch = layer.feed_forward;
+    return layer.position_bias && !branch.norm.centered && branch.output.format == Format::kFloat16;
+  });
+}
+
 void ReadScalesAndWindows(cuda::Stack& stack) {
   for (size_t index = 0; index < stack.transformer.layers.size(); ++index) {
     Require(stack.windows[index] >= 0, "windows must not be negative");
@@ -159,8 +171,8 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
     const Tensor* cross_block_tables = crosses ? &options.RequiredTensor("cross_block_tables") : nullptr;
     const Tensor* cross_lengths = crosses ? &options.RequiredTensor("cross_lengths") : nullptr;
     options.RequireAllRead();
-    Require(!device || (!crosses && !transformer.attention.position_bias_reach),
-            "the CUDA kernels have no cross-attention and no position bias");
+    Require(!device || !OverflowsFloat16(transformer),
+            "a T5 model overflows float16 on a GPU; export it with bfloat16, float32 or int8 weights, or use the CPU");
 
     const float* input = Floats(hidden, "hidden", {kAnySize, transformer.width});
     Step step;

@@ -1,5 +1,6 @@
 // The op that stores given keys and values where one layer of a stack would cache a step's tokens.
 #include "cpu/attention.h"
+#include "cuda/attention.h"
 #include "ops/options.h"
 #include "ops/paging.h"
 
@@ -27,7 +28,10 @@ void Write(const Tensor& keys_and_values, const Tensor& offsets, const Tensor& p
     Require(write.keys_and_values, "the step has no tokens");
     write.step.tokens = keys_and_values.dims()[0];
     ReadSequences(offsets, past_lengths, block_tables, paged.blocks, device.has_value(), write.step);
-    Require(!device, "the CUDA kernels cannot write given keys and values");
+    if (device) {
+      RequireAligned(write.cache, "cache", kDeviceAlignment);
+      return cuda::WriteCache(device->stream(), write);
+    }
     Context context;
     WriteCache(context, write);
   });

@@ -34,8 +34,8 @@ def reference():
     return stack
 
 
-def copy_of(reference, backend):
-    stack = FusedMultiTransformer(SPEC, backend, "float32")
+def copy_of(reference, backend, weight_format="float32"):
+    stack = FusedMultiTransformer(SPEC, backend, weight_format)
     bias = reference.block[0].layer[0].SelfAttention.compute_bias(REACH + 1, 2 * REACH + 1)[0, :, REACH]
     for layer, (own, cross, dense) in enumerate(block.layer for block in reference.block):
         tensors = {

@@ -30,6 +30,7 @@ namespace cuda {
 
 void LookUpRows(Stream, const Lookup&) { Refuse(); }
 void AttendToMemory(Stream, const CrossAttention&, const float*, int, float*) { Refuse(); }
+void WriteCache(Stream, const CacheWrite&) { Refuse(); }
 void DrawTokens(Stream, const ScoreRows&, const DrawFields*, int, int32_t*) { Refuse(); }
 void ReadOut(Stream, const Readout&) { Refuse(); }
 void RunLinear(const Resources&, const float*, int, const Norm&, const Matrix&, Activation, float*) { Refuse(); }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/graph_inputs.h"
 #include "cuda/graphs.h"
 #include "cuda/unpacking.h"
 #include "paddle/phi/core/dense_tensor.h"
@@ -85,6 +86,13 @@ std::shared_ptr<cuda::GraphBuffers> BuffersOfStream(const Device& device) {
   return buffers;
 }
 
+// A step's extras travel among the weights, but are new tensors in each call.
+bool IsOfStep(const Tensor& tensor, const Step& step) {
+  return tensor.numel() > 0 &&
+         std::any_of(std::begin(cuda::kStepTables), std::end(cuda::kStepTables),
+                     [&](const cuda::StepTable& table) { return step.*table.data == tensor.data(); });
+}
+
 }  // namespace
 
 const uint8_t* UnpackedOnce(const Device& device, const Tensor& packed, const Matrix& first, int64_t count) {
@@ -96,7 +104,9 @@ const uint8_t* UnpackedOnce(const Device& device, const Tensor& packed, const Ma
 void RunWithGraphs(const Device& device, const StackArguments& arguments, const cuda::Stack& stack, const Step& step,
                    const float* input, float* output) {
   Key key(arguments.options);
-  for (const Tensor& weight : arguments.weights) key.Add(weight);
+  for (const Tensor& weight : arguments.weights) {
+    if (!IsOfStep(weight, step)) key.Add(weight);
+  }
   key.Add(arguments.cache).AddNumbers(device.stream());
   const auto make = [&] { return std::make_shared<cuda::DecodeGraphs>(BuffersOfStream(device)); };
   stack_graphs.Find(key, make)->Run(device, stack, step, input, output);

@@ -7,14 +7,15 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_infer.batch import Array
-from paddle_infer.ops.backend import UnfitWeightsError, Weights
+from paddle_infer.errors import RequestError
+from paddle_infer.ops.backend import TransformerOp, UnfitWeightsError, Weights
 from paddle_infer.ops.gpu import Place, device_zeros, on_device, part_of
 from paddle_infer.ops.host import as_array, as_tensor, float_type, lazy_zeros
 from paddle_infer.ops.library import require_cuda_ops
 from paddle_infer.ops.native.backend import CpuBackend
 from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.quantization import CODINGS
-from paddle_infer.specs import WeightFormat
+from paddle_infer.specs import AllReduce, TransformerSpec, WeightFormat
 
 
 class DeviceWeights(PackedWeights):
@@ -83,3 +84,12 @@ class CudaBackend(CpuBackend):
 
     def new_weights(self, weight_format: WeightFormat, layers: int = 1) -> Weights:
         return DeviceWeights(weight_format, layers, self.place)
+
+    def transformer(
+        self, spec: TransformerSpec, weights: Weights, all_reduce: AllReduce | None = None
+    ) -> TransformerOp:
+        # A float16 matrix's inputs and outputs are float16 too, and those of T5's feed-forward exceed its range.
+        is_t5 = spec.position_bias_reach and spec.norm.kind == "rms"
+        if is_t5 and "float16" in weights.formats["feed_forward.output.weight"].values():
+            raise RequestError("A T5 model overflows float16 on a GPU. Set weights to 'bfloat16', 'float32' or 'int8'.")
+        return super().transformer(spec, weights, all_reduce)

@@ -7,8 +7,11 @@ import torch
 
 from paddle_infer import Engine, FusedCausalLM, Prompt, SamplingParams
 from paddle_infer.ops.host import CPU
+from paddle_infer.runtime.export.predictor import PredictorRunner
 from tests.support.checkpoints import OPT_350M, save_tiny
+from tests.support.encoder_models import load_runner, run_texts, save_embedder, save_reranker
 from tests.support.oracle import TINY_LLAMA, random_model, random_prompts, reference_logits, relative_error
+from tests.support.t5 import reference_t5_logits, runner_logits
 from tests.support.vision import assert_matches_transformers, build, random_image, randomise
 
 TOLERANCE = 2e-5
@@ -85,6 +88,28 @@ def test_each_format_differs_from_the_portable_backend_only_by_rounding(tiny_fol
     batched, (alone,) = engine.logits(PROMPTS), engine.logits(PROMPTS[-1:])
     for actual, wanted in zip([*batched, alone], [*expected, expected[-1]], strict=True):
         assert relative_error(actual, wanted) < tolerance
+
+
+@pytest.mark.parametrize("exported_with", [None, "cpu"])
+def test_t5(tiny_t5, tmp_path, exported_with):
+    folder, reference, _ = tiny_t5
+    if exported_with:
+        Engine.from_pretrained(folder, "float32", exported_with).export(tmp_path)
+    runner = PredictorRunner(tmp_path, 1) if exported_with else load_runner(folder)
+    assert runner.backend.name == "cuda"
+    prompts, answers = random_prompts([40, 1], 100), random_prompts([2, 23], 100, seed=1)
+    for prompt, answer, logits in zip(prompts, answers, runner_logits(runner, prompts, answers), strict=True):
+        assert relative_error(logits, reference_t5_logits(reference, prompt, answer)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("save", "family", "weights", "tolerance"),
+    [(save_embedder, "mpnet", "float16", 3e-3), (save_reranker, "bert", "float32", TOLERANCE)],
+)
+def test_encoders_equal_the_portable_backend(tmp_path, save, family, weights, tolerance):
+    folder, texts = save(tmp_path, family), random_prompts([34, 1, 4], 100)
+    found, expected = (run_texts(load_runner(folder, backend, weights), texts) for backend in ("cuda", "portable"))
+    assert relative_error(found, expected) < tolerance
 
 
 def test_batched_equals_alone(tiny_folder):

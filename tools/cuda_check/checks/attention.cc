@@ -88,6 +88,58 @@ KERNEL_CHECK(AttentionExtremeScores) {
   }
 }
 
+// Distances pass the reach on both sides, and in the wide group a head's row of the table lies in a second block.
+KERNEL_CHECK(AttentionPositionBias) {
+  const std::vector<SequenceLengths> tiled = {{70, 0, 70}, {1, 63}, {kTiled, 45}}, lone = {{4, 62, 66}, {3, 5}},
+                                     decoding = {{1, 0}, {1, 160}};
+  for (Element element : kElements) {
+    for (const auto& sequences : {tiled, lone, decoding}) {
+      PagedCase c = {{6, 2, 8, 0, RandomInt(0, 1) * 3.0f}, sequences, element, RandomInt(0, 1) * 50};
+      c.reach = RandomInt(1, 40);
+      Check(c);
+    }
+    for (const PagedCase& shaped : {PagedCase{{17, 1, 4}, decoding, element},
+                                    {{1, 1, 260}, {{kTiled}}, element},
+                                    {{2, 2, 64}, {{kTiled, 0, kTiled}, {1, 70}}, element, 0, Scores::kIntegers, 1}}) {
+      PagedCase c = shaped;
+      c.reach = 128;
+      Check(c);
+    }
+  }
+}
+
+// An encoder may have fewer tokens than the decoder's step, or so many that they are split.
+KERNEL_CHECK(AttentionToAnEncoder) {
+  const std::vector<SequenceLengths> tiled = {{40, 3}, {1, 64}, {kTiled, 97}}, lone = {{4, 1}, {1, 33}, {3, 150}},
+                                     decoding = {{1, 1}, {1, 32}, {1, 300}};
+  for (Element element : kElements) {
+    for (const auto& sequences : {tiled, lone, decoding}) {
+      PagedCase c = {{2 * RandomInt(1, 2), 2, RandomInt(0, 1) ? 7 : 16}, sequences, element};
+      c.cross = true;
+      c.biased = RandomInt(0, 1);
+      Check(c);
+      PagedTrial spoilt(c);
+      StepIndices& s = spoilt.indices;
+      s.pasts[0] = 0, s.pasts[1] = s.width * kBlockTokens + 1, s.tables[2 * s.width + 1] = s.blocks;
+      spoilt.Run();
+      spoilt.Compare({0, 1});
+    }
+  }
+}
+
+KERNEL_CHECK(AttentionCacheWrites) {
+  for (Element element : kElements) {
+    for (int size : {7, 64}) {
+      PagedCase c = {{2, 2, size}, {{40}, {1, 31}, {3, 62}}, element};
+      c.float_rows = true;
+      PagedTrial(c).CheckWriting();
+      PagedTrial spoilt(c);
+      spoilt.indices.tables[1] = -1, spoilt.indices.pasts[2] = INT32_MAX;
+      spoilt.CheckWriting({2});
+    }
+  }
+}
+
 KERNEL_CHECK(AttentionWantedRows) {
   std::vector<int32_t> many(40);
   std::iota(many.begin(), many.end(), 0);
@@ -176,6 +228,7 @@ KERNEL_CHECK(AttentionRandomSteps) {
     c.norms = AnyNorm();
     c.biased = RandomInt(0, 1);
     c.float_rows = RandomInt(0, 1);
+    c.reach = RandomInt(0, 1) * RandomInt(1, 100);
     Check(c);
   }
 }

@@ -33,15 +33,18 @@ struct PagedCase {
   bool float_rows = false;  // The inputs and outputs are float32, whatever the cache is.
   bool wanted_only = false;
   std::vector<int32_t> wanted_rows = {};
+  int reach = 0;       // Of a position bias. 0: none.
+  bool cross = false;  // Each sequence's past is an encoder's, and is all that its tokens see.
 
   Element RowElement() const { return float_rows ? Element::kFloat32 : element; }
   float Scale() const { return scale ? scale : 1 / std::sqrt(static_cast<float>(shape.head_size)); }
 
   std::string Name() const {
     char text[192];
-    std::snprintf(text, sizeof text, " attention, %d/%d heads of %d, rotary %d, cap %g, window %d, scale %g, tokens",
-                  shape.heads, shape.kv_heads, shape.head_size, shape.rotary_size, shape.soft_cap, window, Scale());
-    std::string name = NameOf(element) + text;
+    std::snprintf(
+        text, sizeof text, " attention, %d/%d heads of %d, rotary %d, cap %g, window %d, scale %g, reach %d, tokens",
+        shape.heads, shape.kv_heads, shape.head_size, shape.rotary_size, shape.soft_cap, window, Scale(), reach);
+    std::string name = NameOf(element) + (cross ? " cross" : "") + text;
     for (const SequenceLengths& sequence : sequences) {
       std::snprintf(text, sizeof text, " %d+%d(%d)", sequence.past, sequence.tokens, sequence.prefix);
       name += text;
@@ -107,10 +110,21 @@ class PagedJob {
     job.rotary_frequencies = floats_.emplace_back(frequencies).data();
     job.rotary_scale = 1.125f;
     job.scale = floats_.emplace_back(std::vector<float>{c.Scale()}).data();
+    if (c.reach > 0) {
+      position_bias = RandomFloats(c.shape.heads * (2 * c.reach + 1), 3);
+      job.position_bias = floats_.emplace_back(position_bias).data();
+      job.shape.position_bias_reach = c.reach;
+    }
+    if (c.cross) {
+      job.cross = true;
+      std::swap(job.step.block_tables, job.step.cross_block_tables);
+      std::swap(job.step.table_width, job.step.cross_table_width);
+      std::swap(job.step.past_lengths, job.step.cross_lengths);
+    }
   }
 
   cuda::PagedAttention job;
-  std::vector<float> frequencies;
+  std::vector<float> frequencies, position_bias;
 
  private:
   std::vector<Buffer<int32_t>> integers_;

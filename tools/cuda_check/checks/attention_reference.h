@@ -52,6 +52,7 @@ inline bool Sees(int query, int key, int prefix_length, int window) {
 struct KeyAndValue {
   const float* key;
   const float* value;
+  double bias = 0;  // Of its score.
 };
 
 struct Attended {
@@ -65,7 +66,8 @@ inline Attended AttendPlainly(const Head& query, const std::vector<KeyAndValue>&
   for (const KeyAndValue& row : seen) {
     double score = 0;
     for (size_t i = 0; i < size; ++i) score += query[i] * row.key[i];
-    scores.push_back(soft_cap > 0 ? std::tanh(score * scale / soft_cap) * soft_cap : score * scale);
+    score = score * scale + row.bias;
+    scores.push_back(soft_cap > 0 ? std::tanh(score / soft_cap) * soft_cap : score);
   }
   Attended attended = {Head(size), Head(size)};
   if (seen.empty()) return attended;

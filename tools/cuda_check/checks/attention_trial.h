@@ -38,7 +38,8 @@ class PagedTrial {
         shape_(c.shape),
         size_(shape_.head_size),
         padded_size_(RoundUp(size_, kHeadAlignment)),
-        row_heads_(shape_.heads + 2 * shape_.kv_heads),
+        all_heads_(shape_.heads + 2 * shape_.kv_heads),
+        row_heads_(c.cross ? shape_.heads : all_heads_),
         query_norm_(c.norms, size_),
         key_norm_(c.norms, size_),
         bias_(RandomFloats(c.biased ? row_heads_ * size_ : 0, 0.5f)),
@@ -49,7 +50,7 @@ class PagedTrial {
     }
     for (size_t sequence = 0; sequence < c.sequences.size(); ++sequence) {
       for (int index = 0; index < c.sequences[sequence].past; ++index) {
-        for (int head = shape_.heads; head < row_heads_; ++head) Cache(sequence, index, head, RandomHead(head));
+        for (int head = shape_.heads; head < all_heads_; ++head) Cache(sequence, index, head, RandomHead(head));
       }
     }
   }
@@ -74,6 +75,7 @@ class PagedTrial {
     name_ = case_.Name() + ", kernels " + std::to_string(static_cast<int>(kernels));
     actual_cache = cache.Download();
     actual_output = output.Download();
+    position_bias_ = paged.position_bias;
     frequencies_ = paged.frequencies;
     rotary_scale_ = job.rotary_scale;
   }
@@ -87,8 +89,6 @@ class PagedTrial {
       const SequenceLengths lengths = case_.sequences[sequence];
       const bool sound = !std::count(unsound.begin(), unsound.end(), sequence);
       for (int index = lengths.past; index < lengths.past + lengths.tokens; ++index, ++token) {
-        for (int head = shape_.heads; sound && head < row_heads_; ++head)
-          Cache(sequence, index, head, Finished(token, head));
         if (case_.wanted_only && !std::count(case_.wanted_rows.begin(), case_.wanted_rows.end(), token)) continue;
         for (int head = 0; head < shape_.heads; ++head) {
           comparison.Add(token, head, &actual_output[(token * shape_.heads + head) * size_],
@@ -96,8 +96,27 @@ class PagedTrial {
         }
       }
     }
+    CacheStep(unsound);
     ExpectClose(actual_cache, cache_, 1e-6 + 2 * RoundingOf(case_.element), "the cache after " + name_);
     comparison.Report();
+  }
+
+  // Caches the step's keys and values with WriteCache, and compares. The case must have no rotary, norms or bias.
+  void CheckWriting(const std::vector<int>& unsound = {}) {
+    PagedJob paged(case_, indices);
+    paged.job.step.positions = paged.job.step.prefix_lengths = nullptr;
+    std::vector<float> rows;
+    for (auto row = qkv_.begin(); row != qkv_.end(); row += row_heads_ * size_) {
+      rows.insert(rows.end(), row + shape_.heads * size_, row + row_heads_ * size_);
+    }
+    const Buffer<float> source(rows);
+    const ValuesBuffer cache(cache_, case_.element);
+    const CacheFormat half = case_.element == Element::kFloat16 ? CacheFormat::kFloat16 : CacheFormat::kEither16;
+    cuda::WriteCache(OpResources().stream(),
+                     {shape_.kv_heads, size_, paged.job.step, source.data(), cache.values().data,
+                      case_.element == Element::kFloat32 ? CacheFormat::kFloat32 : half, indices.blocks});
+    CacheStep(unsound);
+    ExpectClose(cache.Download(), cache_, 0, "the cache after writing for " + case_.Name());
   }
 
   size_t BlockSize() const { return size_t{2} * shape_.kv_heads * kBlockTokens * padded_size_; }
@@ -145,16 +164,30 @@ class PagedTrial {
     if (slot >= 0) std::copy(values.begin(), values.end(), cache_.begin() + slot);
   }
 
+  void CacheStep(const std::vector<int>& unsound) {
+    for (int sequence = 0, token = 0; sequence < static_cast<int>(case_.sequences.size()); ++sequence) {
+      const SequenceLengths lengths = case_.sequences[sequence];
+      const bool sound = !std::count(unsound.begin(), unsound.end(), sequence);
+      for (int index = lengths.past; index < lengths.past + lengths.tokens; ++index, ++token) {
+        for (int head = shape_.heads; sound && head < row_heads_; ++head)
+          Cache(sequence, index, head, Finished(token, head));
+      }
+    }
+  }
+
   // It reads the cache that the kernel wrote, which is compared too, so that both round keys and values alike.
   Attended Expected(int sequence, int index, int token, int head) const {
     const SequenceLengths lengths = case_.sequences[sequence];
     const int key_head = shape_.heads + head / (shape_.heads / shape_.kv_heads);
     std::vector<KeyAndValue> seen;
-    for (int key = 0; key < lengths.past + lengths.tokens; ++key) {
+    for (int key = 0; key < lengths.past + (case_.cross ? 0 : lengths.tokens); ++key) {
       if (!Sees(index, key, lengths.prefix, case_.window)) continue;
       const ptrdiff_t slot = Slot(sequence, key, key_head);
       if (slot < 0) return NoAnswer(size_);
       seen.push_back({&actual_cache[slot], &actual_cache[Slot(sequence, key, key_head + shape_.kv_heads)]});
+      if (const int reach = case_.reach) {
+        seen.back().bias = position_bias_[head * (2 * reach + 1) + reach + std::clamp(key - index, -reach, reach)];
+      }
     }
     const std::vector<float> query = Finished(token, head);
     return AttendPlainly({query.begin(), query.end()}, seen, case_.Scale(), shape_.soft_cap);
@@ -162,9 +195,9 @@ class PagedTrial {
 
   const PagedCase case_;
   const AttentionShape shape_;
-  const int size_, padded_size_, row_heads_;
+  const int size_, padded_size_, all_heads_, row_heads_;
   const HeadNorm query_norm_, key_norm_;
-  std::vector<float> bias_, cache_, qkv_, frequencies_;
+  std::vector<float> bias_, cache_, qkv_, frequencies_, position_bias_;
   float rotary_scale_ = 1;
   std::string name_;
 };

@@ -9,7 +9,7 @@
 namespace paddle_infer::check {
 namespace {
 
-constexpr int kWidth = 32, kLayers = 2, kCacheBlocks = 48;
+constexpr int kWidth = 32, kLayers = 2, kCacheBlocks = 48, kReach = 20;
 constexpr AttentionShape kShape = {2, 1, 16, 16};
 
 class TinyModel {
@@ -37,6 +37,8 @@ class TinyModel {
     Transformer& transformer = stack.transformer;
     transformer.width = kWidth;
     transformer.attention = kShape;
+    transformer.attention.position_bias_reach = crosses() ? kReach : 0;
+    transformer.cross_attention = crosses();
     transformer.activation = Activation::kSilu;
     transformer.rotary_frequencies = frequencies_.data();
     transformer.rotary_scale = 1;
@@ -48,6 +50,16 @@ class TinyModel {
     }
     return stack;
   }
+
+  // Makes it a decoder like T5's.
+  void AddCrossAttentionAndBias() {
+    position_bias_.emplace(RandomFloats(kShape.heads * (2 * kReach + 1)));
+    for (Layer& layer : layers_) {
+      layer.cross_attention = NewBranch(kWidth, kWidth, false);
+      layer.position_bias = position_bias_->data();
+    }
+  }
+  bool crosses() const { return position_bias_.has_value(); }
 
   // Gives a stack of this model the same weights in float32.
   void Widen(cuda::Stack& stack) {
@@ -76,6 +88,7 @@ class TinyModel {
   const Buffer<float> norm_{std::vector<float>(kWidth, 1)}, scales_{std::vector<float>(kLayers, 0.25f)};
   const Buffer<float> frequencies_{RandomFloats(kShape.rotary_size / 2)};
   const Buffer<int32_t> windows_{std::vector<int32_t>(kLayers, 0)};
+  std::optional<Buffer<float>> position_bias_;
   std::list<DeviceMatrix> matrices_;
   std::vector<Layer> layers_;
 };
@@ -97,7 +110,17 @@ class Twins {
     const int tokens = indices.positions.size();
     c.wanted_rows.resize(tokens);
     std::iota(c.wanted_rows.begin(), c.wanted_rows.end(), 0);
-    const PagedJob paged(c, indices);
+    PagedJob paged(c, indices);
+    // An encoder's blocks, which no sequence writes.
+    std::vector<int32_t> tables(c.sequences.size() * cross_table_width), lengths(c.sequences.size());
+    for (int32_t& block : tables) block = RandomInt(Min(indices.blocks, kCacheBlocks - 1), kCacheBlocks - 1);
+    for (int32_t& length : lengths) length = RandomInt(1, cross_table_width * kBlockTokens);
+    const Buffer<int32_t> cross_tables(tables), cross_lengths(lengths);
+    if (model_.crosses()) {
+      paged.job.step.cross_block_tables = cross_tables.data();
+      paged.job.step.cross_lengths = cross_lengths.data();
+      paged.job.step.cross_table_width = cross_table_width;
+    }
     const Buffer<float> input(RandomFloats(tokens * kWidth)), actual(input.size()), expected(input.size());
     graphs.Run(OpResources(card_), model_.On(replayed_), paged.job.step, input.data(), actual.data());
     cuda::RunTransformer(OpResources(card_), model_.On(launched_), paged.job.step, input.data(), expected.data());
@@ -111,6 +134,7 @@ class Twins {
   }
 
   cuda::DecodeGraphs graphs;
+  int cross_table_width = 1;
 
  private:
   Twins(const TinyModel& model, std::shared_ptr<cuda::GraphBuffers> buffers, cuda::Card& card,
@@ -139,6 +163,19 @@ KERNEL_CHECK(GraphsFollowNewInputs) {
     Expect(twins.graphs.graph_count() == 1, "a step that does not only decode is not captured");
     for (int turn = 0; turn < 3; ++turn) twins.Decode(1, 1100 + turn), twins.Decode(3);
     Expect(twins.graphs.graph_count() == 2, "a wider table has its own graph");
+  }
+}
+
+KERNEL_CHECK(GraphsFollowNewEncoders) {
+  for (Format format : {Format::kFloat32, Format::kBFloat16}) {
+    TinyModel model(format);
+    model.AddCrossAttentionAndBias();
+    Twins twins(model, std::make_shared<cuda::GraphBuffers>());
+    for (int rows : {4, 4, 3, 4}) twins.cross_table_width = RandomInt(1, 5), twins.Decode(rows);
+    Expect(twins.graphs.graph_count() == 1, "encoders of other lengths share a graph");
+    twins.cross_table_width = 33;
+    for (int rows : {3, 3}) twins.Decode(rows);
+    Expect(twins.graphs.graph_count() == 2, "a wider cross table has its own graph");
   }
 }
 
