@@ -41,7 +41,7 @@ from paddle_infer.models.vision.idefics import idefics
 from paddle_infer.models.vision.paligemma import paligemma
 from paddle_infer.models.vision.smolvlm import smolvlm
 from paddle_infer.ops.backend import Backend
-from paddle_infer.ops.products import auto_format
+from paddle_infer.ops.products import auto_format, product_type
 from paddle_infer.quantization import CODINGS, GROUP, QUANTIZED_FORMATS
 from paddle_infer.specs import WEIGHT_FORMATS, WHOLE, Shard, WeightFormat
 
@@ -129,7 +129,9 @@ def plan_model(
     checkpoint = in_transformers_spelling(checkpoint)
     tensors, blueprint = checkpoint.tensors, read_blueprint(checkpoint)
     _check_heads(blueprint, shard.size)
-    weight_format = choose_format(tensors, backend, weight_format)
+    is_auto, weight_format = weight_format is None, choose_format(tensors, backend, weight_format)
+    if is_auto and blueprint.encoder and product_type(weight_format, backend) == "float16":
+        weight_format = "bfloat16"  # The activations of the larger T5s overflow float16.
     if weight_format in CODINGS:
         _check_groups(blueprint, tensors, shard.size)
 

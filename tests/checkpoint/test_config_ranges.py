@@ -17,6 +17,7 @@ from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.errors import NumericalError
 from paddle_infer.models.rotary import read_rotary
 from tests.support.checkpoints import TINY, edit_json, save_tiny
+from tests.support.t5 import save_t5
 from tests.support.vision import FAMILIES, build, random_image
 
 NUMBERS = [0, 1, 2, -1, 2**24, 2**31, 2**70, 10**400, 0.5, 1.0, 1 + 1e-15, 5e-324, 1e-30, 1e-6, 1e6, 1e30, 1e308]
@@ -24,11 +25,13 @@ VALUES = st.sampled_from([*NUMBERS, math.inf, math.nan, None, True, "1", [], [1]
 ORIGINAL = "original_max_position_embeddings"
 
 
-@pytest.fixture(scope="module", params=[*TINY, *FAMILIES])
+@pytest.fixture(scope="module", params=[*TINY, "t5", *FAMILIES])
 def saved(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param in TINY:
         save_tiny(folder, request.param)
+    elif request.param == "t5":
+        save_t5(folder)
     else:
         build(request.param, folder)
         for file in folder.glob("tokenizer*") if request.param.startswith("paligemma") else ():
@@ -73,7 +76,7 @@ def test_a_huge_size_is_refused_before_anything_is_built(saved):
                     assert tracemalloc.get_traced_memory()[1] < 4 << 20, path
                 finally:
                     tracemalloc.stop()
-    assert "vocab_size" in refused and refused & {"num_hidden_layers", "n_layer"}
+    assert "vocab_size" in refused and refused & {"num_hidden_layers", "n_layer", "num_layers"}
 
 
 def test_a_false_count_of_layers_is_named(tiny_folder, tmp_path):

@@ -13,7 +13,9 @@ from paddle_infer import Engine, FusedCausalLM
 from paddle_infer.card import EncoderCard
 from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.models.loader import plan_model
 from paddle_infer.models.position_bias import distance_buckets
+from paddle_infer.ops.portable.backend import PortableBackend
 from paddle_infer.ops.selection import select_backend
 from paddle_infer.runtime.dynamic import DynamicRunner
 from tests.support.checkpoints import ABSENT, edit_json, edit_tensors
@@ -103,6 +105,29 @@ def test_a_flan_t5_as_transformers_4_saved_it(tiny_t5, folder):
     edit_tensors(folder, lambda state: state | {copies[1]: state[copies[1]] + 1})
     with pytest.raises(CheckpointError, match="share one embedding"):
         load(folder)
+
+
+def test_paddlenlps_layout_is_refused_by_name(folder):
+    edit_tensors(folder, lambda state: {key: it.t() if ".block." in key else it for key, it in state.items()})
+    with pytest.raises(CheckpointError, match="as PaddleNLP stores them"):
+        load(folder)
+
+
+def test_activations_beyond_float16(tiny_t5, folder, backend):
+    """The larger T5s have them in their feed-forwards."""
+    factors = {"wi_1": 2**15, "wo": 2**-15}
+    edit_tensors(folder, lambda state: {key: it * factors.get(key.split(".")[-2], 1) for key, it in state.items()})
+    assert error_of(load(folder, backend, "bfloat16"), tiny_t5[1]) == error_of(
+        load(tiny_t5[0], backend, "bfloat16"), tiny_t5[1]
+    )
+
+
+@pytest.mark.parametrize(("asked", "chosen"), [(None, "bfloat16"), ("float16", "float16")])
+def test_auto_keeps_a_gpu_from_multiplying_in_float16(folder, asked, chosen):
+    edit_tensors(folder, lambda state: {key: it.half() for key, it in state.items()})
+    backend = PortableBackend()
+    backend.name = "cuda"  # Planning runs no op.
+    assert plan_model(read_checkpoint(folder), backend, asked).weight_format == chosen
 
 
 def test_the_start_token_and_the_context(folder):

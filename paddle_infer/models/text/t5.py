@@ -30,6 +30,7 @@ def t5(config: Settings, tensors: Tensors) -> Blueprint:
     encoder_layers = read_layers(config, layers_key, 6, tensors, "encoder.block.{}.")
     decoder_layers = read_layers(config, "num_decoder_layers", encoder_layers, tensors, "decoder.block.{}.")
     layer, (buckets, reach) = _read_layer(config), _read_buckets(config)
+    _refuse_paddlenlp(tensors, width, layer.intermediate)
     norm = NormSpec("rms", config.number("layer_norm_epsilon", 1e-6))
     plain = TransformerSpec((), width, heads, heads, head_size, norm, position_bias_reach=reach)
     encoder = replace(plain, layer_specs=(layer,) * encoder_layers, keeps_cache=False)
@@ -76,6 +77,16 @@ def _read_buckets(config: Settings) -> tuple[int, int]:
     if reach <= buckets // 2:
         config.refuse("relative_attention_max_distance", f"more than half of the {buckets} buckets")
     return buckets, reach
+
+
+def _refuse_paddlenlp(tensors: Tensors, width: int, intermediate: int) -> None:
+    """Its T5 has the same keys, but its matrices are [inputs, outputs]."""
+    second = tensors.entries.get("encoder.block.0.layer.1.DenseReluDense.wo.weight")
+    if second and second.shape == (intermediate, width) and (intermediate != width or tensors.from_paddle):
+        raise TensorError(
+            "This T5's matrices are transposed, as PaddleNLP stores them, which is not supported. "
+            "Use the model's Transformers checkpoint."
+        )
 
 
 def _stack_rules(target: str, source: str, spec: TransformerSpec, buckets: int) -> list[Rule]:
