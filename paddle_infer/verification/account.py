@@ -22,6 +22,9 @@ _REASONS = {
     r".*decoder\.version": "version number",
     r".*vision_model\.(head|post_layernorm)\..*": "part of the image tower that the features do not pass",
     r"(model\.)?(vision_tower|multi_modal_projector)\..*": "for images, which this family does not take",
+    r"(.*\.)?pooler\..*": "BERT's pooler, which the vectors do not pass",
+    r"cls\..*": "head for pre-training",
+    r".*(en|de)coder\.embed_tokens\.weight": "copy of the shared embedding",
     r".*\.bias": "bias of zeros, which the model does not have",
     r".*": "known to hold no weights of this model",
 }

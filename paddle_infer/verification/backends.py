@@ -12,7 +12,10 @@ CHECK = "backends"
 
 def compare_backends(native: DynamicRunner, observed: Observation, portable: Trace) -> Finding:
     card, parts = native.card, list(replay(native, portable))
-    depths = {"logits": card.cache.layers, "image features": sum(name.startswith("vision") for name, _ in parts)}
+    depths = {
+        observed.kind: sum(name.startswith(("layer", "encoder layer")) for name, _ in parts),
+        "image features": sum(name.startswith("vision") for name, _ in parts),
+    }
     limit = layer_limit(card, native.backend)
     details, agree = [], True
     for name, found in observed.differences(portable.observation).items():

@@ -19,7 +19,7 @@ from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.fingerprints import Fingerprint, changed_parts
 from paddle_infer.verification.passage import built_in_prose
 from paddle_infer.verification.probe import Observation, Probe
-from paddle_infer.verification.tolerance import SAME_ARITHMETIC, batching_limit, difference, logit_difference
+from paddle_infer.verification.tolerance import SAME_ARITHMETIC, batching_limit, difference
 
 CHECK = "export"
 
@@ -59,7 +59,7 @@ def compare_export(
             return Finding(CHECK, "FAILED", f"{name} is not of this checkpoint", unlike + notes)
         observed = probe.observe(runner)
         del runner
-        changed = changed_parts(original.fingerprints, folder, original.card.vision is not None)
+        changed = changed_parts(original.fingerprints, folder, original.card)
         same_tokens = _tokenizes_alike(folder, original.tokenizer)
     except Exception as error:  # Paddle raises many kinds for a damaged program.
         if not (damaged or isinstance(error, CheckpointError)):
@@ -75,7 +75,8 @@ def compare_export(
     if changed:
         place = changed[0]
     elif max(differences.values()) > SAME_ARITHMETIC:
-        place = _first_difference(observed, original.observation)
+        # An encoder's cache is scratch, which shows nothing of its layers.
+        place = "the program" if original.card.bidirectional else _first_difference(observed, original.observation)
     elif not same_tokens:
         place = "the tokenizer"
     elif damaged:
@@ -87,15 +88,16 @@ def compare_export(
 
 def check_alone(runner: PredictorRunner, folder: Path, probe: Probe) -> Finding:
     observed = probe.observe(runner)
-    if not all(np.isfinite(each).all() for each in (observed.logits, observed.image_features) if each is not None):
+    if not all(np.isfinite(each).all() for each in (observed.outputs, observed.image_features) if each is not None):
         return Finding(CHECK, "FAILED", "its outputs are not finite. Export the checkpoint again")
-    found = logit_difference(observed.logits, probe.logits_one_by_one(runner))
+    found = observed.difference(probe.outputs_one_by_one(runner))
     limit = batching_limit(runner.card, runner.backend)
-    details = [f"logits differ by {found:.2g} (limit {limit:.2g})", *_file_notes(folder)]
+    details = [f"{observed.kind} differ by {found:.2g} (limit {limit:.2g})", *_file_notes(folder)]
+    work, ending = ("batching and decoding", "") if observed.kind == "logits" else ("batching", "s")
     if found > limit:
-        return Finding(CHECK, "FAILED", "batching and decoding change its logits", details)
+        return Finding(CHECK, "FAILED", f"{work} change{ending} its {observed.kind}", details)
     whole = "its programs and weights are whole, and " if read_manifest(folder).checksums else ""
-    return Finding(CHECK, "ok", f"{whole}batching and decoding leave its logits as they are", details)
+    return Finding(CHECK, "ok", f"{whole}{work} leave{ending} its {observed.kind} as they are", details)
 
 
 def _file_notes(folder: Path) -> list[str]:
@@ -126,6 +128,8 @@ def _first_difference(observed: Observation, expected: Observation) -> str:
     """A program shows no hidden states, but its cache shows what each layer made of its input."""
     if observed.differences(expected).get("image features", 0) > SAME_ARITHMETIC:
         return "the image encoder"
+    if difference(*(each.encoder_blocks.reshape(1, -1) for each in (observed, expected))) > SAME_ARITHMETIC:
+        return "the encoder"
     for layer, (found, wanted) in enumerate(zip(observed.cache, expected.cache, strict=True)):
         if difference(found.reshape(1, -1), wanted.reshape(1, -1)) > SAME_ARITHMETIC:
             return f"{f'layer {layer - 1}' if layer else 'the embedding'}, or the keys and values of layer {layer}"

@@ -9,15 +9,16 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_infer.card import ModelCard
 from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.ops.gpu import on_device
 from paddle_infer.ops.host import CPU, as_array
 from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.ops.portable.weights import PlainWeights
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.runtime.export.manifest import PROGRAM_STEM, VISION_STEM
+from paddle_infer.runtime.export.manifest import weighted_stems
 from paddle_infer.runtime.export.paths import utf8_path
-from paddle_infer.verification.parts import model_parts, part_name
+from paddle_infer.verification.parts import has_tied_head, model_parts, part_name
 
 
 class Fingerprint(NamedTuple):
@@ -43,24 +44,24 @@ def model_fingerprints(runner: DynamicRunner) -> list[Fingerprint]:
             elif isinstance(part, FusedMultiTransformer) and tensor.shape[0] == part.spec.layers:
                 layers = list(range(part.spec.layers))
             owners = tuple(part_name(path, part, layer) for layer in layers)
-            if path == "head" and runner.model.embedding is None and "matrix_weight" in name:
+            if path == "head" and has_tied_head(runner) and "matrix_weight" in name:
                 owners = ("embedding (tied to the head)",)
             fingerprints.append(Fingerprint(tuple(tensor.shape), _digests(tensor, len(owners)), owners))
     return fingerprints
 
 
-def _exported_tensors(folder: Path, has_vision: bool) -> Iterator[Tensor]:
-    for stem in [PROGRAM_STEM, *[VISION_STEM] * has_vision]:
+def _exported_tensors(folder: Path, card: ModelCard) -> Iterator[Tensor]:
+    for stem in weighted_stems(card):
         with on_device(CPU), utf8_path(folder / stem) as path:
             program = paddle.jit.load(path)
         yield from (*program.parameters(), *program.buffers())
 
 
-def changed_parts(model: list[Fingerprint], folder: Path, has_vision: bool) -> list[str]:
+def changed_parts(model: list[Fingerprint], folder: Path, card: ModelCard) -> list[str]:
     """A program's tensors have no telling names, so they are paired by their shapes and contents."""
     unpaired = dict(enumerate(model))
     strangers = []
-    for tensor in _exported_tensors(folder, has_vision):
+    for tensor in _exported_tensors(folder, card):
         alike = {index: each for index, each in enumerate(model) if each.shape == tuple(tensor.shape)}
         digests = {pieces: _digests(tensor, pieces) for pieces in {len(each.digests) for each in alike.values()}}
         equal = [index for index, each in alike.items() if each.digests == digests[len(each.digests)]]

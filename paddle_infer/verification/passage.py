@@ -25,6 +25,7 @@ class Passage:
     description: str
     is_text: bool = True
     bos: int | None = None
+    eos: int | None = None  # If the tokenizer ends every text with it.
 
     def windows(self, context_length: int) -> list[list[int]]:
         """Each is read on its own, after BOS if there is one. Every token but the first is predicted once."""
@@ -33,6 +34,16 @@ class Passage:
             [ids[start] if self.bos is None else self.bos, *ids[start + 1 : start + size]]
             for start in range(0, len(ids) - 1, size - 1)
         ]
+
+    def pieces(self, tokens: int) -> list[list[int]]:
+        """The passage in parts of this many tokens, without BOS and EOS."""
+        ids = [token for token in self.token_ids if token not in (self.bos, self.eos)] or self.token_ids
+        return [ids[start : start + tokens] for start in range(0, len(ids), tokens)]
+
+    def enclosed(self, *segments: list[int]) -> list[int]:
+        """As the tokenizer gives a whole text, or a pair of them."""
+        ids = [self.bos, *(token for segment in segments for token in (*segment, self.eos))]
+        return [token for token in ids if token is not None]
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,8 @@ class Text:
         if len(ids) > most_tokens or not self.is_whole:
             description = f"the first {min(len(ids), most_tokens):,} tokens of {self.name} (--tokens sets how many)"
         bos = ids[0] if tokenizer.encode("")[:1] == ids[:1] else None
-        return Passage(ids[:most_tokens], description, bos=bos)
+        eos = ids[-1] if tokenizer.encode("")[-1:] == ids[-1:] else None
+        return Passage(ids[:most_tokens], description, bos=bos, eos=eos)
 
 
 def read_text(path: Path | None, most_tokens: int) -> Text:

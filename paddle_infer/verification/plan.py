@@ -26,9 +26,10 @@ from paddle_infer.runtime.export.manifest import read_manifest
 from paddle_infer.runtime.export.predictor import PredictorRunner
 from paddle_infer.runtime.export.workspace import scratch_folder
 from paddle_infer.specs import WeightFormat, checked_format
-from paddle_infer.verification import account, backends, exports, quality
+from paddle_infer.verification import account, backends, exports, pooled_quality, quality
 from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.fingerprints import model_fingerprints
+from paddle_infer.verification.parts import has_tied_head
 from paddle_infer.verification.passage import fit_to_vocabulary, read_text
 from paddle_infer.verification.probe import Probe
 from paddle_infer.verification.trace import record
@@ -144,8 +145,9 @@ class Verification:
                 yield skipped
         only = self._weights or (checked_format(self._card.weights) if self._card.quantization else None)
         formats = (only,) if only else QUANTIZED_FORMATS
-        yield self._skipped(quality.CHECK) or quality.measure_formats(
-            lambda name: self._load(backend, name), formats, self._passage, self._card.vision is not None
+        measure = quality.measure_formats if "generate" in self._card.jobs else pooled_quality.measure_formats
+        yield self._skipped(quality.CHECK) or measure(
+            lambda name: self._load(backend, name), formats, self._passage, self._card
         )
 
     def _check_loaded(
@@ -164,7 +166,7 @@ class Verification:
             return False, None
         del checkpoint
         self._prepare(runner.card)
-        yield tensors.finding(tied=runner.model.embedding is None)
+        yield tensors.finding(tied=has_tied_head(runner))
         yield from self._tokenizer_faults()
 
         observed = None

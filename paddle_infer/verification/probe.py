@@ -8,23 +8,34 @@ import numpy as np
 
 from paddle_infer.batch import BLOCK_TOKENS, Array, ModelInputs, Run
 from paddle_infer.card import ModelCard
+from paddle_infer.layers.cache import KVCache
 from paddle_infer.runtime.runner import Runner
-from paddle_infer.verification.tolerance import difference, logit_difference
+from paddle_infer.verification.tolerance import difference, logit_difference, score_difference
 
 # One prompt spans two blocks, one is a lone token, and one crosses into a new block as it decodes.
 _PROMPTS = ((BLOCK_TOKENS + 5, (4, 1)), (1, (3,)), (BLOCK_TOKENS - 1, (0, 2)))
 _BLOCKS = 5
 _DECODE_STEPS = 3
+_MEASURES = {"logits": logit_difference, "vectors": difference, "scores": score_difference}
 
 
 @dataclass(frozen=True)
 class Observation:
-    logits: Array
+    kind: str  # What the outputs are: logits, vectors or scores.
+    outputs: Array
     cache: Array
     image_features: Array | None
 
+    @property
+    def encoder_blocks(self) -> Array:
+        """The part of the cache that an encoder-decoder's encoder wrote. Other models have none."""
+        return self.cache[:, _BLOCKS:]
+
+    def difference(self, outputs: Array) -> float:
+        return _MEASURES[self.kind](self.outputs, outputs)
+
     def differences(self, expected: "Observation") -> dict[str, float]:
-        found = {"logits": logit_difference(self.logits, expected.logits)}
+        found = {self.kind: self.difference(expected.outputs)}
         if self.image_features is not None and expected.image_features is not None:
             found["image features"] = difference(self.image_features, expected.image_features)
         return found
@@ -34,12 +45,15 @@ class Probe:
     """A ragged prefill and some decode steps, whose tokens are given so that two runs cannot drift apart."""
 
     def __init__(self, card: ModelCard, token_ids: Sequence[int]) -> None:
-        self._decode_steps = min(_DECODE_STEPS, card.context_length - 1)
+        self._kind = "vectors" if card.embedding else "scores" if card.reranker else "logits"
+        self._decode_steps = min(_DECODE_STEPS, card.context_length - 1) if self._kind == "logits" else 0
         tokens, random = itertools.cycle(token_ids), np.random.default_rng(0)
         self._sequences = []
         for length, blocks in _PROMPTS:
             ids = list(itertools.islice(tokens, min(length + self._decode_steps, card.context_length)))
-            self._sequences.append(Run(ids, 0, blocks, len(ids)))
+            inputs = ModelInputs(prefix_length=len(ids) * card.bidirectional, second_start=len(ids) // 2)
+            is_pooled = self._kind != "logits"
+            self._sequences.append(Run(ids, 0, blocks, 1, inputs) if is_pooled else Run(ids, 0, blocks, len(ids)))
         if card.rotary_switch:  # The step takes either table at any length.
             self._sequences[0] = self._sequences[0]._replace(inputs=ModelInputs(long_rotary=True))
         self._pixels = None
@@ -54,28 +68,47 @@ class Probe:
                 prefix = min(len(features), len(last.token_ids) - self._decode_steps)
                 ids = [*range(-1, -1 - prefix, -1), *last.token_ids[prefix:]]
                 self._sequences.append(last._replace(token_ids=ids, inputs=ModelInputs(features, prefix)))
+        self._prompts: list[Run] = []
+        if card.encoder:  # It reads the sequences, with any image. The decoder gets others, of other lengths.
+            self._prompts = [run._replace(blocks=[_BLOCKS + n for n in run.blocks]) for run in self._sequences]
+            self._sequences = [
+                Run([max(token, 0) for token in run.token_ids], 0, run.blocks, run.logit_rows)._replace(
+                    cross_blocks=prompt.blocks, cross_length=len(prompt.token_ids)
+                )
+                for run, prompt in zip(self._sequences, self._prompts[1:] + self._prompts[:1], strict=True)
+            ]
 
     @property
     def description(self) -> str:
         lengths = [str(len(run.token_ids) - self._decode_steps) for run in self._sequences]
+        if self._kind != "logits":
+            return f"texts of {', '.join(lengths)} tokens in one batch"
         image = "" if self._pixels is None else ", and an image tile of noise"
         return f"prompts of {', '.join(lengths)} tokens in one batch, {self._decode_steps} decode steps{image}"
 
     def observe(self, runner: Runner) -> Observation:
         features = None if self._pixels is None else runner.encode_tile(self._pixels)[0]
-        cache = runner.new_cache(_BLOCKS)
+        cache = self._new_cache(runner)
         rows: list[list[Array]] = [[] for _ in self._sequences]
         for left in range(self._decode_steps, -1, -1):
             runs = []
             for run in self._sequences:
                 end = len(run.token_ids) - left
                 start = 0 if left == self._decode_steps else end - 1
-                runs.append(run._replace(token_ids=run.token_ids[start:end], past_length=start, logit_rows=end - start))
+                wanted = min(end - start, run.logit_rows)
+                runs.append(run._replace(token_ids=run.token_ids[start:end], past_length=start, logit_rows=wanted))
             parts = np.split(runner.run(runs, cache).copy(), np.cumsum([run.logit_rows for run in runs[:-1]]))
             for own, part in zip(rows, parts, strict=True):
                 own.append(part)
-        return Observation(np.concatenate([part for own in rows for part in own]), cache.tensor.numpy(), features)
+        outputs = np.concatenate([part for own in rows for part in own])
+        return Observation(self._kind, outputs, cache.tensor.numpy(), features)
 
-    def logits_one_by_one(self, runner: Runner) -> Array:
+    def outputs_one_by_one(self, runner: Runner) -> Array:
         """The same rows, from each sequence alone and in one step."""
-        return np.concatenate([runner.run([run], runner.new_cache(_BLOCKS)).copy() for run in self._sequences])
+        return np.concatenate([runner.run([run], self._new_cache(runner)).copy() for run in self._sequences])
+
+    def _new_cache(self, runner: Runner) -> KVCache:
+        cache = runner.new_cache(2 * _BLOCKS if self._prompts else _BLOCKS)
+        if self._prompts:
+            runner.encode(self._prompts, cache)
+        return cache

@@ -7,6 +7,7 @@ from typing import IO
 import numpy as np
 
 from paddle_infer.batch import Array, Run, blocks_for
+from paddle_infer.card import ModelCard
 from paddle_infer.errors import CheckpointError, NumericalError, RequestError
 from paddle_infer.generation.logprobs import check_finite
 from paddle_infer.progress import progress_bar
@@ -19,11 +20,15 @@ from paddle_infer.verification.passage import Passage
 CHECK = "quality"
 
 _STEP_TOKENS = 128
+_HALVES = "the encoder reads the first half of each window, and the decoder predicts the second"
 _NO_TOKENIZER = "there is no tokenizer: on random ids, perplexity means nothing and KL is only a rough guide"
 
 
 def _predictions(runner: Runner, passage: Passage) -> Iterator[tuple[Array, list[int]]]:
     """Each step's logits, and the tokens that they predict."""
+    if runner.card.encoder:
+        yield from _predictions_after_encoder(runner, passage)
+        return
     windows = passage.windows(runner.card.short_context)
     blocks = range(blocks_for(len(windows[0])))
     cache = runner.new_cache(len(blocks))
@@ -35,6 +40,20 @@ def _predictions(runner: Runner, passage: Passage) -> Iterator[tuple[Array, list
                 check_finite(logits)
                 yield logits, following
                 advance(len(following))
+
+
+def _predictions_after_encoder(runner: Runner, passage: Passage) -> Iterator[tuple[Array, list[int]]]:
+    assert runner.card.encoder
+    half, start_token = min(_STEP_TOKENS, runner.card.context_length - 2), runner.card.encoder.decoder_start_token_id
+    count = blocks_for(half + 2)
+    cache, blocks, cross_blocks = runner.new_cache(2 * count), range(count), range(count, 2 * count)
+    for window in passage.pieces(2 * half):
+        prompt, following = passage.enclosed(window[: max(1, len(window) // 2)]), window[len(window) // 2 :]
+        runner.encode([Run(prompt, 0, cross_blocks, 0)], cache)
+        run = Run([start_token, *following[:-1]], 0, blocks, len(following))
+        logits = runner.run([run._replace(cross_blocks=cross_blocks, cross_length=len(prompt))], cache)
+        check_finite(logits)
+        yield logits, following
 
 
 def _measure(runner: Runner, passage: Passage, reference: IO[bytes]) -> tuple[Tally, int]:
@@ -51,7 +70,7 @@ def _measure(runner: Runner, passage: Passage, reference: IO[bytes]) -> tuple[Ta
 
 
 def measure_formats(
-    load: Callable[[WeightFormat], Runner], formats: Sequence[WeightFormat], passage: Passage, has_vision: bool
+    load: Callable[[WeightFormat], Runner], formats: Sequence[WeightFormat], passage: Passage, card: ModelCard
 ) -> Finding:
     rows = [f"{'weights':<9}{'MB':>8}{'mean KL':>11}" + f"{'perplexity':>12}" * passage.is_text]
     status: Status = "measured"
@@ -77,11 +96,14 @@ def measure_formats(
         raise RequestError(
             f"Cannot keep the float32 logits in a temporary file: {error.strerror}. Lower --tokens, or set TMPDIR."
         ) from None
-    rows += [_NO_TOKENIZER] * (not passage.is_text) + ["on text alone: the image encoder takes no part"] * has_vision
+    rows += [_NO_TOKENIZER] * (not passage.is_text) + [_HALVES] * bool(card.encoder)
+    rows += ["on text alone: the image encoder takes no part"] * bool(card.vision)
     return Finding(CHECK, status, f"against float32, on {passage.description}", rows)
 
 
 def measure_alone(runner: Runner, passage: Passage) -> Finding:
+    if "generate" not in runner.card.jobs:
+        return Finding(CHECK, "skipped", "the comparison with float32 needs the checkpoint")
     if not passage.is_text:
         return Finding(CHECK, "skipped", "KL needs the checkpoint, and perplexity needs a tokenizer")
     tally = Tally()
@@ -91,4 +113,5 @@ def measure_alone(runner: Runner, passage: Passage) -> Finding:
     except NumericalError as error:
         return Finding(CHECK, "FAILED", str(error))
     summary = f"perplexity {tally.perplexity:.2f} with {runner.card.weights} weights, on {passage.description}"
-    return Finding(CHECK, "measured", summary, ["KL from float32 needs the checkpoint"])
+    details = ["KL from float32 needs the checkpoint", *[_HALVES] * bool(runner.card.encoder)]
+    return Finding(CHECK, "measured", summary, details)

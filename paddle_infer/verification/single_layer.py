@@ -6,15 +6,16 @@ from dataclasses import replace
 import numpy as np
 from paddle import Tensor
 
-from paddle_infer.batch import Array, Step
+from paddle_infer.batch import BLOCK_TOKENS, Array, Run, Step, pack_step, pack_tables
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.stack import FusedMultiTransformer
-from paddle_infer.ops.backend import Weights, computing_on
+from paddle_infer.ops.backend import Backend, Weights, computing_on
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.ops.portable.weights import PlainWeights
 
 _FROM_THE_SPEC = ("attention_scales", "windows", "rotary_frequencies", "long_rotary_frequencies")
+_CROSS_LENGTH, _CROSS_BLOCKS = BLOCK_TOKENS + 3, 2
 
 
 class _PlainLayer(PlainWeights):
@@ -46,11 +47,27 @@ def run_layer(
     spec, backend, place = stack.spec, stack.backend, stack.backend.place
     alone = replace(spec.cut(layer, layer + 1), first_cache_layer=0)
     run = backend.transformer(alone, _weights_of(stack, layer))
-    cache = KVCache(replace(stack.cache_spec(), layers=1), 1 + max(int(s.block_tables.max()) for s in steps), place)
+    own_blocks = 1 + max(int(step.block_tables.max()) for step in steps)
+    cache = KVCache(replace(stack.cache_spec(), layers=1), own_blocks + _CROSS_BLOCKS, place)
+    cross_blocks = range(own_blocks, own_blocks + _CROSS_BLOCKS)
+    if spec.cross_attention:  # It attends to noise, so that a fault in the encoder is not blamed on this layer too.
+        noise = np.random.default_rng(0).normal(size=(_CROSS_LENGTH, 2 * spec.kv_heads * spec.head_size))
+        prompt = _as_tensors(pack_step([Run([0] * _CROSS_LENGTH, 0, cross_blocks, 0)], spec.width), backend)
+        with computing_on(backend):
+            rows = as_tensor(noise.astype(np.float32), place)
+            backend.write_cache(alone, stack.weights.weight_format, 0, rows, prompt, cache.tensor)
     outputs = []
     for hidden, step in zip(inputs, steps, strict=True):
         every_row = step._replace(wanted_rows=np.arange(len(hidden), dtype=np.int32))
-        tensors = Step(*[None if field is None else as_tensor(field, place) for field in every_row])
+        extras, sequences = {}, len(step.block_tables)
+        if spec.cross_attention:
+            extras["cross_block_tables"] = as_tensor(pack_tables([cross_blocks] * sequences), place)
+            extras["cross_lengths"] = as_tensor(np.full(sequences, _CROSS_LENGTH, np.int32), place)
         with computing_on(backend):
-            outputs.append(run(as_tensor(hidden, place), tensors, cache.tensor).numpy())
+            output = run(as_tensor(hidden, place), _as_tensors(every_row, backend), cache.tensor, **extras)
+            outputs.append(output.numpy())
     return outputs
+
+
+def _as_tensors(step: Step[Array], backend: Backend) -> Step[Tensor]:
+    return Step(*[None if field is None else as_tensor(field, backend.place) for field in step])

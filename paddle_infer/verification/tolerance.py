@@ -67,3 +67,8 @@ def logit_difference(actual: Array, expected: Array) -> float:
     """A shift of a whole row changes no probability, and GPT-2's is large enough to hide a fault."""
     with np.errstate(invalid="ignore"):
         return difference(*(rows - rows.mean(-1, keepdims=True, dtype=np.float64) for rows in (actual, expected)))
+
+
+def score_difference(actual: Array, expected: Array) -> float:
+    """It is relative only for scores beyond 1, as a score may be zero."""
+    return difference(1 + (actual - expected) / np.maximum(np.abs(expected), 1), np.ones_like(expected))

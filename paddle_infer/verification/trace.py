@@ -18,7 +18,7 @@ from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.ops.backend import computing_on
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.runtime.dynamic import DynamicRunner
-from paddle_infer.verification.parts import model_parts, part_name
+from paddle_infer.verification.parts import looked_up_tables, model_parts, part_name
 from paddle_infer.verification.probe import Observation, Probe
 from paddle_infer.verification.single_layer import run_layer
 from paddle_infer.verification.tolerance import difference, logit_difference
@@ -89,12 +89,8 @@ def replay(runner: DynamicRunner, trace: Trace) -> Iterator[tuple[str, float]]:
 
 def _tables(runner: DynamicRunner) -> dict[str, Array]:
     """Every row of the tables that are looked up in, each projected onto a few random directions to keep it small."""
-    model = runner.model
-    tables = {"embedding": model.head if model.embedding is None else model.embedding}
-    if model.positions is not None:
-        tables["position embedding"] = model.positions
     sketches = {}
-    for name, table in tables.items():
+    for name, table in looked_up_tables(runner).items():
         directions = np.random.default_rng(0).normal(size=(table.spec.inputs, _TABLE_SKETCH))
         ids = np.arange(table.spec.outputs, dtype=np.int32)
         chunks = np.split(ids, range(_TABLE_ROWS_AT_ONCE, len(ids), _TABLE_ROWS_AT_ONCE))

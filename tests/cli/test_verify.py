@@ -19,6 +19,7 @@ from paddle_infer.verification.passage import built_in_prose
 from tests.support import vision
 from tests.support.checkpoints import ABSENT, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
+from tests.support.encoder_models import save_embedder, save_reranker
 from tests.support.oracle import reference_logits
 
 CONTEXT = 48
@@ -208,6 +209,48 @@ def test_an_image_model_is_traced_through_its_tower(idefics, monkeypatch):
     outcome = verify(idefics, only="backends")
     assert_fails(outcome, "backends", "first differ in vision layer 1", "image features differ")
     assert "also over" not in outcome.out and "2 x part of the image tower" in section(outcome, "tensors")
+
+
+@pytest.fixture(scope="module")
+def with_encoders(tmp_path_factory, tiny_t5, tiny_blip2_t5):
+    return {
+        "t5": tiny_t5[0],
+        "blip-2": tiny_blip2_t5[0],
+        "embedder": save_embedder(tmp_path_factory.mktemp("embedder"), "mpnet"),
+        "decoder": save_embedder(tmp_path_factory.mktemp("decoder"), "qwen3", "lasttoken"),
+        "reranker": save_reranker(tmp_path_factory.mktemp("reranker")),
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "skipped"),
+    [("t5", "quality"), ("blip-2", "export"), ("embedder", "quality"), ("decoder", "export"), ("reranker", "export")],
+)
+def test_healthy_models_with_encoders_pass(with_encoders, kind, skipped):
+    outcome = verify(with_encoders[kind], "--weights", "int8", "--skip", skipped)
+    assert outcome.code == 0 and outcome.out.endswith(f"No check failed. Skipped: {skipped}.\n"), outcome
+
+
+@pytest.mark.parametrize(
+    ("kind", "matrix", "place"),
+    [
+        ("t5", "cross_attention.output", "layer 1"),
+        ("t5", "attention.output", "encoder layer 1"),
+        ("embedder", "feed_forward.output", "layer 1"),
+        ("reranker", "attention.output", "layer 1"),
+    ],
+)
+def test_a_wrong_matrix_is_traced_in_models_with_encoders(with_encoders, monkeypatch, kind, matrix, place):
+    corrupt_native(monkeypatch, lambda *stored: stored[:2] == (f"{matrix}.weight", 1), 1.01)
+    assert_fails(verify(with_encoders[kind], only="backends"), "backends", f"first differ in {place}")
+
+
+def test_an_embedders_cosine_is_that_of_its_vectors(with_encoders, tmp_path):
+    folder, text = with_encoders["embedder"], "the quick brown fox"
+    (tmp_path / "own.txt").write_text(text)
+    exact, rounded = (Engine.from_pretrained(folder, weights).embed([text])[0] for weights in ("float32", "int4"))
+    report = section(verify(folder, "--weights", "int4", "--text", tmp_path / "own.txt", only="quality"), "quality")
+    assert float(report.split()[-1]) == pytest.approx(exact @ rounded, abs=1e-5) and exact @ rounded < 0.9999
 
 
 def changed_export(exported, tmp_path, file, old, new):
