@@ -10,9 +10,11 @@ import typer
 from paddle_infer.cli.caption import caption
 from paddle_infer.cli.chat import chat
 from paddle_infer.cli.classify import classify
+from paddle_infer.cli.embed import embed
 from paddle_infer.cli.export import export
 from paddle_infer.cli.generate import generate
 from paddle_infer.cli.info import info
+from paddle_infer.cli.rerank import rerank
 from paddle_infer.cli.serve import serve
 from paddle_infer.cli.standard_streams import checked_stdout, print_last_error
 from paddle_infer.cli.verify import verify
@@ -29,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, classify, caption, chat, serve, export, verify, info):
+for command in (generate, classify, caption, embed, rerank, chat, serve, export, verify, info):
     app.command()(command)
 
 

@@ -17,6 +17,8 @@ from paddle_infer.options import EngineOptions
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CAPTION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 RayAddress = Annotated[
     str | None, Option(metavar="HOST:PORT", help="Use this Ray cluster, or `auto`, rather than start one here.")
@@ -121,6 +123,8 @@ MODEL_OPTION_FLAGS = _option_flags({"model"})
 MODEL_FLAGS = _engine_flags(DEFAULT_TEXT_MODEL, {"model"})
 TEXT_ENGINE_FLAGS = _engine_flags(DEFAULT_TEXT_MODEL, {"model", "engine"})
 CAPTION_ENGINE_FLAGS = _engine_flags(DEFAULT_CAPTION_MODEL, {"model", "engine", "images"})
+EMBEDDER_FLAGS = _engine_flags(DEFAULT_EMBEDDER, {"model", "engine"})
+RERANKER_FLAGS = _engine_flags(DEFAULT_RERANKER, {"model", "engine"})
 SERVED_ENGINE_FLAGS = _engine_flags(DEFAULT_TEXT_MODEL, {"model", "engine", "images"})
 SAMPLING_FLAGS = _sampling_flags()
 INPUT_FLAGS = FlagGroup.of(_prompt_file)

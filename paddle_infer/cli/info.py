@@ -46,6 +46,9 @@ def info(
         facts["ranks"] = ranks
     if loaded:
         facts["model"] = f"{loaded.family}, {'exported' if loaded.exported else 'checkpoint'}"
+        facts["jobs"] = ", ".join(loaded.jobs)
+        if loaded.dimensions:
+            facts["dimensions"] = loaded.dimensions
         facts["weights"] = f"{loaded.weights}, {loaded.weight_bytes / 1e6:.0f} MB"
         if loaded.other_formats:
             facts["other formats"] = ", ".join(loaded.other_formats)

@@ -13,9 +13,9 @@ from paddle_infer.jobs.outputs.result_files import Record
 from paddle_infer.jobs.worklists.prompts import PromptWorklist
 
 
-def report_prompt_error(worklist: PromptWorklist, record: Record) -> None:
+def report_prompt_error(worklist: PromptWorklist, record: Record, noun: str = "Prompt") -> None:
     """`record` is the one that was added last."""
-    print(f"error: {f'Prompt {worklist.done}: ' if worklist.total != 1 else ''}{record['error']}", file=sys.stderr)
+    print(f"error: {f'{noun} {worklist.done}: ' if worklist.total != 1 else ''}{record['error']}", file=sys.stderr)
 
 
 def shown_prompt(row: Row) -> object:

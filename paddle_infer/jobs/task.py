@@ -5,7 +5,8 @@ from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from paddle_infer.jobs.inputs.row import Row, shallow
-from paddle_infer.jobs.outputs.result_files import Record
+from paddle_infer.jobs.outputs.layout import Layout
+from paddle_infer.jobs.outputs.result_files import Record, is_cut_off
 from paddle_infer.jobs.outputs.run_settings import Settings
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ class Task(ABC, Generic[Answer]):
     activity: ClassVar[str]  # The progress bar's label.
     answer_field: ClassVar[str] = "text"  # Every record has either this or `error`.
     batch_rows: ClassVar[int] = 128  # The default of --batch-rows.
-    counted_tokens: ClassVar[str] = "generated"  # Or "prompt": which tokens `token_count` counts.
+    counted_tokens: ClassVar[str] = "generated"  # Which tokens `token_count` counts.
+    layout: ClassVar[Layout] = Layout()
 
     @abstractmethod
     def settings(self) -> Settings:
@@ -42,6 +44,10 @@ class Task(ABC, Generic[Answer]):
     def token_count(self, answer: Answer) -> int:
         """The row's part in the job's tokens/s."""
         return 0
+
+    def is_cut_off(self, record: Record) -> bool:
+        """Whether a token limit shortened the row's input or its answer."""
+        return is_cut_off(record)
 
     def for_worker(self, row: Row) -> Row:
         """The part of a row that `outcomes` needs, in a form for another machine."""

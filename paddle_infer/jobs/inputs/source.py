@@ -28,6 +28,25 @@ def _to_stderr(note: str) -> None:
     print(note, file=sys.stderr)
 
 
+class _Blanks:
+    """Points out the first blank row, if another row follows it."""
+
+    def __init__(self, name: str, note: Callable[[str], None] | None) -> None:
+        self._name, self._note = name, note
+        self._line: int | None = None
+
+    def add(self, line: int) -> None:
+        self._line = self._line or line
+
+    def note_before_row(self) -> None:
+        if self._line and self._note:
+            self._note(
+                f"{self._name}: line {self._line} is blank. Blank rows are skipped, so the later ones move up in the "
+                "output. --table lists the place of each."
+            )
+            self._note = None
+
+
 @dataclass(frozen=True)
 class PromptFile:
     path: str  # "-" is stdin.
@@ -37,6 +56,7 @@ class PromptFile:
     quoting: str | None = None
     template: Template | None = None
     chat: bool = False  # Whether a row may hold a conversation.
+    notes_blanks: bool = False  # For an output whose rows are known only by their places.
 
     def __post_init__(self) -> None:
         if self.format is not None:
@@ -58,7 +78,10 @@ class PromptFile:
             raise RequestError("Cannot read stdin, as it is closed. Give --input a file.")
         try:
             with nullcontext(sys.stdin.buffer) if self.path == "-" else open(self.path, "rb") as stream:
-                yield from self._checked(self._parse(Text(stream, self.name, self.encoding), note), note)
+                blanks = _Blanks(self.name, note if self.notes_blanks else None)
+                for row in self._checked(self._parse(Text(stream, self.name, self.encoding), note, blanks.add), note):
+                    blanks.note_before_row()
+                    yield row
         except OSError as error:
             raise RequestError(f"Cannot read {self.name}: {error.strerror}. Check the path.") from None
         except UnicodeError:
@@ -105,11 +128,11 @@ class PromptFile:
     def _columns(self) -> PromptColumns:
         return PromptColumns(self.column, self.template, self.chat)
 
-    def _parse(self, text: Text, note: Callable[[str], None]) -> Iterator[Row]:
+    def _parse(self, text: Text, note: Callable[[str], None], on_blank: Callable[[int], None]) -> Iterator[Row]:
         columns = self._columns
         kind = self.format or _SUFFIXES.get(Path(self.path).suffix.lower()) or self._detect(text.head, note)
         if kind in ("csv", "tsv"):
-            return table_rows(text, self.name, columns, note, kind == "tsv", self.quoting)
+            return table_rows(text, self.name, columns, note, kind == "tsv", self.quoting, on_blank)
         if self.quoting is not None:
             raise RequestError("--input-quoting is for CSV and TSV. Leave it out, or give another --input-format.")
         if kind in ("json", "jsonl"):
@@ -118,7 +141,7 @@ class PromptFile:
             raise RequestError("Text has no columns. Leave out --prompt-column, or give another --input-format.")
         if self.template:
             self.template.check(["prompt"], "A file of text")
-        return _text_rows(text, columns)
+        return _text_rows(text, columns, on_blank)
 
     def _detect(self, head: str, note: Callable[[str], None]) -> str:
         """For stdin, the content decides if it is clear. A file of any other name is text, unless a column is named."""
@@ -141,9 +164,11 @@ class PromptFile:
         return kind
 
 
-def _text_rows(text: Text, columns: PromptColumns) -> Iterator[Row]:
+def _text_rows(text: Text, columns: PromptColumns, on_blank: Callable[[int], None]) -> Iterator[Row]:
     for number, line in enumerate(text.lines(), 1):
         if line.strip():
             prompt, place = line.rstrip("\n"), f"Line {number}"
             error = encoding_error(prompt, place)
             yield Row({"prompt": prompt}, prompt, error) if error else columns.text_row(prompt, place)
+        else:
+            on_blank(number)

@@ -18,6 +18,7 @@ def table_rows(
     note: Callable[[str], None],
     says_tabs: bool = False,
     quoting: str | None = None,
+    on_blank: Callable[[int], None] = lambda _: None,
 ) -> Iterator[Row]:
     if not text.head.strip():
         return
@@ -30,7 +31,9 @@ def table_rows(
         place = f"Line {line}"
         if cells is None:
             yield columns.unread_row(source, _parse_error(source, place))
-        elif any(map(str.strip, cells)) and not _repeats(header, cells) and not re.fullmatch(FENCE, source):
+        elif not any(map(str.strip, cells)):
+            on_blank(line)
+        elif not _repeats(header, cells) and not re.fullmatch(FENCE, source):
             # A column without a name counts only where it holds something.
             filled = zip(names, header.cells, cells, strict=False)
             fields = {field: cell for field, written, cell in filled if unpadded(written) or cell.strip()}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from paddle_infer.checkpoint.folder import MANIFEST_FILE, SMALL_FILES, adapter_files, is_export
 from paddle_infer.checkpoint.gguf.files import gguf_parts, is_gguf
+from paddle_infer.checkpoint.modules import module_files
 from paddle_infer.checkpoint.weight_files import leading_file, weight_files
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
@@ -83,7 +84,7 @@ def _files_by_part(folder: Path) -> dict[str, str]:
         parts = dict.fromkeys(read_manifest(folder).file_sizes, "programs") | {MANIFEST_FILE: "config"}
     elif leading := leading_file(folder):
         shards = [os.path.relpath(path, folder) for path in weight_files(folder)[1]]
-        parts = dict.fromkeys([leading, *shards], "weights")
+        parts = dict.fromkeys([leading, *shards], "weights") | dict.fromkeys(module_files(folder), "modules")
     else:
         parts = {}
     parts |= {name: _part_of(name) for name in SMALL_FILES}

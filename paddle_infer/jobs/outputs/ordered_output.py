@@ -13,8 +13,9 @@ from paddle_infer.errors import RequestError
 from paddle_infer.jobs import exact_json
 from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.outputs.destinations import check_working_file, open_output, touched_paths
+from paddle_infer.jobs.outputs.layout import Layout
 from paddle_infer.jobs.outputs.partial_file import open_partial
-from paddle_infer.jobs.outputs.result_files import Record, json_line
+from paddle_infer.jobs.outputs.result_files import Record
 from paddle_infer.jobs.outputs.resumable import ResumableOutput
 from paddle_infer.jobs.outputs.table import Table
 
@@ -29,6 +30,7 @@ class OrderedOutput:
 
     def __init__(self, file: ResumableOutput) -> None:
         self._file = file
+        self.count = 0
         self.has_result = False  # Whether any row has not failed.
 
     def skip_done(self, rows: Iterator[Row]) -> Iterator[Record]:
@@ -39,6 +41,7 @@ class OrderedOutput:
                     f"{self._file.path} is from a run on another input: they differ at prompt {done}. Use the same "
                     "input, name another output, or delete that file to start again."
                 )
+            self.count = done
             self.has_result |= "error" not in earlier
             yield _finished(earlier)
         self._file.note_unchecked_rows()
@@ -50,12 +53,13 @@ class OrderedOutput:
     def append(self, row: Row, record: Record) -> None:
         kept = {f"_{name}" if _CLASHING.fullmatch(name) else name: value for name, value in record.items()}
         self._file.append({_CHECKSUM: _checksum(exact_json.dumps([row.fields, row.prompt]))} | kept)
+        self.count += 1
         self.has_result |= "error" not in record
 
 
 @contextmanager
 def open_ordered(
-    output: Path | None, table: Table | None, settings: dict[str, Any], answer: str
+    output: Path | None, table: Table | None, settings: dict[str, Any], answer: str, layout: Layout
 ) -> Iterator[OrderedOutput]:
     """The output and the table are replaced only once every row is done, and only if some row has a result."""
     if output and os.path.isdir(output):
@@ -66,10 +70,9 @@ def open_ordered(
         yield (ordered := OrderedOutput(file))
         if ordered.has_result and output:
             with open_output(output, touched_paths(output)[2]) as finished:
-                for record in ordered.records():
-                    print(json_line(record), file=finished)
+                layout.write(output, finished, ordered.records, ordered.count)
         if ordered.has_result and table:
-            table.write(ordered.records, answer)
+            table.write(lambda: layout.for_table(output, ordered.records), answer)
 
 
 def _finished(record: Record) -> Record:

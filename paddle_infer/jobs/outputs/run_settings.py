@@ -16,6 +16,7 @@ _PART_NAMES = {
     "config": "config or EOS ids",
     "template": "chat template",
     "tokenizer": "tokenizer or its chat template",
+    "modules": "pooling or dense modules",
     "programs": "exported programs",
 }
 

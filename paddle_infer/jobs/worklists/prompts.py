@@ -28,7 +28,9 @@ class PromptWorklist:
         self._table = table
         self.total: int | None = len(given)  # It is not known for a pipe.
         self.done = self.failed = self.cut_off = 0  # Earlier runs count too.
+        self.first = given[0] if given else None
         self._rows: Iterator[Row] = iter(given)
+        self._is_cut_off = is_cut_off
         self._ordered: OrderedOutput | None = None
         self._write_to_stream: WriteRecord | None = None
         if table:
@@ -42,24 +44,26 @@ class PromptWorklist:
         if (first := next(rows, None)) is None:
             raise RequestError(f"{file.name} has no prompts. Put one on each line.")
         self.total = None if count is None else len(given) + count
+        self.first = self.first or first
         self._rows = itertools.chain(given, [first], rows)
 
     @contextmanager
     def opened(self, job: Job) -> Iterator[None]:
         """Skips the rows that a killed run did. A file is replaced only if the block ends without an error."""
         note_if_named_like_table(self.output)
+        layout, self._is_cut_off = job.task.layout, job.task.is_cut_off
         with ExitStack() as stack:
             output_file = None if self.output and is_stream(self.output) else self.output
             if output_file or self._table:
                 self._ordered = stack.enter_context(
-                    open_ordered(output_file, self._table, job.settings(), job.task.answer_field)
+                    open_ordered(output_file, self._table, job.settings(), job.task.answer_field, layout)
                 )
                 for record in self._ordered.skip_done(self._rows):
                     self._count(record)
             if self.output and not output_file:
                 stream = stack.enter_context(open_output(self.output))
                 self._write_to_stream = stack.enter_context(
-                    holding_failures(lambda record: print(json_line(record), file=stream, flush=True))
+                    holding_failures(lambda record: print(json_line(layout.shown(record)), file=stream, flush=True))
                 )
                 for record in self._ordered.records() if self._ordered else ():  # A stream gets every row.
                     self._write_to_stream(record)
@@ -84,4 +88,4 @@ class PromptWorklist:
     def _count(self, record: Record) -> None:
         self.done += 1
         self.failed += "error" in record
-        self.cut_off += is_cut_off(record)
+        self.cut_off += self._is_cut_off(record)
