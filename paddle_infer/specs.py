@@ -56,11 +56,14 @@ class RotarySpec:
     frequencies: tuple[float, ...]
     scale: float = 1.0
     long: LongRotary | None = None
+    # If set, a token has several positions, such as a row and a column, and each frequency takes that of its axis.
+    axes: tuple[int, ...] = ()
 
     def tables(self) -> dict[str, tuple[float, ...]]:
         """By their names among a stack's weights."""
         long = {"long_rotary_frequencies": self.long.frequencies} if self.long else {}
-        return {"rotary_frequencies": self.frequencies, **long}
+        axes = {"rotary_axes": self.axes} if self.axes else {}
+        return {"rotary_frequencies": self.frequencies, **long, **axes}
 
 
 @dataclass(frozen=True)

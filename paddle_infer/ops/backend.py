@@ -124,6 +124,8 @@ class Backend(Protocol):
         A stack with cross-attention takes two int32 extras: `cross_block_tables` [sequences, blocks], the blocks that
         `write_cache` filled for each sequence, and `cross_lengths` [sequences], the rows in them. That attention has
         the layer's scale, and no rotary, head norms, position bias, window or soft cap.
+
+        A stack whose rotary has `axes` takes the int32 extra `rotary_positions` [tokens, axes], in place of the step's.
         """
 
     def write_cache(

@@ -31,6 +31,9 @@ class StackPass:
         self._sums_together = all_reduce and sums_branches_together(spec, lambda name: weights.vector(name) is not None)
         if rotary := self._kind.rotary:
             positions = step.positions.astype("float32").reshape([-1, 1, 1])
+            if rotary.axes:
+                axes = weights.vector("rotary_axes").astype("int64")
+                positions = paddle.gather(extras["rotary_positions"], axes, axis=1).astype("float32").unsqueeze(1)
             angles = positions * weights.vector("rotary_frequencies")
             if rotary.long:
                 is_long = (positions < 0).astype("float32")
