@@ -15,6 +15,12 @@ from paddle_infer.ops.backend import Backend
 from paddle_infer.specs import DecoderSpec, LinearSpec, WeightFormat
 
 
+def _first_row_for_all(table: FusedLinear, step: Step[Tensor]) -> Tensor:
+    """Copies of it, as Paddle's CPU op adds a broadcast row many times more slowly."""
+    zeros = paddle.zeros_like(step.token_ids)
+    return paddle.gather(table.look_up(zeros[:1]), zeros)
+
+
 class TextEncoder(paddle.nn.Layer):
     """Each text is whole in the step. The cache is one layer of scratch."""
 
@@ -32,13 +38,11 @@ class TextEncoder(paddle.nn.Layer):
         self.stack = FusedMultiTransformer(spec.transformer, backend, weight_format)
 
     def forward(self, step: Step[Tensor], cache: Tensor, token_types: Tensor | None = None) -> Tensor:
-        hidden = self.words.look_up(step.token_ids, step.embeds) + self.positions.look_up(self._position_rows(step))
-        first_row = step.offsets[:1]  # A zero that is on the step's device.
-        if self.token_types is not None:
-            hidden = hidden + self.token_types.look_up(first_row if token_types is None else token_types)
-        if self.task_types is not None:
-            hidden = hidden + self.task_types.look_up(first_row)
-        return self.stack(self.norm(hidden), step, cache)
+        terms = [self.words.look_up(step.token_ids, step.embeds), self.positions.look_up(self._position_rows(step))]
+        for table, ids in ((self.token_types, token_types), (self.task_types, None)):
+            if table is not None:
+                terms.append(_first_row_for_all(table, step) if ids is None else table.look_up(ids))
+        return self.stack(self.norm(paddle.add_n(terms)), step, cache)
 
     def _position_rows(self, step: Step[Tensor]) -> Tensor:
         """RoBERTa's positions pass over the padding token, even where a text spells it out."""
