@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -50,6 +51,20 @@ class ModelInputs:
     long_rotary: bool = False  # Every position takes the model's long rotary table.
     second_start: int = 0  # In a pair of texts, the first token of type 1. If it is 0, all have type 0.
     pooling_start: int = 0  # Leading tokens that an embedder leaves out of its pooling.
+    # The prompt's positions on several axes, int32 [tokens, axes]. Later tokens go on from the largest plus one.
+    rotary_positions: Array | None = None
+
+    def positions_on_axes(self, start: int, stop: int, axes: int) -> Array:
+        """Of these tokens of the sequence, as int32 [tokens, axes]. With no `rotary_positions`, all are text."""
+        known = np.empty((0, axes), np.int32) if self.rotary_positions is None else self.rotary_positions
+        later = np.arange(max(start, len(known)), stop, dtype=np.int32) + self._rotary_shift
+        return np.concatenate([known[start:stop], later.repeat(axes).reshape(-1, axes)], dtype=np.int32)
+
+    @cached_property
+    def _rotary_shift(self) -> int:
+        """What a token after the prompt adds to its index."""
+        known = self.rotary_positions
+        return 0 if known is None else int(known.max(initial=-1)) + 1 - len(known)
 
     def with_images(self, features: Sequence[Array]) -> "ModelInputs":
         """A copy with the images' features: as memory if the tokens cross-attend to them, or else after `embeds`."""
@@ -70,6 +85,8 @@ class ModelInputs:
         digest = hashlib.sha256(previous + array("i", tokens).tobytes())
         if self.embeds is not None:
             digest.update(self.embeds[[-1 - token for token in tokens if token < 0]].tobytes())
+        if self.rotary_positions is not None:
+            digest.update(self.positions_on_axes(start, end, self.rotary_positions.shape[1]).tobytes())
         for first_token, image in zip(self.image_starts, self.memory, strict=True):
             if start <= first_token < end:
                 digest.update(array("i", [first_token]).tobytes() + image.tobytes())
@@ -138,6 +155,11 @@ def pack_step(runs: Sequence[Run], embedding_width: int) -> Step[Array]:
         block_tables=pack_tables([run.blocks for run in runs]),
         wanted_rows=np.array(wanted_rows or [0], np.int32),
     )
+
+
+def pack_rotary_positions(runs: Sequence[Run], axes: int) -> Array:
+    spans = ((run.inputs, run.past_length, run.past_length + len(run.token_ids)) for run in runs)
+    return np.concatenate([inputs.positions_on_axes(start, stop, axes) for inputs, start, stop in spans])
 
 
 def pack_token_types(runs: Sequence[Run]) -> Array:

@@ -18,8 +18,27 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
+class PatchCard:
+    """A tower that takes images of any size as grids of patches, and runs a few layers at a time."""
+
+    patch_size: int  # A patch's side, in pixels.
+    merge: int  # A square of so many patches a side becomes one row of features.
+    layers: int
+    width: int
+    layer_weights: int  # The values in one layer's matrices.
+    position_side: int = 0  # Of its square table of learned positions, if it has one.
+
+    def layer_work(self, patches: int) -> int:
+        """The multiply-adds that one layer takes for an image of so many patches."""
+        return patches * (self.layer_weights + 2 * patches * self.width)
+
+
+@dataclass(frozen=True)
 class VisionCard:
-    """How a model takes images. Its image encoder turns one square tile into a block of features."""
+    """How a model takes images. Its image encoder turns one square tile into a block of features.
+
+    With `patches` it takes whole images instead, and the tile is the square that makes one row of features.
+    """
 
     image_size: int  # A tile's side, in pixels.
     feature_rows: int
@@ -27,6 +46,7 @@ class VisionCard:
     image_token_id: int | None  # None if the config names none.
     cross_attention: bool = False  # The features are keys and values to attend to, not embeddings of tokens.
     preprocessing: Preprocessing = Preprocessing()
+    patches: PatchCard | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +109,7 @@ class ModelCard:
     reranker: RerankerCard | None = None
     # Of an encoder alone, such as BERT. A text is whole in one step, and the cache is scratch that cannot be reused.
     bidirectional: bool = False
+    rotary_axes: int | None = None  # If set, a token has so many rotary positions, apart from its place in the cache.
 
     @property
     def jobs(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from paddle_infer.models.encoder_decoder import EncoderDecoder
 from paddle_infer.models.encoders.pooling import PooledModel
 
 # The inputs of a step that go to its stacks by name, as `Backend.transformer` describes.
-_STACK_EXTRAS = ("cross_block_tables", "cross_lengths")
+_STACK_EXTRAS = ("cross_block_tables", "cross_lengths", "rotary_positions")
 _POOLED_EXTRAS = ("wanted_texts", "token_types")
 # All that a runner can feed to a step.
 KNOWN_STEP_INPUTS = frozenset({*Step._fields, "cache", "memory", "memory_spans", *_STACK_EXTRAS, *_POOLED_EXTRAS})
@@ -49,6 +49,8 @@ def step_inputs(card: ModelCard) -> dict[str, Input]:
         inputs["wanted_texts"] = Input()
     if card.reranker and card.reranker.token_types:
         inputs["token_types"] = Input()
+    if card.rotary_axes:
+        inputs["rotary_positions"] = Input((None, card.rotary_axes))
     return inputs
 
 

@@ -13,6 +13,7 @@ from paddle_infer.batch import (
     Step,
     pack_images,
     pack_pooled_rows,
+    pack_rotary_positions,
     pack_spans,
     pack_step,
     pack_tables,
@@ -40,7 +41,7 @@ class Runner(ABC):
         self.threads = threads
         self.block_bytes = block_bytes(card.cache)
         self._array_names = [name for name in inputs if name != "cache"]
-        reused = (*Step._fields, "cross_block_tables", "cross_lengths", "draws")
+        reused = (*Step._fields, "cross_block_tables", "cross_lengths", "rotary_positions", "draws")
         self._reused = {name: ReusedTensor() for name in reused if backend.place is CPU}
         # Decoding sees the same images step after step, so they are packed and uploaded only when they change.
         self._packed_images: tuple[list[Array], Array] | None = None
@@ -79,6 +80,8 @@ class Runner(ABC):
             arrays["wanted_rows"], arrays["wanted_texts"] = pack_pooled_rows(runs, arrays["offsets"], pooling)
         if "token_types" in self._array_names:
             arrays["token_types"] = pack_token_types(runs)
+        if self.card.rotary_axes:
+            arrays["rotary_positions"] = pack_rotary_positions(runs, self.card.rotary_axes)
         return {name: arrays[name] for name in self._array_names}
 
     def run_packed(self, packed: Mapping[str, Array], cache: KVCache, *extras: Array) -> tuple[Tensor, ...]:

@@ -45,6 +45,8 @@ _FEATURES: dict[str, Callable[[ModelCard, int], bool]] = {
     "tensor_parallel": lambda _, ranks: ranks > 1,
     "images": lambda card, _: card.vision is not None,
     "cross_attention": lambda card, _: card.vision is not None and card.vision.cross_attention,
+    "patches": lambda card, _: card.vision is not None and card.vision.patches is not None,
+    "rotary_axes": lambda card, _: card.rotary_axes is not None,
     "uint4": lambda card, _: card.weights == "uint4",
     "matrix_formats": lambda card, _: bool(card.other_formats),
     "long_rotary": lambda card, _: card.rotary_switch is not None,
@@ -128,6 +130,8 @@ def write_manifest(folder: Path, card: ModelCard, ranks: int = 1) -> None:
     programs = {PROGRAM_STEM: step_inputs(card)}
     if card.vision:
         del model["vision"]["preprocessing"]
+        if not card.vision.patches:
+            del model["vision"]["patches"]
         programs[VISION_STEM] = vision_inputs(card.vision)
     if card.encoder:
         programs[ENCODER_STEM] = packed_inputs(card)
