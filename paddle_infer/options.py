@@ -74,7 +74,7 @@ class EngineOptions:
     )
     step_tokens: int | None = _option(
         None,
-        "The most tokens in one step; longer prompts are chunked. By default 512, or 4096 on cuda.",
+        "The most tokens in one step; longer prompts are chunked. By default 512; more on cuda or for encoders.",
         changes_answers=False,
     )
     prefix_caching: bool = _option(True, "Reuse the cache of prefixes seen before.", changes_answers=False)

@@ -292,7 +292,7 @@ class Engine:
             raise request.outcome
         assert request.outcome is not None
         if isinstance(request, GenerationRequest):
-            return cast(T, parsed_result(request.outcome, request.reply))
+            return cast(T, parsed_result(cast(Result, request.outcome), request.reply))
         return request.outcome
 
     def _run_iter(
