@@ -34,7 +34,7 @@ def list_modules(folder: Path | None) -> list[Module]:
 def module_files(folder: Path, exists: Callable[[str], bool] | None = None) -> list[str]:
     """The configs and weights in the modules' own folders. `exists` may stand for a repository's listing."""
     exists = exists or (lambda name: os.path.lexists(folder / name))
-    names = []
+    names: list[str] = []
     for module in list_modules(folder):
         if module.path and module.kind in ("Pooling", "Dense", "Normalize"):
             names += filter(exists, [f"{module.path}/config.json"])

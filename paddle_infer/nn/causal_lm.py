@@ -17,6 +17,7 @@ from paddle_infer.engine.budget import new_scheduler
 from paddle_infer.engine.engine import Engine, ParamsLike
 from paddle_infer.errors import CheckpointError, RequestError
 from paddle_infer.machine import checked_threads
+from paddle_infer.models.encoders.bert import ENCODERS
 from paddle_infer.models.loader import find_family
 from paddle_infer.models.source import find_model
 from paddle_infer.nn.generation import Generated, generate_padded
@@ -53,6 +54,8 @@ class FusedCausalLM(paddle.nn.Layer):
         self._config = _as_settings(config)
         if "model_type" in self._config.values:  # PaddleNLP's older configs name only a class.
             find_family(self._config)
+            if self._config.values["model_type"] in ENCODERS:
+                self._config.refuse("model_type", "a decoder's: an encoder embeds or reranks, with Engine")
         self._backend = select_backend(backend, device)
         self._generation = Settings({})
         self._tokenizer: Tokenizer | None = None

@@ -13,6 +13,7 @@ from paddle_infer.models.encoders.pooling import PooledModel
 
 # The inputs of a step that go to its stacks by name, as `Backend.transformer` describes.
 _STACK_EXTRAS = ("cross_block_tables", "cross_lengths", "rotary_positions")
+# Those that only an embedder or a reranker takes, as `PooledModel.forward` does.
 _POOLED_EXTRAS = ("wanted_texts", "token_types")
 # All that a runner can feed to a step.
 KNOWN_STEP_INPUTS = frozenset({*Step._fields, "cache", "memory", "memory_spans", *_STACK_EXTRAS, *_POOLED_EXTRAS})

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -107,12 +108,10 @@ def test_pooling_takes_in_the_prompt_or_leaves_it_out(pooling, tmp_path):
 
 
 def test_dense_modules_and_the_older_pooling_flags(tmp_path):
-    import torch
-
     dense = [
         {"in_features": 2 * WIDTH, "out_features": 19, "use_residual": True},
-        {"in_features": 19, "out_features": 19, "use_residual": True, "activation_function": torch.nn.GELU()},
-        {"in_features": 19, "out_features": 11, "bias": False, "activation_function": None},
+        {"in_features": 19, "out_features": 19, "use_residual": True, "activation_function": "torch.nn.GELU"},
+        {"in_features": 19, "out_features": 11, "bias": False, "activation_function": "torch.nn.Identity"},
     ]
     save_embedder(tmp_path, dense=dense, limit=LONG, truncate_dim=7)
     flags = {"word_embedding_dimension": WIDTH, "pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True}
@@ -127,8 +126,6 @@ def test_a_folder_that_the_reference_saved(mpnet, tmp_path):
 
 
 def test_a_pretrained_bert_with_old_keys_is_mean_pooled(tmp_path):
-    import transformers
-
     def old(key):
         return key.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
 

@@ -28,6 +28,7 @@ MODELS = {
     ("model", "backend", "weights"),
     [
         ("mean", "portable", "int8"),
+        ("mean", "cpu", "int8"),
         ("every mode", "cpu", "float32"),
         ("decoder", "cpu", "bfloat16"),
         ("reranker", "cpu", "int4"),
@@ -38,6 +39,7 @@ def test_an_export_has_the_same_card_and_rows(model, backend, weights, tmp_path)
     export_model(loaded, {}, tmp_path / "export")
     exported = PredictorRunner(tmp_path / "export", 1)
     assert exported.card == loaded.card
+    assert loaded.card.other_formats == (("grouped_int8",) if weights == "int8" else ())
     for texts in (TEXTS, TEXTS[:1]):
         step = (texts, 1, [2] * len(texts))
         np.testing.assert_allclose(run_texts(exported, *step), run_texts(loaded, *step), atol=1e-6)

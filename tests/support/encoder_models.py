@@ -5,6 +5,7 @@ import string
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from paddle_infer.batch import ModelInputs, Run, blocks_for
@@ -81,11 +82,17 @@ def save_embedder(
         {"embedding_dimension": width, "pooling_mode": pooling, "include_prompt": include_prompt},
     )
     for path, config in zip(paths[2:], dense, strict=False):
-        from sentence_transformers.sentence_transformer.modules import Dense
-
-        (folder / path).mkdir()
-        randomize(Dense(**config)).save(str(folder / path))
+        _save_dense(folder / path, config)
     return folder
+
+
+def _save_dense(folder, config):
+    shape = config["in_features"], config["out_features"]
+    layers = {"linear": torch.nn.Linear(*shape, bias=config.get("bias", True))}
+    if config.get("use_residual") and shape[0] != shape[1]:
+        layers["residual"] = torch.nn.Linear(*shape, bias=False)
+    write_json(folder / "config.json", config)
+    save_file(randomize(torch.nn.ModuleDict(layers)).state_dict(), folder / "model.safetensors")
 
 
 def save_reranker(folder, family="bert", limit=LIMIT, **options):

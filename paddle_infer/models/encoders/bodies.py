@@ -3,8 +3,9 @@
 import paddle
 from paddle import Tensor
 
-from paddle_infer.batch import Step
+from paddle_infer.batch import Array, Step
 from paddle_infer.card import CacheSpec
+from paddle_infer.checkpoint.remap import Slot
 from paddle_infer.layers.constants import LayerNorm, RMSNorm
 from paddle_infer.layers.fused import size_in_bytes
 from paddle_infer.layers.linear import FusedLinear
@@ -12,6 +13,7 @@ from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
 from paddle_infer.models.encoders.bert import EncoderSpec
 from paddle_infer.ops.backend import Backend
+from paddle_infer.quantization import QuantizedMatrix
 from paddle_infer.specs import DecoderSpec, LinearSpec, WeightFormat
 
 
@@ -19,6 +21,19 @@ def _first_row_for_all(table: FusedLinear, step: Step[Tensor]) -> Tensor:
     """Copies of it, as Paddle's CPU op adds a broadcast row many times more slowly."""
     zeros = paddle.zeros_like(step.token_ids)
     return paddle.gather(table.look_up(zeros[:1]), zeros)
+
+
+class _EncoderStack(FusedMultiTransformer):
+    """In int8, the feed-forward's second matrix has a scale for each group, as a few of its weights dwarf the rest.
+
+    With one scale for each output, all-mpnet-base-v2's cosine to float32 falls below 0.995 on short texts.
+    """
+
+    def store(self, name: str, layer: int, values: Array | QuantizedMatrix, slot: Slot) -> None:
+        rounds_to_int8 = self.weights.weight_format == "int8" and name == "feed_forward.output.weight"
+        if rounds_to_int8 and not isinstance(values, QuantizedMatrix):
+            values = QuantizedMatrix.nearest(values)
+        super().store(name, layer, values, slot)
 
 
 class TextEncoder(paddle.nn.Layer):
@@ -35,7 +50,7 @@ class TextEncoder(paddle.nn.Layer):
         self.positions = FusedLinear(LinearSpec(width, spec.position_rows), backend, "float32")
         self.token_types, self.task_types = small_table(spec.token_types), small_table(spec.task_types)
         self.norm = LayerNorm(backend, width, spec.transformer.norm.epsilon)
-        self.stack = FusedMultiTransformer(spec.transformer, backend, weight_format)
+        self.stack = _EncoderStack(spec.transformer, backend, weight_format)
 
     def forward(self, step: Step[Tensor], cache: Tensor, token_types: Tensor | None = None) -> Tensor:
         terms = [self.words.look_up(step.token_ids, step.embeds), self.positions.look_up(self._position_rows(step))]
