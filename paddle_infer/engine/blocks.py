@@ -155,6 +155,6 @@ def _block_keys(sequence: Sequence, count: int) -> list[bytes]:
     """A block's key is a digest of everything that its keys and values depend on."""
     keys = sequence.block_keys
     while len(keys) < count:
-        previous = keys[-1] if keys else sequence.source.digest if sequence.source else None
-        keys.append(sequence.inputs.block_digest(sequence.tokens, len(keys), previous))
+        key = sequence.inputs.block_digest(sequence.tokens, len(keys), keys[-1] if keys else None)
+        keys.append(key + sequence.source.digest if sequence.source and not keys else key)
     return keys

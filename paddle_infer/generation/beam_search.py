@@ -49,8 +49,11 @@ class BeamSearch:
             candidates += [(beam.score + found.candidates[token], index, token) for token in tokens]
 
         self.live = []
-        for score, index, token in sorted(candidates, key=lambda candidate: -candidate[0]):
-            ends = parents[index].continuation.stops_at(token) or length == resolved.token_limit
+        for rank, (score, index, token) in enumerate(sorted(candidates, key=lambda candidate: -candidate[0])):
+            stops = parents[index].continuation.stops_at(token)
+            if stops and resolved.stops_only_among_best and rank >= params.num_beams:
+                continue
+            ends = stops or length == resolved.token_limit
             if not (self._would_be_kept(score, length) if ends else len(self.live) < params.num_beams):
                 continue
             child = parents[index].continuation.fork()

@@ -37,9 +37,13 @@ class Constraint:
         resolved: ResolvedParams,
         tags: ThinkTags,
         prelude: Prelude | None,
+        opening: str = "",
     ) -> None:
-        """Takes over `matcher`, which is at the grammar's start. `prelude` is None if the answer starts at once."""
-        self._matcher, self._tokenizer = matcher, tokenizer
+        """Takes over `matcher`, which is at the grammar's start. `prelude` is None if the answer starts at once.
+
+        `opening` is what the matcher takes before the answer's text.
+        """
+        self._matcher, self._tokenizer, self._opening = matcher, tokenizer, opening
         self._start = matcher.deep_copy() if resolved.stop_strings else None
         self._resolved, self._tags, self._prelude = resolved, tags, prelude
         self._words = -(-resolved.vocab_size // 32)
@@ -114,7 +118,7 @@ class Constraint:
             if not closed:
                 return False
             text = answer.lstrip()
-        tokenizer, matcher = self._tokenizer, self._start.deep_copy()
+        tokenizer, matcher, text = self._tokenizer, self._start.deep_copy(), self._opening + text
         tokens = tokenizer.encode_continuation(text) if text else []
         if Detokenizer(tokenizer, tokenizer.some_word).push(tokens) != text:  # The tokenizer normalised it.
             return False

@@ -44,6 +44,8 @@ class LabelSpeller:
 
     def after(self, prompt: EncodedPrompt) -> tuple[EncodedPrompt, LabelTree]:
         """The prompt without a final space, which tokenizers join to the next word, and the labels that follow it."""
+        if prompt.decoder_ids:  # The label is a text of its own.
+            return prompt, self._tree(_Ending.MOVED_SPACE if self._tokenizer.opening else _Ending.WHITESPACE)
         prompt = self._without_reasoning(prompt)
         *head, last = prompt.token_ids
         text = self._text_of(last)

@@ -34,7 +34,7 @@ class ThinkTags:
 
     def start(self, prompt: EncodedPrompt) -> Prelude | None:
         """None if the answer starts at once."""
-        last = [token for token in prompt.token_ids[-_TAG_TOKENS:] if token >= 0]
+        last = [token for token in prompt.lead[-_TAG_TOKENS:] if token >= 0]
         pieces = (self._piece(token).replace("<0x0A>", "\n") for token in last)
         ending = "".join(pieces).rstrip(_SPACE_SPELLINGS)
         if prompt.reply.opens_reasoning if prompt.reply else ending.endswith(THINK):

@@ -27,6 +27,8 @@ class ResolvedParams:
         self.stop_ids = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else card.eos_token_ids)))
         # The last new token is never fed back, so it needs no position.
         self.token_limit = min(params.max_new_tokens, card.context_length - len(self.lead) + 1)
+        # Transformers' rule for beams. Without it an empty summary, however unlikely, would beat every long one.
+        self.stops_only_among_best = card.encoder is not None
         self.needs_text_early = streamed or bool(self.stop_strings)
         self.needs_logprobs = params.logprobs or params.top_logprobs > 0 or params.samples > params.n
         self._check(card.vocab_size, card.context_length)

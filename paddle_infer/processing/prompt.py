@@ -140,6 +140,11 @@ class PromptEncoder:
         tokenizer, (read, images) = self.tokenizer("chat"), read_messages(messages)
         if self._images and tokenizer.chat_template is None and not options.tools:
             return self.caption_prompt(*_lone_question(read, images))
+        if self._card.encoder and tokenizer.chat_template is None and not (options.tools or images):
+            text = _lone_instruction(read)
+            if not self._special_tokens_in_messages:
+                text = quote(text, self._writer.plain.control_tokens)
+            return Prompt(token_ids=tokenizer.encode_quoted(text, add_special_tokens=True), opens_turn=True)
         return self._conversation(read, images, options, not self._special_tokens_in_messages)
 
     def _conversation(
@@ -219,9 +224,15 @@ class PromptEncoder:
         return EncodedPrompt(ids, ModelInputs(embeds, prefix_length), tuple(image.values for image in images))
 
     def encode_continuation(self, continuation: str | Sequence[int]) -> list[int]:
-        given = (
-            self.tokenizer("text").encode_continuation(continuation) if isinstance(continuation, str) else continuation
-        )
+        given = continuation
+        if isinstance(continuation, str):
+            tokenizer = self.tokenizer("text")
+            # An encoder-decoder's answer is a text of its own.
+            given = (
+                tokenizer.encode(continuation, add_special_tokens=False)
+                if self._card.encoder
+                else tokenizer.encode_continuation(continuation)
+            )
         if token_ids := self.checked_ids(given, subject="The continuation"):
             return token_ids
         raise RequestError("The continuation is empty. Give some text, or at least one token id.")
@@ -265,6 +276,17 @@ class PromptEncoder:
         if not np.isfinite(embeds).all():
             raise RequestError("embeds has non-finite values (NaN or infinity). Check what computed them.")
         return embeds
+
+
+def _lone_instruction(messages: Sequence[Message]) -> str:
+    """The text of a chat with an encoder-decoder that has no template, and so knows no turns."""
+    if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
+        raise RequestError(
+            "This model has no chat template, so it takes only one user message, after any system message. "
+            "Leave out the rest, or give it a plain prompt."
+        )
+    contents = (message["content"] for message in messages)
+    return "\n\n".join(each if isinstance(each, str) else "\n".join(part["text"] for part in each) for each in contents)
 
 
 def _lone_question(messages: Sequence[Message], images: list[object]) -> tuple[object, str | None]:

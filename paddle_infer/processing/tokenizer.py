@@ -232,6 +232,13 @@ class Tokenizer:
         words = (token for token in range(self._model.get_vocab_size()) if self.decode([token]).isalnum())
         return tuple(itertools.islice(words, 1))
 
+    @functools.cached_property
+    def opening(self) -> str:
+        """The space that it puts before a text and drops in decoding, as SentencePiece does, or else nothing."""
+        word = self.decode(self.some_word)
+        ids = self.encode(word, add_special_tokens=False)
+        return " " if self.decode(ids) == word and self.decode([*self.some_word, *ids]) == f"{word} {word}" else ""
+
     def shortfall(self, vocab_size: int) -> str | None:
         """What to tell the user, if the model's vocabulary is larger than any padding explains."""
         size = self._model.get_vocab_size()

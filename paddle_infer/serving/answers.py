@@ -113,7 +113,8 @@ class _CompletionChoice(_Choice):
         self._offsets: Offsets | None = None
         tokenizer = vocabulary.tokenizer
         # A constrained text does not depend on the prompt, and keeps any space at its start.
-        self._before = tokenizer.some_word if tokenizer and fields.constraint else prompt.token_ids
+        before = tokenizer.some_word if tokenizer and fields.constraint else prompt.token_ids
+        self._before = () if prompt.opens_turn else before
 
     def _write(self, text: str, scored: list[Scored] | None, progress: Progress, streamed: bool) -> list[Json]:
         prompt, echo, logprobs = self._prompt, self._echo and not self._started, None

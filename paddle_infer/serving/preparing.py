@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.core import EngineCore
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.tool_grammar import with_tool_grammar
@@ -81,19 +82,24 @@ def _completion_prompt(prompt: str | list[int], fields: CompletionFields, core: 
         with _blaming_a_field(fields):
             generation = core.requests.generation(encoded, fields.params(tokens), fields.stream, fields.echo)
     if fields.echo and fields.logprobs is not None and len(token_ids) > 1:
-        scoring = core.requests.prompt_logprobs(encoded, fields.logprobs)
+        with _blaming_a_field(fields, otherwise="echo" if core.card.encoder else None):
+            scoring = core.requests.prompt_logprobs(encoded, fields.logprobs)
     if not isinstance(prompt, str):
         prompt = ""
         if core.tokenizer and (fields.echo or fields.logprobs is not None):
             # A character that the prompt leaves unfinished is given with the answer, if there is one.
             detokenizer = Detokenizer(core.tokenizer, [])
             prompt = detokenizer.push(token_ids) + ("" if generation else detokenizer.flush())
-    return SubmittedPrompt(token_ids, prompt, generation, scoring)
+    return SubmittedPrompt(token_ids, prompt, generation, scoring, opens_turn=encoded.opens_turn)
 
 
 def _tokens_to_generate(fields: Fields, prompt_tokens: int, core: EngineCore) -> int:
-    limit, holder = min((core.card.context_length, "model's context"), (core.cache_tokens, "server's cache"))
-    room, asked = limit - prompt_tokens, fields.max_tokens
+    context, cache, asked = core.card.context_length, core.cache_tokens, fields.max_tokens
+    # An encoder's prompt takes none of the decoder's context, and shares no block with the answer.
+    in_context, in_cache = (0, blocks_for(prompt_tokens) * BLOCK_TOKENS) if core.card.encoder else (prompt_tokens,) * 2
+    room, limit, holder = min(
+        (context - in_context, context, "model's context"), (cache - in_cache, cache, "server's cache")
+    )
     if asked is None:
         asked = max(1, min(room, fields.default_tokens or room))
     if asked > room:

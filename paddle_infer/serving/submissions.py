@@ -21,9 +21,11 @@ class SubmittedPrompt:
         generation: GenerationRequest | None,
         scoring: PromptLogprobsRequest | None = None,
         reply: ReplyFormat | None = None,
+        opens_turn: bool = False,
     ) -> None:
         self.token_ids, self.text, self.generation, self.scoring = token_ids, text, generation, scoring
         self.reply = reply  # How a chat's answer marks its reasoning and its calls.
+        self.opens_turn = opens_turn  # A completion is a text of its own, as an encoder-decoder's is.
         self.requests: list[Request[Any]] = [request for request in (scoring, generation) if request]
         # Replaced whole, never changed. A client that is slow misses some, and so nothing queues up for it.
         self.progress: list[Progress] = []

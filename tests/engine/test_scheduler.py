@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from paddle_infer.batch import BLOCK_TOKENS, ModelInputs
 from paddle_infer.engine.blocks import BlockManager
 from paddle_infer.engine.scheduler import Scheduler
-from paddle_infer.engine.sequence import Group, Sequence
+from paddle_infer.engine.sequence import Group, Sequence, Source
 
 LONGEST = 3 * BLOCK_TOKENS
 
@@ -26,10 +26,16 @@ class Job:
     sequences: list = field(default_factory=list)
 
 
+def source_values(source):
+    whole = hash(tuple(token if token >= 0 else float(source.inputs.embeds[-1 - token, 0]) for token in source.tokens))
+    return [whole + position for position in range(len(source.tokens))]
+
+
 def slot_values(sequence, tokens):
     """For each position, a hash of all that it attends to."""
     inputs = [token if token >= 0 else float(sequence.inputs.embeds[-1 - token, 0]) for token in tokens]
-    value, values = hash((sequence.inputs.long_rotary, *inputs[: sequence.inputs.prefix_length])), []
+    attended = source_values(sequence.source)[0] if sequence.source else None
+    value, values = hash((attended, sequence.inputs.long_rotary, *inputs[: sequence.inputs.prefix_length])), []
     for each in inputs:
         values.append(value := hash((value, each)))
     return values
@@ -43,8 +49,11 @@ class Scheduling(RuleBasedStateMachine):
         prefix_caching=st.sampled_from([True, True, False]),
         switch=st.sampled_from([None, None, 33, 64]),
         random=st.randoms(use_true_random=True),
+        has_encoder=st.sampled_from([False, False, True]),
     )
-    def start(self, capacity, step_tokens, step_rows, prefix_caching, switch, random):
+    def start(self, capacity, step_tokens, step_rows, prefix_caching, switch, random, has_encoder):
+        self.has_encoder = has_encoder
+        capacity += 2 * has_encoder  # The longest source.
         self.blocks = BlockManager(capacity, prefix_caching)
         self.scheduler = Scheduler(self.blocks, step_tokens, step_rows, switch)
         self.switch = switch or LONGEST + 1
@@ -74,6 +83,10 @@ class Scheduling(RuleBasedStateMachine):
         job = Job(size + new, 3 if kind == "beams" else 0, kind == "drafts")
         first_logit_position = max(0, size - 7) if kind == "scores" and not prefix else size - 1
         job.sequences.append(Sequence(tokens, first_logit_position, ModelInputs(embeds, min(prefix, size)), owner=job))
+        if self.has_encoder:
+            source = job.sequences[0].source = Source([2] * self.random.choice([1, 33, 64]))
+            if self.random.random() < 0.3:
+                source.tokens[-1], source.inputs = -1, ModelInputs(np.float32([[self.random.randrange(2)]]))
         self.jobs.append(job)
         self.scheduler.add(job.sequences[0], Group() if group is None else self.wide_groups[group])
 
@@ -106,8 +119,15 @@ class Scheduling(RuleBasedStateMachine):
         assert sum(run.logit_rows for run in runs) <= self.step_rows
         if all(run.past_length >= run.inputs.prefix_length for run in runs):
             assert sum(len(run.token_ids) for run in runs) <= self.step_tokens
-        holders = Counter(block for sequence in self.sequences for block in sequence.blocks)
+        holders = self.holders()
         for (sequence, _, _), run in zip(step, runs, strict=True):
+            if source := sequence.source:
+                assert (run.cross_blocks, run.cross_length) == (source.blocks, len(source.tokens))
+                for position, value in enumerate(() if source.is_encoded else source_values(source)):
+                    block = source.blocks[position // BLOCK_TOKENS]
+                    assert holders[block] == 1
+                    self.cache[block][position % BLOCK_TOKENS] = value
+                source.is_encoded = True
             assert run.token_ids
             for length in (len(sequence.tokens), len(sequence.tokens) + len(sequence.draft)):
                 assert run.inputs.long_rotary == (length > self.switch)
@@ -152,10 +172,22 @@ class Scheduling(RuleBasedStateMachine):
         if not sequence.owner.sequences:
             self.jobs.remove(sequence.owner)
 
+    @property
+    def sources(self):
+        return {sequence.source for sequence in self.sequences if sequence.source}
+
+    def holders(self):
+        return Counter(block for holder in (*self.sequences, *self.sources) for block in holder.blocks)
+
     @invariant()
     def books_balance(self):
-        blocks = self.blocks
-        holders = Counter(block for sequence in self.sequences for block in sequence.blocks)
+        blocks, holders = self.blocks, self.holders()
+        in_use = Counter(sequence.source for sequence in self.sequences if sequence.blocks)
+        for source in self.sources:
+            assert source.holders == in_use[source] and bool(source.blocks) == bool(source.holders)
+            if source.is_encoded:
+                cached = [value for block in source.blocks for value in self.cache[block]]
+                assert cached[: len(source.tokens)] == source_values(source)
         assert holders == blocks._holders
         assert sorted([*holders, *blocks._empty, *blocks._idle]) == list(range(blocks.touched))
         assert blocks.touched <= blocks.capacity

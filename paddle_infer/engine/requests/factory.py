@@ -35,6 +35,7 @@ class RequestFactory:
     ) -> None:
         self._card, self._tokenizer, self._prompts = runner.card, tokenizer, prompts
         self._cache_blocks, self._block_bytes = cache_blocks, runner.block_bytes
+        self._before_answer = "The decoder's start token with" if self._card.encoder else "The prompt with"
         self._think_tags = tokenizer and ThinkTags(tokenizer, self._card.eos_token_ids, self._card.vocab_size)
 
     def generation(
@@ -58,12 +59,14 @@ class RequestFactory:
         token_ids = self._prompts.encode_continuation(continuation)
         request = ScoreRequest(self._prompts.encode(prompt), token_ids)
         # The last token is only scored, so it needs no position.
-        self._prompts.check_length(request.longest, "The prompt with all but the last token of its continuation")
+        self._prompts.check_length(request.longest, f"{self._before_answer} all but the last token of its continuation")
         return self._checked(request)
 
     def classification(self, prompt: PromptLike, labels: LabelSpeller) -> ClassificationRequest:
         request = ClassificationRequest(*labels.after(self._prompts.encode(prompt)))
-        self._prompts.check_length(request.longest, "The prompt with all but the last token of its longest label")
+        self._prompts.check_length(
+            request.longest, f"{self._before_answer} all but the last token of its longest label"
+        )
         return self._checked(request)
 
     def prompt_logprobs(self, prompt: EncodedPrompt, top: int) -> PromptLogprobsRequest:
@@ -98,15 +101,20 @@ class RequestFactory:
     def _constraint(self, prompt: EncodedPrompt, resolved: ResolvedParams) -> Constraint:
         self._prompts.tokenizer(constraint_names(resolved.params)[0])
         assert self._tokenizer and self._think_tags
-        matcher = compile_grammar(resolved.params, self._tokenizer, self._card)
+        matcher = compile_grammar(resolved.params, self._tokenizer, self._card, self._opening)
         prelude = self._think_tags.start(prompt)
-        return Constraint(matcher, self._tokenizer, resolved, self._think_tags, prelude)
+        return Constraint(matcher, self._tokenizer, resolved, self._think_tags, prelude, self._opening)
+
+    @property
+    def _opening(self) -> str:
+        """What comes before a grammar's text. T5 has never begun an answer but with its tokenizer's own space."""
+        return self._tokenizer.opening if self._tokenizer and self._card.encoder else ""
 
     def _detokenizer(self, prompt: EncodedPrompt, resolved: ResolvedParams, echoed: bool) -> Detokenizer | None:
         if not (tokenizer := self._tokenizer):
             return None
         before: Sequence[int] = () if prompt.opens_turn else prompt.token_ids
-        if resolved.has_grammar:
+        if resolved.has_grammar and not self._opening:
             before = tokenizer.some_word  # The text must be what the grammar matched, with any space at its start.
         markers = prompt.reply.shown_tokens if prompt.reply else ()  # The reply's parser looks for them in the text.
         shown = markers if resolved.params.skip_special_tokens else tokenizer.specials

@@ -138,7 +138,8 @@ class SamplingRequest(GenerationRequest):
             self._drop(sequence, scheduler)
         elif sample.lookup:
             sample.lookup.record(len(draft), accepted=row)
-            sequence.draft = sample.draft(sequence.tokens, self.longest - len(sequence.tokens))
+            seen = sequence.source.tokens + sequence.tokens if sequence.source else sequence.tokens
+            sequence.draft = sample.draft(seen, self.longest - len(sequence.tokens))
 
     def _emit(self, chunks: deque[Chunk], continuation: Continuation) -> None:
         text = continuation.settled_text()[self._streamed_characters :]

@@ -45,8 +45,11 @@ _compilers_lock = fork_safe_lock()
 _workers = WorkerPool(trial_worker.__file__)
 
 
-def compile_grammar(params: SamplingParams, tokenizer: Tokenizer, card: ModelCard) -> LLMatcher:
-    """A new matcher at the start of an answer. Any thread may call this, and others run while it compiles."""
+def compile_grammar(params: SamplingParams, tokenizer: Tokenizer, card: ModelCard, opening: str = "") -> LLMatcher:
+    """A new matcher at the start of an answer, which `opening` precedes.
+
+    Any thread may call this, and others run while it compiles.
+    """
     [name], source = constraint_names(params), lark_grammar(params)
     key = (card.vocab_size, tuple(card.eos_token_ids))
     with _compilers_lock:
@@ -54,6 +57,8 @@ def compile_grammar(params: SamplingParams, tokenizer: Tokenizer, card: ModelCar
         if key not in compilers:
             compilers[key] = _Compiler(Vocabulary(tokenizer, *key))
     compiled = compilers[key].compile(name, source)
+    if opening and not isinstance(compiled, str):  # Only now, so that a refusal cites the user's own lines.
+        compiled = compilers[key].compile(name, f'start: "{opening}" answer\nanswer: %lark {{\n{source}\n}}')
     if isinstance(compiled, str):
         raise RequestError(compiled)
     return compiled.deep_copy()

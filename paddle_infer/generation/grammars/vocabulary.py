@@ -40,6 +40,7 @@ class Vocabulary(ByteVocabulary):
         """Splits text that the grammar dictates into the tokens that the model is used to."""
         with contextlib.suppress(RequestError, UnicodeError, IndexError):
             tokens = self._tokenizer.encode_continuation(text.decode())
-            if b"".join(self.tokens[token] for token in tokens) == text:
-                return tokens
+            spelt = b"".join(self.tokens[token] for token in tokens)
+            if spelt in (text, text.rstrip(b" ")):  # T5's tokenizer drops a space at the end.
+                return tokens + super().__call__(text[len(spelt) :])
         return super().__call__(text)  # The tokenizer normalised it, or took a part of it for a special token.
