@@ -193,3 +193,4 @@ class DecoderSpec:
     embedding_scale: float = 1.0  # Of looked-up tokens, not of embeddings that are given.
     logit_soft_cap: float = 0.0
     cross_attention_interval: int = 0  # If set, gated cross-attention comes before every so many layers.
+    rotary_axes: int | None = None  # The positions that a token has, if the layers' rotary has `axes`.

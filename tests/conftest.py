@@ -118,6 +118,15 @@ def tiny_blip2_t5(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_paddleocr(tmp_path_factory):
+    """A random PaddleOCR-VL: its folder, and Transformers' model and processor."""
+    from tests.support.paddleocr import save_paddleocr
+
+    folder = tmp_path_factory.mktemp("paddleocr")
+    return folder, *save_paddleocr(folder)
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     from paddle_infer import Engine
     from tests.support.oracle import SMOLLM2

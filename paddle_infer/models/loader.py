@@ -38,6 +38,7 @@ from paddle_infer.models.text.qwen import qwen2, qwen3
 from paddle_infer.models.text.t5 import t5
 from paddle_infer.models.vision.blip2 import blip2
 from paddle_infer.models.vision.idefics import idefics
+from paddle_infer.models.vision.paddleocr import paddleocr_vl
 from paddle_infer.models.vision.paligemma import paligemma
 from paddle_infer.models.vision.smolvlm import smolvlm
 from paddle_infer.ops.backend import Backend
@@ -67,6 +68,7 @@ FAMILIES: dict[str, Family] = {
     "idefics3": smolvlm,
     "smolvlm": smolvlm,
     "paligemma": paligemma,
+    "paddleocr_vl": paddleocr_vl,
 }
 
 _Keys = tuple[str, ...]
@@ -180,6 +182,7 @@ def load_model(
         other_formats=other_formats(layers.values()),
         calibration=calibrated.name if calibrated else None,
         rotary_switch=spec.transformer.rotary_switch,
+        rotary_axes=spec.rotary_axes,
         quantization=quantization,
         encoder=EncoderCard(spec.context_length, _start_id(checkpoint, blueprint)) if blueprint.encoder else None,
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.settings import LARGEST, Settings
-from paddle_infer.specs import LongRotary, RotarySpec
+from paddle_infer.specs import DecoderSpec, LongRotary, RotarySpec
 
 # Within these, angles and attention scores stay finite in float32.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-6, 1e6
@@ -41,9 +41,7 @@ def read_rotary(
     `fraction` is the family's default share of a head to rotate; None if it always rotates all of it.
     `scalings` are those that the family knows, if not the usual ones.
     """
-    rope = config.section(config.spelling("rope_scaling", "rope_parameters"))
-    if config.values.get("rope_scaling") == {}:
-        rope = config.section("rope_parameters")
+    rope = _rope_section(config)
     for key, value in rope.values.items():
         if isinstance(value, dict):
             rope.refuse(key, "absent: all layers share one rotary embedding")
@@ -70,6 +68,25 @@ def read_rotary(
         (config if key in config.values else rope).refuse(key, "above 1, for longrope")
     scaled = scaling(_Rope(1 / powers, theta, context, original, powers), rope)
     return RotarySpec(_as_table(scaled.frequencies), scaled.scale, scaled.long), scaled.context
+
+
+def with_rotary_sections(spec: DecoderSpec, config: Settings, default: tuple[int, ...]) -> DecoderSpec:
+    """Gives consecutive runs of the frequencies to an image token's time, row and column, as `mrope_section` says."""
+    rope, rotary = _rope_section(config), spec.transformer.kind.rotary
+    assert rotary is not None
+    rope.forbid("mrope_interleaved")
+    sections, count = rope.values.get("mrope_section", list(default)), len(rotary.frequencies)
+    is_list = isinstance(sections, list) and len(sections) == 3 and all(type(n) is int and n >= 0 for n in sections)
+    if not is_list or sum(sections) != count:
+        rope.refuse("mrope_section", f"three counts that add up to {count}, which is half of a head's size")
+    axes = tuple(axis for axis, size in enumerate(sections) for _ in range(size))
+    return replace(spec, transformer=spec.transformer.with_layers(rotary=replace(rotary, axes=axes)), rotary_axes=3)
+
+
+def _rope_section(config: Settings) -> Settings:
+    if config.values.get("rope_scaling") == {}:
+        return config.section("rope_parameters")
+    return config.section(config.spelling("rope_scaling", "rope_parameters"))
 
 
 def _as_table(frequencies: Array) -> tuple[float, ...]:

@@ -56,3 +56,8 @@ class DynamicRunner(Runner):
         assert self.image_encoder is not None
         with computing_on(self.backend):
             return self.image_encoder(pixels)
+
+    def _run_stage(self, stage: int, inputs: Mapping[str, Tensor]) -> Tensor:
+        assert self.image_encoder is not None
+        with computing_on(self.backend):
+            return self.image_encoder(stage, inputs)

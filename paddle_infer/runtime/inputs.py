@@ -56,7 +56,21 @@ def step_inputs(card: ModelCard) -> dict[str, Input]:
 
 
 def vision_inputs(card: VisionCard) -> dict[str, Input]:
-    return {"pixels": Input((3, card.image_size, card.image_size), "float32")}
+    """A tower of patches runs one stage a call, and each stage reads only some of its inputs."""
+    if not (tower := card.patches):
+        return {"pixels": Input((3, card.image_size, card.image_size), "float32")}
+    table = {"position_weights": Input((None, tower.position_side**2), "float32")} if tower.position_side else {}
+    return {
+        "stage": Input((1,)),
+        "patches": Input((None, 3 * tower.patch_size**2), "float32"),
+        **table,
+        "hidden": Input((None, tower.width), "float32"),
+        "rotary_positions": Input((None, 2)),
+        "rows": Input(),
+        "offsets": Input(),
+        "lengths": Input(),
+        "block_tables": Input((None, None)),
+    }
 
 
 def forward_step(model: CausalLM | PooledModel, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
+from itertools import accumulate, pairwise, repeat
 
 import numpy as np
 from paddle import Tensor
@@ -19,14 +19,15 @@ from paddle_infer.batch import (
     pack_tables,
     pack_token_types,
 )
-from paddle_infer.card import ModelCard
+from paddle_infer.card import ModelCard, PatchCard
 from paddle_infer.layers.cache import KVCache, block_bytes
 from paddle_infer.ops import gpu, transfers
-from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.backend import Backend, computing_on
 from paddle_infer.ops.host import CPU, ReusedTensor, as_array
 from paddle_infer.ops.readout.device import DeviceReadout
 from paddle_infer.ops.readout.host import answer_on_host, draw_edited
 from paddle_infer.query import Answers, Query
+from paddle_infer.runtime.patches import TowerPass, pack_patches
 
 
 class Runner(ABC):
@@ -126,6 +127,45 @@ class Runner(ABC):
         features, mean = self._encode(*self._as_inputs(pixels))
         return transfers.download(features), transfers.download(mean)
 
+    def embed_patches(self, images: Sequence[Array]) -> TowerPass:
+        """Starts images on their way through a tower of patches. Each is float32 [rows, columns, values of a patch]."""
+        embedded, layout = pack_patches(images, self._tower)
+        # A program must be fed every input, so those that a stage does not read have one row.
+        unread = {name: array[:1].copy() for name, array in embedded.items()}
+        unread["hidden"] = np.zeros((1, self._tower.width), np.float32)
+        state = TowerPass(self._as_named_inputs(layout | unread), layout["lengths"].tolist())
+        self.backend.use_threads(self.threads)
+        state.inputs["hidden"] = self._run_stage(0, state.inputs | self._as_named_inputs(embedded))
+        return state
+
+    def run_tower(self, state: TowerPass, first: int, stop: int) -> None:
+        """Runs the layers from `first`, which must be the next one, to before `stop`."""
+        if not state.layers_done == first <= stop <= self._tower.layers:
+            raise ValueError(f"Layers {first} to {stop} cannot follow {state.layers_done} of {self._tower.layers}.")
+        self.backend.use_threads(self.threads)
+        for layer in range(first, stop):
+            state.inputs["hidden"] = self._run_stage(1 + layer, state.inputs)
+            state.layers_done += 1
+
+    def project(self, state: TowerPass) -> list[tuple[Array, Array]]:
+        """After the last layer: each image's features, in raster order, and the mean of the tower's tokens."""
+        layers, merged = self._tower.layers, self._tower.merge**2
+        if state.layers_done != layers:
+            raise ValueError(f"The projector cannot follow {state.layers_done} of {layers} layers.")
+        self.backend.use_threads(self.threads)
+        tokens = self._run_stage(layers + 1, state.inputs)
+        features = transfers.download(self._run_stage(layers + 2, state.inputs | {"hidden": tokens}))
+        spans = list(pairwise(accumulate(state.lengths, initial=0)))
+        with computing_on(self.backend):
+            means = [transfers.download(tokens[start:stop].mean(0)) for start, stop in spans]
+        # Copies, so that an image that is kept does not keep the others.
+        return [(features[a // merged : b // merged].copy(), mean) for (a, b), mean in zip(spans, means, strict=True)]
+
+    @property
+    def _tower(self) -> PatchCard:
+        assert self.card.vision and self.card.vision.patches
+        return self.card.vision.patches
+
     def free_gpu_bytes(self) -> int:
         return gpu.free_bytes(self.backend.place)
 
@@ -153,6 +193,9 @@ class Runner(ABC):
     def _as_inputs(self, *arrays: Array) -> list[Tensor]:
         return [*map(transfers.to_device, arrays, repeat(self.backend.place), repeat(self._shares_inputs))]
 
+    def _as_named_inputs(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+        return dict(zip(arrays, self._as_inputs(*arrays.values()), strict=True))
+
     @abstractmethod
     def _forward(self, inputs: Mapping[str, Tensor]) -> Tensor: ...
 
@@ -161,3 +204,7 @@ class Runner(ABC):
 
     @abstractmethod
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]: ...
+
+    @abstractmethod
+    def _run_stage(self, stage: int, inputs: Mapping[str, Tensor]) -> Tensor:
+        """One stage of a tower of patches. No later call overwrites its result."""

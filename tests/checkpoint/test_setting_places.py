@@ -21,7 +21,7 @@ from paddle_infer.processing.tiling import read_tiler
 from paddle_infer.processing.tokenizer import load_tokenizer
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.oracle import load_reference, reference_logits, relative_error
-from tests.support.vision import _byte_level_tokenizer, _piece_vocabulary, build, random_image
+from tests.support.vision import _byte_level_tokenizer, build, piece_vocabulary, random_image
 
 ORIGINAL = "original_max_position_embeddings"
 SHARED = {
@@ -110,7 +110,7 @@ def tokenizers(tmp_path_factory):
     gpt2.add_tokens(["<old>"])
     gpt2.save_pretrained(root / "gpt2")
     for name, spaced in (("llama", True), ("unspaced llama", False)):
-        vocabulary = _piece_vocabulary("<unk>", "<s>", "</s>")
+        vocabulary = piece_vocabulary("<unk>", "<s>", "</s>")
         transformers.LlamaTokenizer(**vocabulary, add_prefix_space=spaced).save_pretrained(root / name)
     return root
 

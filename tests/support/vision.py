@@ -119,7 +119,7 @@ def _byte_level_tokenizer(**options):
     return transformers.GPT2Tokenizer(**vocabulary, eos_token="</s>", unk_token="<unk>", pad_token="<pad>", **options)
 
 
-def _piece_vocabulary(*specials):
+def piece_vocabulary(*specials):
     alphabet = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "\n", *string.ascii_letters]
     return _vocabulary(specials, alphabet, "▁")
 
@@ -137,7 +137,7 @@ def _blip2(config):
 
 
 def _paligemma(config):
-    vocabulary = _piece_vocabulary("<pad>", "<eos>", "<bos>", "<unk>", "<mask>")
+    vocabulary = piece_vocabulary("<pad>", "<eos>", "<bos>", "<unk>", "<mask>")
     tokenizer, tower = transformers.GemmaTokenizer(**vocabulary, add_bos_token=True), config["vision_config"]
     pixels = transformers.SiglipImageProcessorPil(size=dict.fromkeys(("height", "width"), tower["image_size"]))
     pixels.image_seq_length = (tower["image_size"] // tower["patch_size"]) ** 2
@@ -149,7 +149,7 @@ def _paligemma(config):
 
 
 def _idefics(config):
-    vocabulary = _piece_vocabulary("<unk>", "<s>", "</s>")
+    vocabulary = piece_vocabulary("<unk>", "<s>", "</s>")
     tokenizer = transformers.LlamaTokenizer(**vocabulary, pad_token="<unk>", add_bos_token=True)
     tokenizer.add_tokens(["<fake_token_around_image>", "<image>", "<end_of_utterance>"], special_tokens=True)
     pixels = transformers.IdeficsImageProcessorPil(image_size=config["vision_config"]["image_size"])

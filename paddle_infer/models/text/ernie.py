@@ -26,7 +26,8 @@ _DEFAULTS = {
 }
 
 
-def ernie4_5(config: Settings, tensors: Tensors) -> Blueprint:
+def ernie_as_llama(config: Settings, tensors: Tensors) -> Blueprint:
+    """With rotary on the halves of a head, as PaddleOCR-VL has it."""
     # Baidu's own code has these options, and Transformers does not.
     forbid_experts(config)
     config.forbid("add_tail_layers", "rope_3d", "cachekv_quant")
@@ -38,6 +39,13 @@ def ernie4_5(config: Settings, tensors: Tensors) -> Blueprint:
     tensors.rename({r"ernie\.": "model."})
     bias = config.flag("use_bias", False)
     plain = llama(config.with_values(_DEFAULTS, attention_bias=bias, mlp_bias=bias), tensors)
+    if bias and "lm_head.bias" in tensors:  # Only Baidu's code gives the head one.
+        return replace(plain, rules=[*plain.rules, Rule("head.matrix.bias", ("lm_head.bias",))])
+    return plain
+
+
+def ernie4_5(config: Settings, tensors: Tensors) -> Blueprint:
+    plain = ernie_as_llama(config, tensors)
     stack = plain.spec.transformer
 
     def pairs_as_halves(rows: int) -> Array:
@@ -50,6 +58,4 @@ def ernie4_5(config: Settings, tensors: Tensors) -> Blueprint:
         replace(rule, row_order=pairs_as_halves) if rule.target.startswith("stack.attention.input.") else rule
         for rule in plain.rules
     ]
-    if bias and "lm_head.bias" in tensors:  # Only Baidu's code gives the head one.
-        rules.append(Rule("head.matrix.bias", ("lm_head.bias",)))
     return replace(plain, rules=rules)

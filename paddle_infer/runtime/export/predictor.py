@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 from paddle import Tensor, inference
 
 from paddle_infer.errors import BackendError, CheckpointError, OutOfMemoryError, RequestError
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.ops import gpu
-from paddle_infer.ops.backend import Backend, float32_products
+from paddle_infer.ops.backend import Backend, computing_on, float32_products
 from paddle_infer.ops.host import CPU
 from paddle_infer.ops.library import private_weights, take_op_error
 from paddle_infer.ops.selection import select_for_export
@@ -145,6 +146,7 @@ class PredictorRunner(Runner):
         program, vision = rank_stem(PROGRAM_STEM, shard), rank_stem(VISION_STEM, shard)
         self._predictor = ForkSafePredictor(load_predictor(folder, program, program, backend, threads))
         if self.card.vision:
+            self._vision_input_names = manifest.programs[VISION_STEM].inputs
             self._image_predictor = ForkSafePredictor(load_predictor(folder, vision, vision, backend, threads))
         if self.card.encoder:
             self._encoder_input_names = manifest.programs[ENCODER_STEM].inputs
@@ -166,3 +168,10 @@ class PredictorRunner(Runner):
 
     def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
         return run_predictor(self._image_predictor.get(), [pixels], self.backend)
+
+    def _run_stage(self, stage: int, inputs: Mapping[str, Tensor]) -> Tensor:
+        given = {**inputs, **self._as_named_inputs({"stage": np.array([stage], np.int32)})}
+        fed = [given[name] for name in self._vision_input_names]
+        [rows] = run_predictor(self._image_predictor.get(), fed, self.backend)
+        with computing_on(self.backend):
+            return rows.clone()  # The predictor writes its next result into the same memory.

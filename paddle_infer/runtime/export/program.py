@@ -53,7 +53,22 @@ def save_loop(model: CausalLM, card: ModelCard, backend: Backend, stem: Path) ->
 
 
 def save_image_encoder(encoder: paddle.nn.Layer, card: VisionCard, stem: Path) -> None:
-    _save(encoder, lambda given: encoder.forward(**given), vision_inputs(card), stem)
+    def forward(given: dict[str, Tensor]) -> Any:
+        return _one_stage(encoder, given, range(card.patches.layers + 3)) if card.patches else encoder.forward(**given)
+
+    _save(encoder, forward, vision_inputs(card), stem)
+
+
+def _one_stage(tower: paddle.nn.Layer, given: dict[str, Tensor], stages: range) -> Tensor:
+    """Branches to the stage that is asked for, so that one program with one copy of the weights serves them all."""
+    if len(stages) == 1:
+        return tower.forward(stages[0], given)
+    middle = len(stages) // 2
+    return paddle.static.nn.cond(
+        given["stage"] < stages[middle],
+        lambda: _one_stage(tower, given, stages[:middle]),
+        lambda: _one_stage(tower, given, stages[middle:]),
+    )
 
 
 def _save(model: paddle.nn.Layer, function: _Function, inputs: dict[str, Input], stem: Path) -> None:

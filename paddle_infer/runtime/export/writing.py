@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -163,6 +164,11 @@ def _loopable(runner: DynamicRunner | ShardedRunner) -> DynamicRunner:
             f"The loop program runs a decoder alone, but this {card.family} model has an encoder too. "
             "Export it without the loop."
         )
+    if card.rotary_axes:
+        raise ExportError(
+            f"The loop program gives a token one position, but {card.family} has rotary positions on "
+            f"{card.rotary_axes} axes. Export it without the loop."
+        )
     if "generate" not in card.jobs:
         raise ExportError(
             f"The loop program generates, but this model can only {card.jobs[0]}. Export it without the loop."
@@ -240,6 +246,20 @@ def _verify_loop(runner: DynamicRunner, folder: Path) -> None:
         raise ExportError(f"The loop program's tokens differ from the model's, {advice}")
 
 
+def probe_image_encoder(runner: RunnerLike, random: np.random.Generator) -> Array:
+    """The features of a tile of noise, or of two small images of unlike shapes."""
+    vision = runner.card.vision
+    assert vision is not None
+    if not (tower := vision.patches):
+        return runner.encode_tile(random.normal(size=(3, vision.image_size, vision.image_size)).astype(np.float32))[0]
+    shapes = [
+        (rows * tower.merge, columns * tower.merge, 3 * tower.patch_size**2) for rows, columns in ((2, 5), (3, 1))
+    ]
+    state = runner.embed_patches([random.normal(size=shape).astype(np.float32) for shape in shapes])
+    runner.run_tower(state, 0, tower.layers)
+    return np.concatenate([features for features, _ in runner.project(state)])
+
+
 def _probe(runner: RunnerLike) -> dict[str, Array]:
     """A ragged prefill that crosses a block and takes embeddings or an image, and a step that needs its cache."""
     card, found = runner.card, {}
@@ -253,10 +273,11 @@ def _probe(runner: RunnerLike) -> dict[str, Array]:
         texts = [Run(long, 0, [2, 0], 1, pair), Run([-1], 0, [1], 1, ModelInputs(embeds, prefix_length=1))]
         return {"logits": runner.run(texts, runner.new_cache(3)).copy()}
     if card.vision:
-        size = card.vision.image_size
-        features, _ = runner.encode_tile(random.normal(size=(3, size, size)).astype(np.float32))
+        features = probe_image_encoder(runner, random)
         found["image features"] = features  # A gate that is nearly shut would hide their faults from the logits.
         inputs = ModelInputs(embeds, 0, (features,), (0,)) if card.vision.cross_attention else ModelInputs(features)
+    if card.rotary_axes:
+        inputs = replace(inputs, rotary_positions=np.arange(card.rotary_axes, dtype=np.int32)[None] + 1)
     cache, table = runner.new_cache(6 if card.encoder else 3), ModelInputs(long_rotary=card.rotary_switch is not None)
     runs = [Run(long, 0, [2, 0], 1, table), Run([-1], 0, [1], 1, inputs)]
     if card.encoder:  # The same tokens are its prompts.

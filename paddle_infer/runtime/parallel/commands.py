@@ -1,6 +1,7 @@
 """What a rank can be told to do. All ranks compute whole logits and features, and rank 0 reports them."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -120,6 +121,19 @@ def step(rank: Rank, cache_key: int, sent: SentStep, query: Query | None) -> Ans
 def encode_tile(rank: Rank, model: int, pixels: Array) -> tuple[Array, Array] | None:
     encoded = rank.held[model].encode_tile(pixels)
     return encoded if rank.index == 0 else None
+
+
+def embed_patches(rank: Rank, key: int, model: int, images: Sequence[Array]) -> None:
+    rank.held[key] = rank.held[model].embed_patches(images)
+
+
+def run_tower(rank: Rank, model: int, state: int, first: int, stop: int) -> None:
+    rank.held[model].run_tower(rank.held[state], first, stop)
+
+
+def project(rank: Rank, model: int, state: int) -> list[tuple[Array, Array]] | None:
+    projected = rank.held[model].project(rank.held[state])
+    return projected if rank.index == 0 else None
 
 
 def synchronize(rank: Rank) -> None:

@@ -55,6 +55,13 @@ class ShardedCache:
         return answer
 
 
+class ShardedPass:
+    """Stands for a pass through the tower, whose rows every rank holds."""
+
+    def __init__(self, group: RankGroup) -> None:
+        self.key = group.new_key(self)
+
+
 class ParallelRunner:
     """`backend` is like rank 0's. No op runs in this process."""
 
@@ -90,6 +97,19 @@ class ParallelRunner:
         encoded = self._group.call(commands.encode_tile, self._key, pixels, collective=True)[0]
         assert encoded is not None
         return encoded
+
+    def embed_patches(self, images: Sequence[Array]) -> ShardedPass:
+        state = ShardedPass(self._group)
+        self._group.call(commands.embed_patches, state.key, self._key, images)
+        return state
+
+    def run_tower(self, state: ShardedPass, first: int, stop: int) -> None:
+        self._group.call(commands.run_tower, self._key, state.key, first, stop, collective=True)
+
+    def project(self, state: ShardedPass) -> list[tuple[Array, Array]]:
+        projected = self._group.call(commands.project, self._key, state.key, collective=True)[0]
+        assert projected is not None
+        return projected
 
     def free_gpu_bytes(self) -> int:
         """The caches are of one size, so the fullest GPU decides."""
