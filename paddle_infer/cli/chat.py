@@ -28,8 +28,13 @@ def chat(
     if params.n > 1 or params.logprobs or params.top_logprobs:
         raise RequestError("A chat shows one answer as text. For --n and log-probabilities, use `generate --chat`.")
     engine = factory.load()
+    from paddle_infer.engine.engine import core_of  # It imports Paddle.
+
     opening = [{"role": "system", "content": system}] if system else []
     engine.chat_prompt([*opening, {"role": "user", "content": "?"}])  # Fails now if there is no template.
+    has_turns = core_of(engine).prompts.tokenizer("chat").chat_template is not None
+    if not has_turns:
+        print("This model has no chat template, so it answers each message without the earlier ones.", file=sys.stderr)
     if hasattr(sys.stdin, "reconfigure"):
         # Bytes that are not text then fail their own line, rather than the whole chat.
         sys.stdin.reconfigure(errors="surrogateescape")
@@ -44,7 +49,7 @@ def chat(
         if line == "/reset":
             messages = opening
         elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+            asked = [*(messages if has_turns else opening), {"role": "user", "content": line}]
             try:
                 messages = [*asked, {"role": "assistant", "content": _answer(engine, asked, params)}]
             except (RequestError, NumericalError) as error:

@@ -39,9 +39,8 @@ def generate(
     """Continue prompts, as one batch."""
     if not prompts and not file:
         raise RequestError('There is no prompt. Give one, as in `paddle-infer generate "Once upon"`, or --input.')
-    worklist = PromptWorklist(
-        prompting.rows(prompts), prompting.file(file), output, table and Table(table, params.json_schema)
-    )
+    table_file = Table(table, params.json_schema) if table else None
+    worklist = PromptWorklist(prompting.rows(prompts), prompting.file(file), output, table_file)
     job = Job(GenerateTask(params, prompting), factory, workers)
     with worklist.opened(job), closing(job.run(worklist)) as results:
         for row, record in results:

@@ -186,3 +186,9 @@ def test_an_export_takes_its_tokenizer_and_template_along(run, model, tmp_path):
     assert run_command("export", "--model", model, "--weights", "int8", "--output", tmp_path).code == 0
     expected = run("generate", "--chat", "Hi", "--weights", "int8")
     assert expected.code == 0 and run("generate", "--chat", "Hi", "--model", tmp_path) == expected
+
+
+def test_a_model_that_knows_no_turns_answers_each_message_alone(tiny_t5):
+    outcome = run_command("chat", "--model", tiny_t5[0], "--max-new-tokens", 3, stdin=b"a cat\na dog\na cat\n")
+    first, _, third = outcome.out.splitlines()
+    assert outcome.code == 0 and first == third and "without the earlier ones" in outcome.err

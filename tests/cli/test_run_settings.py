@@ -10,7 +10,10 @@ import pytest
 
 from paddle_infer import CheckpointError, Engine, SamplingParams
 from paddle_infer.cli.caption import caption
+from paddle_infer.cli.classify import classify
+from paddle_infer.cli.embed import embed
 from paddle_infer.cli.generate import generate
+from paddle_infer.cli.rerank import rerank
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.jobs.outputs.checksums import model_checksums
 from paddle_infer.jobs.outputs.run_settings import answer_settings, difference, run_settings
@@ -127,8 +130,10 @@ def test_only_what_changes_an_answer_counts(folders):
 
 def test_each_flag_of_a_command_is_accounted_for():
     """If a new one can change an answer, put it in its task's `settings`, and then list it here."""
-    in_settings = {"factory", "params", "chat", "prompt"}
-    in_each_row = {"prompts", "sources", "file"}
-    without_effect = {"workers", "output", "html"}
-    names = {name for command in (generate, caption) for name in inspect.signature(command.__wrapped__).parameters}
+    in_settings = {"factory", "params", "prompting", "prompt"}
+    in_settings |= {"labels", "options", "query", "query_column", "truncate"}
+    in_each_row = {"prompts", "texts", "documents", "sources", "file"}
+    without_effect = {"workers", "output", "table", "html"}
+    commands = (generate, classify, caption, embed, rerank)
+    names = {name for command in commands for name in inspect.signature(command.__wrapped__).parameters}
     assert names == in_settings | in_each_row | without_effect

@@ -66,7 +66,7 @@ def open_ordered(
         raise RequestError(f"The output {output} is a folder. Name a file.")
     if output:
         check_working_file(touched_paths(output)[2])
-    with open_partial([output, table and table.path], _CHECKSUM, settings, answer, _ANY_ANSWER) as file:
+    with open_partial([output, table.path if table else None], _CHECKSUM, settings, answer, _ANY_ANSWER) as file:
         yield (ordered := OrderedOutput(file))
         if ordered.has_result and output:
             with open_output(output, touched_paths(output)[2]) as finished:
