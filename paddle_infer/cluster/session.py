@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import re
 import secrets
 import signal
 import socket
@@ -94,12 +95,13 @@ class Notes(logging.Handler):
 
 
 def ray_failure(what: str, error: BaseException) -> PaddleInferError:
-    """One line in place of Ray's chain of tracebacks, whose last line has the cause."""
+    """One line in place of Ray's chain of tracebacks. Ray Data may put advice of its own after the cause."""
     import ray
 
     lines = str(error).strip().splitlines() or [type(error).__name__]
+    cause = next((line for line in reversed(lines) if re.match(r"[\w.]+(Error|Exception): ", line)), lines[-1])
     logs = f" See the logs in {ray_internals.logs_folder()}." if ray.is_initialized() else ""
-    return BackendError(f"{what}: {lines[-1].strip().rstrip('.')[:400]}.{logs}")
+    return BackendError(f"{what}: {cause.strip().rstrip('.')[:400]}.{logs}")
 
 
 def _connect(address: str | None) -> None:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from paddle_infer.cluster import reservations
 from paddle_infer.cluster.dealing import in_batches, in_order
 from paddle_infer.cluster.reservations import Demand, Reservation, reserve
+from paddle_infer.cluster.session import ray_failure
 from paddle_infer.errors import RequestError
 from tests.support.command import assert_refused, run_command
 
@@ -120,3 +121,8 @@ def test_an_address_that_does_not_answer_is_refused():
 def test_without_ray_the_error_names_the_extra():
     with mock.patch.dict("sys.modules", ray=None):
         assert_refused(run_command("generate", "Hi", "--workers", 2), "paddle-infer[ray]")
+
+
+def test_a_failure_names_its_cause_rather_than_rays_advice():
+    error = RuntimeError("Traceback:\n  File x\nImportError: no module\nTo change retry attempts, configure it.")
+    assert str(ray_failure("It failed", error)) == "It failed: ImportError: no module."
