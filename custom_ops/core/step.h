@@ -20,6 +20,9 @@ struct Step {
   const int32_t* cross_block_tables = nullptr;  // [sequences, cross_table_width]
   const int32_t* cross_lengths = nullptr;       // [sequences]
   int cross_table_width = 0;
+  // For a stack with rotary axes, in place of `positions`.
+  const int32_t* rotary_positions = nullptr;  // [tokens, axis_count]
+  int axis_count = 0;
 };
 
 }  // namespace paddle_infer

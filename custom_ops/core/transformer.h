@@ -50,6 +50,7 @@ struct Transformer {
   CacheFormat cache_format = CacheFormat::kFloat32;
   const float* rotary_frequencies = nullptr;
   const float* long_rotary_frequencies = nullptr;  // If set, the position -1 - n stands for position n in this table.
+  const float* rotary_axes = nullptr;              // If set, each frequency's column in the step's rotary_positions.
   float rotary_scale = 1;
   std::vector<Layer> layers;
 };

@@ -173,18 +173,19 @@ void WriteCache(Context& context, const CacheWrite& write) {
   context.pool.Run(tasks.size(), [&](int task, int) { context.kernels.store_keys_and_values(layer, tasks[task]); });
 }
 
-void ComputeRotations(Context& context, const Step& step, const float* frequencies, const float* long_frequencies,
-                      int count, float scale, float* rotations) {
+void ComputeRotations(Context& context, const Step& step, const Transformer& transformer, float* rotations) {
   constexpr int kCostPerAngle = 32;
-  context.ForEachRow(step.tokens, count * kCostPerAngle, [&](int row, int) {
-    float* cosines = rotations + static_cast<size_t>(row) * 2 * count;
-    const bool is_long = long_frequencies && step.positions[row] < 0;
-    const int32_t position = is_long ? -1 - step.positions[row] : step.positions[row];
-    const float* table = is_long ? long_frequencies : frequencies;
+  const int count = transformer.attention.rotary_size / 2;
+  const float *axes = transformer.rotary_axes, *long_frequencies = transformer.long_rotary_frequencies;
+  context.ForEachRow(step.tokens, count * kCostPerAngle, [&](size_t row, int) {
+    float* cosines = rotations + row * 2 * count;
     for (int i = 0; i < count; ++i) {
-      const float angle = position * table[i];
-      cosines[i] = std::cos(angle) * scale;
-      cosines[count + i] = std::sin(angle) * scale;
+      const int32_t position =
+          axes ? step.rotary_positions[row * step.axis_count + static_cast<int>(axes[i])] : step.positions[row];
+      const float angle = long_frequencies && position < 0 ? (-1 - position) * long_frequencies[i]
+                                                           : position * transformer.rotary_frequencies[i];
+      cosines[i] = std::cos(angle) * transformer.rotary_scale;
+      cosines[count + i] = std::sin(angle) * transformer.rotary_scale;
     }
   });
 }

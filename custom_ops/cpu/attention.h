@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/cache_write.h"
+#include "core/transformer.h"
 #include "cpu/context.h"
 
 namespace paddle_infer {
@@ -57,9 +58,7 @@ class CrossAttentionPlan {
 
 void WriteCache(Context& context, const CacheWrite& write);
 
-// Fills [tokens, 2 * count] with the cosines and then the sines of position * frequency, times `scale`.
-// `long_frequencies` may be null. If not, the position -1 - n stands for position n in that table.
-void ComputeRotations(Context& context, const Step& step, const float* frequencies, const float* long_frequencies,
-                      int count, float scale, float* rotations);
+// Fills [tokens, rotary size] with the cosines and then the sines of position * frequency, times the rotary scale.
+void ComputeRotations(Context& context, const Step& step, const Transformer& transformer, float* rotations);
 
 }  // namespace paddle_infer

@@ -72,8 +72,7 @@ class Pass {
     const bool drops_rows = DropsRows(transformer_, step_, index);
     if (!plan_) {
       rotations_ = Reserve(workspace_.rotations, shape.rotary_size);
-      ComputeRotations(context_, step_, transformer_.rotary_frequencies, transformer_.long_rotary_frequencies,
-                       shape.rotary_size / 2, transformer_.rotary_scale, rotations_);
+      ComputeRotations(context_, step_, transformer_, rotations_);
     }
     if (!plan_ || drops_rows) plan_.emplace(step_, shape, context_.pool.threads(), drops_rows);
 

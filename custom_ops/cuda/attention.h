@@ -22,6 +22,7 @@ struct PagedAttention {
   Norm key_norm;
   const float* rotary_frequencies = nullptr;       // [rotary size / 2]
   const float* long_rotary_frequencies = nullptr;  // Likewise, or null. The position -1 - n stands for its n.
+  const float* rotary_axes = nullptr;              // Likewise, or null. An axis that the step does not have gives NaN.
   float rotary_scale = 1;
   const float* scale = nullptr;          // One number, on the device like the other weights.
   const int32_t* window = nullptr;       // Likewise. Null or 0: none.

@@ -120,10 +120,7 @@ static __device__ __noinline__ void FinishHeads(const Pass& pass, const HeadWork
 #pragma unroll 1
   for (int i = threadIdx.x; i < pass.shape.rotary_size / 2; i += blockDim.x) {
     float sine, cosine;
-    const int32_t position = pass.step.positions[work.token];
-    const bool is_long = pass.long_rotary_frequencies && position < 0;
-    const float frequency = (is_long ? pass.long_rotary_frequencies : pass.rotary_frequencies)[i];
-    sincosf((is_long ? -1 - position : position) * frequency, &sine, &cosine);
+    sincosf(pass.AngleOf(work.token, i), &sine, &cosine);
     rotation.cosines[i] = cosine * pass.rotary_scale;
     rotation.sines[i] = sine * pass.rotary_scale;
   }

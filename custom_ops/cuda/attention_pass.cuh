@@ -213,6 +213,18 @@ struct Pass : PagedAttention {
     return position_bias[query.centre + Greater(-reach, Lesser(reach, key - query.index))] * FastReciprocal(*scale);
   }
 
+  // By which a token turns the pair of elements that has this frequency.
+  __device__ float AngleOf(size_t token, int frequency) const {
+    int32_t position = step.positions[token];
+    if (rotary_axes) {
+      const float axis = rotary_axes[frequency];
+      if (!(axis >= 0 && axis < step.axis_count)) return NAN;
+      position = step.rotary_positions[token * step.axis_count + static_cast<int>(axis)];
+    }
+    const bool is_long = long_rotary_frequencies && position < 0;
+    return (is_long ? -1 - position : position) * (is_long ? long_rotary_frequencies : rotary_frequencies)[frequency];
+  }
+
   __device__ int RowSize() const { return (shape.heads + (cross ? 0 : 2 * shape.kv_heads)) * shape.head_size; }
 
   __device__ bool HasBlock(int block) const { return block >= 0 && block < cache_blocks; }

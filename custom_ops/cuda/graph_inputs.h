@@ -23,6 +23,7 @@ constexpr StepTable kStepTables[] = {
     {&Step::block_tables, &Step::table_width, -1},
     {&Step::cross_block_tables, &Step::cross_table_width, -1},
     {&Step::cross_lengths, nullptr, -1},
+    {&Step::rotary_positions, &Step::axis_count, 0},
 };
 
 // A decoding step, laid out in one piece of memory. `shape` is a step that has its tables and their sizes.

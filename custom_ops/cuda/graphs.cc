@@ -83,7 +83,7 @@ bool DecodeGraphs::RunOnRung(const Resources& resources, const Stack& stack, con
                              float* output) {
   const std::lock_guard lock(buffers_->mutex_);
   const Step shape = RungShape(step);
-  Rung& rung = rungs_[{shape.tokens, shape.table_width, shape.cross_table_width}];
+  Rung& rung = rungs_[{shape.tokens, shape.table_width, shape.cross_table_width, shape.axis_count}];
   if (!rung.graph && (capture_failed_ || !rung.fits)) return false;
 
   const size_t buffers_before = buffers_->buffers_.size();

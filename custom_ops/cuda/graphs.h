@@ -55,7 +55,7 @@ class DecodeGraphs {
   bool RunOnRung(const Resources& resources, const Stack& stack, const Step& step, const float* input, float* output);
 
   const std::shared_ptr<GraphBuffers> buffers_;
-  std::map<std::array<int, 3>, Rung> rungs_;  // By rows, and the widths of the block tables and the cross ones.
+  std::map<std::array<int, 4>, Rung> rungs_;  // By rows, and the widths of the step's tables.
   bool capture_failed_ = false;
 };
 

@@ -97,6 +97,7 @@ class Pass {
       job.key_norm = layer.key_norm;
       job.rotary_frequencies = transformer_.rotary_frequencies;
       job.long_rotary_frequencies = transformer_.long_rotary_frequencies;
+      job.rotary_axes = transformer_.rotary_axes;
       job.rotary_scale = transformer_.rotary_scale;
       job.window = stack_.windows + index;
       job.position_bias = layer.position_bias;

@@ -46,6 +46,9 @@ void ReadAttention(Options& options, Transformer& transformer) {
     if (const Tensor* others = options.OptionalTensor("long_rotary_frequencies")) {
       transformer.long_rotary_frequencies = Floats(*others, "long_rotary_frequencies", {frequencies->numel()});
     }
+    if (const Tensor* axes = options.OptionalTensor("rotary_axes")) {
+      transformer.rotary_axes = Floats(*axes, "rotary_axes", {frequencies->numel()});
+    }
   }
 }
 
@@ -141,6 +144,18 @@ void ReadScalesAndWindows(cuda::Stack& stack) {
   }
 }
 
+// On a device, the kernels guard the axes.
+void ReadRotaryPositions(const Tensor& positions, const Transformer& transformer, bool on_device, Step& step) {
+  step.rotary_positions = Integers(positions, "rotary_positions", {step.tokens, kAnySize});
+  step.axis_count = Min<int64_t>(positions.dims()[1], kMaxSize);
+  Require(step.axis_count > 0 && step.axis_count <= kMaxHeadSize, "rotary_positions must have from 1 to ", kMaxHeadSize,
+          " columns");
+  for (int i = 0; !on_device && i < transformer.attention.rotary_size / 2; ++i) {
+    const float axis = transformer.rotary_axes[i];
+    Require(axis >= 0 && axis < step.axis_count, "rotary_positions has no column for the axis ", axis);
+  }
+}
+
 void CheckPrefixesAndWantedRows(const Step& step) {
   for (int sequence = 0; sequence < step.sequences; ++sequence) {
     const int length = step.past_lengths[sequence] + (step.offsets[sequence + 1] - step.offsets[sequence]);
@@ -170,6 +185,7 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
     Require(!part || !crosses, "a stack with cross-attention cannot be split among ranks");
     const Tensor* cross_block_tables = crosses ? &options.RequiredTensor("cross_block_tables") : nullptr;
     const Tensor* cross_lengths = crosses ? &options.RequiredTensor("cross_lengths") : nullptr;
+    const Tensor* rotary_positions = transformer.rotary_axes ? &options.RequiredTensor("rotary_positions") : nullptr;
     options.RequireAllRead();
     Require(!device || !OverflowsFloat16(transformer),
             "a T5 model overflows float16 on a GPU; export it with bfloat16, float32 or int8 weights, or use the CPU");
@@ -184,6 +200,7 @@ Tensors Run(const Tensor& hidden, const Tensor& positions, const Tensor& offsets
       const bool on_device = device.has_value();
       ReadSequences(offsets, past_lengths, block_tables, stack.cache_blocks, on_device, step);
       if (crosses) ReadCrossBlocks(*cross_block_tables, *cross_lengths, stack.cache_blocks, on_device, step);
+      if (rotary_positions) ReadRotaryPositions(*rotary_positions, transformer, on_device, step);
       step.prefix_lengths = Integers(prefix_lengths, "prefix_lengths", {step.sequences});
       step.wanted_rows = Integers(wanted_rows, "wanted_rows", {kAnySize});
       step.wanted_count = wanted_rows.numel();

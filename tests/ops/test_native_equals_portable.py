@@ -24,12 +24,13 @@ def stacks(draw):
     layers, kv_heads = draw(st.integers(1, 3)), draw(st.integers(1, 3))
     head_size = draw(st.sampled_from([6, 16, 24, 72]))
     frequencies = tuple(0.7**index for index in range(draw(st.integers(0, head_size // 2))))
+    axes = draw(st.just(()) | st.tuples(*[st.integers(0, 2)] * len(frequencies)))
     kind = LayerSpec(
         intermediate=draw(st.integers(9, 100)),
         activation=draw(ACTIVATIONS),
         gated=draw(st.booleans()),
         parallel_residual=draw(st.booleans()),
-        rotary=RotarySpec(frequencies, 1.2) if frequencies else None,
+        rotary=RotarySpec(frequencies, 1.2, axes=axes) if frequencies else None,
         soft_cap=draw(st.sampled_from([0, 1.5])),
     )
     scales, windows = st.none() | st.floats(0.05, 0.3), st.sampled_from([0, 1, 5, 40])

@@ -34,6 +34,13 @@ def as_step(runs):
     return Step(*map(as_tensor, pack_step(runs, 1)))
 
 
+def random_axes(spec, tokens, random):
+    """The extra of a stack whose rotary has axes."""
+    if not (spec.kind.rotary and spec.kind.rotary.axes):
+        return {}
+    return {"rotary_positions": as_tensor(random.integers(0, 90, (tokens, max(spec.kind.rotary.axes) + 1), np.int32))}
+
+
 def run_in_two_steps(stack, lengths, prefix_lengths, seed=0):
     """Runs each sequence's first `length` tokens, then 2 more. Returns the last 3 rows of each, step by step."""
     random = np.random.default_rng(seed)
@@ -47,5 +54,6 @@ def run_in_two_steps(stack, lengths, prefix_lengths, seed=0):
             for past, count, table, prefix in zip(pasts, counts, tables, prefix_lengths, strict=True)
         ]
         hidden = random.normal(size=(sum(counts), stack.spec.width)).astype(np.float32)
-        outputs.append(stack(as_tensor(hidden), as_step(runs), cache.tensor).numpy())
+        extras = random_axes(stack.spec, len(hidden), random)
+        outputs.append(stack(as_tensor(hidden), as_step(runs), cache.tensor, **extras).numpy())
     return np.concatenate(outputs)
