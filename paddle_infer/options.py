@@ -81,6 +81,15 @@ class EngineOptions:
     max_tiles: int | None = _option(
         None, "SmolVLM: the most tiles for an image. 1 is fastest; more see finer detail.", scope="images"
     )
+    min_pixels: int | None = _option(
+        None, "PaddleOCR-VL: scale a smaller image up to so many pixels. By default, the model's own.", scope="images"
+    )
+    max_pixels: int | None = _option(
+        None,
+        "PaddleOCR-VL: scale a larger image down to so many pixels, 784 for each token. Fewer are faster; more see "
+        "finer detail. By default, the model's own.",
+        scope="images",
+    )
     tensor_parallel: int | None = _option(
         None,
         "Split the model over this many processes, or GPUs. By default 1, or as it was exported.",
@@ -108,7 +117,7 @@ class EngineOptions:
         check_device(self.device)
         if self.threads is not None:
             object.__setattr__(self, "threads", checked_threads(self.threads))
-        for name in ("cache_bytes", "step_tokens", "max_tiles", "tensor_parallel"):
+        for name in ("cache_bytes", "step_tokens", "max_tiles", "min_pixels", "max_pixels", "tensor_parallel"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_integer(name, value, 1))
         for name in ("prefix_caching", "special_tokens_in_messages"):

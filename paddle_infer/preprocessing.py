@@ -8,6 +8,7 @@ from typing import Literal
 
 IMAGE = "<image>"
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+TASKS = ("ocr", "table", "formula", "chart", "seal", "spotting")  # What a model of documents may have a prompt for.
 LARGEST_LEVEL = 1e6  # Of a scale, a mean or a deviation. Within it, the normalised values stay finite.
 
 
@@ -29,10 +30,17 @@ class PromptSpec:
     bidirectional: bool = False  # All tokens of a prompt with images attend to each other.
     special_tokens: tuple[str, ...] = ()  # The processor adds these to its tokenizer, and then `plain_tokens`.
     plain_tokens: tuple[str, ...] = ()
+    token: str = IMAGE  # The model's own spelling of an image's token, which its chat template writes.
+    opening: str = ""  # With another `token`, `<image>` in a text is short for it between these two.
+    closing: str = ""
+    kept_tokens: tuple[str, ...] = ()  # They stay in an answer's text, even if they are special.
 
     def __post_init__(self) -> None:
         _check_images("image", self.image, 1)
         _check_images("fence and suffix", self.fence + self.suffix, 0)
+        _check_images("opening and closing", self.opening + self.closing, 0)
+        if len(self.token) < 2:
+            raise ValueError("token is too short")
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class CaptionSpec:
     optional_tokens: tuple[str, ...] = ()  # Dropped from the template if the tokenizer lacks them.
     opens_turn: bool = False  # The template ends by opening the assistant's turn.
     chat_question: str | None = None  # If set, a chat template replaces `template`, and this is its default question.
+    tasks: tuple[str, ...] = ()  # The questions for the first so many of TASKS.
 
     def __post_init__(self) -> None:
         if any(text is not None and "{question}" not in text for text in (self.template, self.question_template)):
@@ -88,8 +97,17 @@ class TilingSpec:
 
 
 @dataclass(frozen=True)
+class PatchingSpec:
+    """An image keeps its shape, and is scaled into a range of pixels. These are the processor's defaults for it."""
+
+    min_pixels: int = 384**2
+    max_pixels: int = 1536**2
+
+
+@dataclass(frozen=True)
 class Preprocessing:
     prompt: PromptSpec = PromptSpec()
     caption: CaptionSpec = CaptionSpec()
     pixels: PixelSpec = PixelSpec()
     tiling: TilingSpec | None = None  # Without it, an image is resized to one tile.
+    patching: PatchingSpec = PatchingSpec()  # For a tower of patches.

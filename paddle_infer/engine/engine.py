@@ -147,11 +147,14 @@ class Engine:
             template_options=template_options,
         )
 
-    def caption_prompt(self, image: object, question: str | None = None) -> Prompt:
-        """Asks for a caption, or the answer to a question, in the way that the model was trained to be asked."""
+    def caption_prompt(self, image: object, question: str | None = None, *, task: str | None = None) -> Prompt:
+        """Asks for a caption, or the answer to a question, in the way that the model was trained to be asked.
+
+        In place of a question, a model of documents takes a `task`, such as "ocr", "table", "formula" or "chart".
+        """
         if "generate" not in self._core.card.jobs:  # One that does is told that it takes no images.
             self._core.card.check_job("caption")
-        return self._core.prompts.caption_prompt(image, question)
+        return self._core.prompts.caption_prompt(image, question, task)
 
     def embed_images(self, images: Sequence[object]) -> Array:
         """Float32 [images, tower width]: for each image, the mean of the tower's tokens."""

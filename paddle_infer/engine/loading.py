@@ -110,6 +110,7 @@ class Loader:
         tokenizer = load_tokenizer(source.tokenizer_path)
         if tokenizer and runner.card.bidirectional:
             check_frames_texts(tokenizer.files)
-        image_processor = load_image_processor(source.processor_path, runner.card, tokenizer, self._options.max_tiles)
+        limits = (self._options.max_tiles, self._options.min_pixels, self._options.max_pixels)
+        image_processor = load_image_processor(source.processor_path, runner.card, tokenizer, *limits)
         scheduler = new_scheduler(runner, self._options)
         return runner, tokenizer, image_processor, scheduler

@@ -153,7 +153,7 @@ class ConversationWriter:
             messages: list[Message] = [{"role": other, "content": filler} for other in before + after]
             messages.insert(len(before), {"role": role, "content": content})
             with _unless_rejected():
-                text = render_chat(self._tokenizer, messages)
+                text = render_chat(self._tokenizer, messages).replace(self._tokenizer.image_token, IMAGE)
                 # A template for strings may print a list as Python does.
                 if all(each in text for each in expected) and f"'{_FIRST}'}}" not in text:
                     return True

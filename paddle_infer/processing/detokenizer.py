@@ -24,9 +24,9 @@ class Detokenizer:
         """A character that the prompt leaves unfinished is given once it is finished.
 
         If it never is, it is given, as U+FFFD, only after a prompt that is `echoed` without it.
-        Special tokens give no text, except for those in `shown`.
+        Special tokens give no text, except for those in `shown` and those that the tokenizer keeps.
         """
-        self.tokenizer, self.shown = tokenizer, shown
+        self.tokenizer, self.shown = tokenizer, {*shown, *tokenizer.kept} if tokenizer.kept else shown
         self._previous: tuple[int, ...] = ()
         self._pending = b""  # The start of a character.
         self._inherited = 0  # How many of these bytes are the prompt's.

@@ -59,6 +59,24 @@ def image_size(file: bytes) -> tuple[int, int]:
         return _open(io.BytesIO(file), "The image").size
 
 
+def upright_size(content: bytes, path: str | None = None) -> tuple[int, int]:
+    """The size that loading this file would give, without decoding its pixels. Errors name any `path`."""
+    file, name = io.BytesIO(content), "The image" if path is None else _file_name(path)
+    with _decoding(name):
+        image = _open(file, name)
+        width, height = image.size
+        _check_size(width, height, name)
+        if image.format == "PNG":
+            with _without_warnings():
+                image = Image.open(png.without_pixels(file), formats=["PNG"])
+        elif isinstance(image, TiffImageFile):  # Its size is upright already, unless only its XMP turns it.
+            width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+        tags = Image.Image()  # Asked for its EXIF, a PNG would decode itself.
+        tags.info = image.info
+        is_turned = _orientation(tags if image.format == "PNG" else image) in (5, 6, 7, 8)
+        return (height, width) if is_turned else (width, height)
+
+
 def as_array(source: object) -> Array:
     try:
         return np.asarray(source)

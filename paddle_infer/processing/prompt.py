@@ -11,15 +11,18 @@ from numpy.typing import ArrayLike
 from paddle_infer.batch import ONLY_TOKENS, Array, ModelInputs
 from paddle_infer.card import ModelCard
 from paddle_infer.errors import RequestError
-from paddle_infer.preprocessing import IMAGE
+from paddle_infer.preprocessing import TASKS
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.chat_writer import ChatOptions, ChatWriter
-from paddle_infer.processing.image_prompts import SLOT, ImageProcessor
+from paddle_infer.processing.image_prompts import SLOT, ImageProcessor, check_pixel_limits
 from paddle_infer.processing.messages import read_messages
+from paddle_infer.processing.patching import PatchImage
+from paddle_infer.processing.positions import rotary_positions
 from paddle_infer.processing.quoting import quote, quote_spans
 from paddle_infer.processing.replies import ReplyFormat
 from paddle_infer.processing.tokenizer import Tokenizer, check_unicode
 from paddle_infer.processing.tokenizer import TooLongError as TooLongError
+from paddle_infer.validation import check_choice
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Prompt:
 
     `embeds` is [positions, embedding width], like one row of Transformers' `inputs_embeds`.
     `images` are paths, bytes, PIL images or arrays. `<image>` marks the place of each; without it they come first.
+    `min_pixels` and `max_pixels` replace the engine's for these images, if the model takes images of any size.
     With `opens_turn`, which `chat_prompt` sets, the answer is a text of its own rather than the rest of the prompt's.
     `reply` is also set by `chat_prompt`: it says how to find reasoning and tool calls in the answer.
     """
@@ -36,6 +40,8 @@ class Prompt:
     token_ids: Sequence[int] | Array | None = None
     embeds: ArrayLike | None = None
     images: Sequence[object] | None = None
+    min_pixels: int | None = field(default=None, kw_only=True)
+    max_pixels: int | None = field(default=None, kw_only=True)
     opens_turn: bool = field(default=False, kw_only=True, compare=False)
     reply: ReplyFormat | None = field(default=None, kw_only=True, compare=False, repr=False)
 
@@ -47,10 +53,10 @@ PromptLike = str | Sequence[int] | Array | Prompt
 class EncodedPrompt:
     token_ids: list[int]
     inputs: ModelInputs = ONLY_TOKENS  # Without the features of `images`, until the engine has encoded them.
-    # Each is float32 tiles [tiles, 3, size, size], or ready-made features [rows, width]. Unless the model
+    # Each is float32 tiles [tiles, 3, size, size], ready-made features [rows, width] or a PatchImage. Unless the model
     # cross-attends, their features continue the rows of `embeds`, in order. If it does, features of no rows
     # mean that the tokens from there on see no image.
-    images: tuple[Array, ...] = ()
+    images: tuple[Array | PatchImage, ...] = ()
     opens_turn: bool = False
     reply: ReplyFormat | None = None
     decoder_ids: list[int] | None = None  # For an encoder-decoder, whose encoder takes all of the above.
@@ -102,6 +108,7 @@ class PromptEncoder:
             raise RequestError("The prompt has both text and token_ids. Give only one of them.")
         if not isinstance(prompt.text, str | None):
             raise RequestError(f"A prompt's text must be a string, not {type(prompt.text).__name__}.")
+        check_pixel_limits(self._card, prompt.min_pixels, prompt.max_pixels)
         embeds = None if prompt.embeds is None else self._checked_embeds(prompt.embeds)
         leading = [] if embeds is None else list(range(-1, -1 - len(embeds), -1))
         if self._images or prompt.images:
@@ -119,9 +126,10 @@ class PromptEncoder:
             return replace(encoded, opens_turn=True, reply=prompt.reply, decoder_ids=[encoder.decoder_start_token_id])
         return replace(encoded, opens_turn=True, reply=prompt.reply) if prompt.opens_turn else encoded
 
-    def tiles(self, image: object) -> Array:
-        """float32 [tiles, 3, size, size]."""
-        return self._image_processor().tiles(image).values
+    def tiles(self, image: object) -> Array | PatchImage:
+        """What the tower takes: float32 [tiles, 3, size, size], or patches."""
+        processor = self._image_processor()
+        return next(processor.patch_images([image])) if processor.vision.patches else processor.tiles(image).values
 
     def chat_prompt(
         self,
@@ -156,10 +164,10 @@ class PromptEncoder:
             encode = tokenizer.encode_quoted if quote_controls else tokenizer.encode
             return Prompt(token_ids=encode(text, False), opens_turn=True, reply=reply)
         processor = self._image_processor()
-        text, reply = self._writer.write(messages, options, {IMAGE}, quote_controls)
-        if text.count(IMAGE) != len(images):
+        text, reply = self._writer.write(messages, options, processor.format.image_tokens, quote_controls)
+        if (placed := processor.format.count_images(text)) != len(images):
             raise RequestError(
-                f"The model's chat template places {text.count(IMAGE)} images, but the messages have {len(images)}. "
+                f"The model's chat template places {placed} images, but the messages have {len(images)}. "
                 "Give it a plain prompt instead."
             )
         ids = processor.format.encode_chat(tokenizer, text, processor.marker)
@@ -170,18 +178,21 @@ class PromptEncoder:
         tokenizer = self.tokenizer("a text prompt")
         check_unicode(text)
         tokenizer.check_length(text)
-        quoted = quote_spans(text, spans, {*self._writer.plain.control_tokens, *([IMAGE] if self._images else [])})
+        image_tokens = self._images.format.image_tokens if self._images else ()
+        quoted = quote_spans(text, spans, {*self._writer.plain.control_tokens, *image_tokens})
         if quoted == text:
             return text
         if self._images:
             return Prompt(token_ids=self._images.encode_text(tokenizer, quoted, 0))
         return Prompt(token_ids=tokenizer.encode_quoted(quoted, add_special_tokens=True))
 
-    def caption_prompt(self, image: object, question: str | None = None) -> Prompt:
+    def caption_prompt(self, image: object, question: str | None = None, task: str | None = None) -> Prompt:
         """Asks the question, or else for a caption, as the family expects. No special token is read in the question."""
         processor, tokenizer = self._image_processor(), self.tokenizer("a caption")
         if not isinstance(question, str | None):
             raise RequestError(f"The question must be a string, not {type(question).__name__}.")
+        if task is not None:
+            question = self._task_question(task, question)
         check_unicode(question or "")
         controls, caption = self._writer.plain.control_tokens, processor.vision.preprocessing.caption
         if caption.chat_question is not None and tokenizer.chat_template is not None:
@@ -189,8 +200,20 @@ class PromptEncoder:
             return self._conversation(
                 [{"role": "user", "content": content}], [image], ChatOptions(), quote_controls=True
             )
-        ids = processor.format.caption(tokenizer, question and quote(question, {IMAGE, *controls}), processor.marker)
+        quoted = question and quote(question, {*processor.format.image_tokens, *controls})
+        ids = processor.format.caption(tokenizer, quoted, processor.marker)
         return Prompt(token_ids=ids, images=[image], opens_turn=caption.opens_turn)
+
+    def _task_question(self, task: str, question: str | None) -> str:
+        questions = dict(zip(TASKS, self._image_processor().vision.preprocessing.caption.tasks, strict=False))
+        if not questions:
+            raise RequestError(
+                f"This {self._card.family} model has no prompts for tasks. Ask it a question, or use PaddleOCR-VL."
+            )
+        if question is not None:
+            raise RequestError("A task is a ready-made question. Give a task or a question, not both.")
+        check_choice("task", task, tuple(questions))
+        return questions[task]
 
     def _image_processor(self) -> ImageProcessor:
         if self._images is None:
@@ -213,15 +236,33 @@ class PromptEncoder:
             each = 1 if processor.vision.cross_attention else processor.vision.feature_rows
             least = len(leading) + len(ids) - ids.count(processor.marker) + len(sources) * each
             self.check_length(least, "The prompt with its images", at_least=True)
+        if processor.vision.patches:
+            return self._with_patches(prompt, leading, ids, embeds)
         images = processor.prepare(sources)
         if processor.vision.cross_attention:
             views = processor.views(ids, images)
             starts = tuple(len(leading) + position for position in views)
             return EncodedPrompt(leading + ids, ModelInputs(embeds, image_starts=starts), tuple(views.values()))
-        rows = itertools.count(-1 - len(leading), -1)
-        ids = leading + [next(rows) if token == SLOT else token for token in processor.with_slots(ids, images)]
+        ids = _numbered(leading, processor.with_slots(ids, images))
         prefix_length = len(ids) if images and processor.vision.preprocessing.prompt.bidirectional else 0
         return EncodedPrompt(ids, ModelInputs(embeds, prefix_length), tuple(image.values for image in images))
+
+    def _with_patches(self, prompt: Prompt, leading: list[int], ids: list[int], embeds: Array | None) -> EncodedPrompt:
+        processor, images = self._image_processor(), []
+        tokens = len(leading) + len(ids) - ids.count(processor.marker)
+        for image in processor.patch_images(prompt.images or (), prompt.min_pixels, prompt.max_pixels):
+            images.append(image)
+            if (tokens := tokens + image.tokens) > self._card.context_length:
+                raise TooLongError(
+                    f"The prompt with its images has at least {tokens} tokens, but the model's context holds "
+                    f"{self._card.context_length}. Shorten it, or lower max_pixels."
+                )
+        ids, positions = processor.with_slots(ids, images), None
+        is_image = [False] * len(leading) + [token == SLOT for token in ids]
+        _check_together(is_image, images)
+        if images and self._card.rotary_axes:
+            positions = rotary_positions(is_image, (image.merged for image in images))
+        return EncodedPrompt(_numbered(leading, ids), ModelInputs(embeds, rotary_positions=positions), tuple(images))
 
     def encode_continuation(self, continuation: str | Sequence[int]) -> list[int]:
         given = continuation
@@ -287,6 +328,25 @@ def _lone_instruction(messages: Sequence[Message]) -> str:
         )
     contents = (message["content"] for message in messages)
     return "\n\n".join(each if isinstance(each, str) else "\n".join(part["text"] for part in each) for each in contents)
+
+
+def _numbered(leading: list[int], ids: list[int]) -> list[int]:
+    """Each slot takes the next row of embeddings, after those that `leading` has taken."""
+    rows = itertools.count(-1 - len(leading), -1)
+    return leading + [next(rows) if token == SLOT else token for token in ids]
+
+
+def _check_together(is_image: list[bool], images: Sequence[PatchImage]) -> None:
+    """Ids that were made for other sizes may have the right number of image tokens in the wrong places."""
+    end = 0
+    for index, image in enumerate(images):
+        start = is_image.index(True, end)
+        end = start + image.tokens
+        if not all(is_image[start:end]):
+            raise RequestError(
+                f"Image {index} fills {image.tokens} positions, but the prompt has fewer image tokens in a row there. "
+                "Give the token once for each image."
+            )
 
 
 def _lone_question(messages: Sequence[Message], images: list[object]) -> tuple[object, str | None]:

@@ -13,10 +13,17 @@ class PromptFormat:
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         self._prompt, self._caption, self._tiling = preprocessing.prompt, preprocessing.caption, preprocessing.tiling
+        self.image_tokens = frozenset((IMAGE, self._prompt.token))  # The spellings of an image in a text.
 
     def add_tokens(self, tokenizer: Tokenizer) -> None:
         tokenizer.add_tokens(self._prompt.special_tokens, special=True)
         tokenizer.add_tokens(self._prompt.plain_tokens)
+        tokenizer.image_token = self._prompt.token
+        named = map(tokenizer.added_id, self._prompt.kept_tokens)
+        tokenizer.kept = frozenset(token for token in named if token is not None)
+
+    def count_images(self, text: str) -> int:
+        return sum(map(text.count, self.image_tokens))
 
     def encode(self, tokenizer: Tokenizer, text: str, marker: int) -> list[int]:
         text, bos = self._written(tokenizer, text), self._prompt.bos
@@ -41,7 +48,7 @@ class PromptFormat:
 
     def with_images_first(self, tokenizer: Tokenizer | None, ids: list[int], markers: list[int]) -> list[int]:
         starts_with_bos = self._prompt.bos == "start"
-        if not (starts_with_bos or self._prompt.fence):
+        if not (starts_with_bos or self._prompt.fence or self._prompt.opening):
             return markers + ids
         if tokenizer is None:
             raise CheckpointError("This model needs its tokenizer to place an image. Copy its files into the folder.")
@@ -75,6 +82,8 @@ class PromptFormat:
         return self._fenced(tokenizer, text) + (self._prompt.suffix if IMAGE in text else "")
 
     def _fenced(self, tokenizer: Tokenizer, text: str) -> str:
+        if self._prompt.token != IMAGE:
+            return self._in_own_tokens(tokenizer, text)
         fence, stripped = self._prompt.fence, " " if self._prompt.strip_spaces else ""
         first, *pieces = text.split(IMAGE)
         if fence and pieces and None in (tokenizer.added_id(fence), tokenizer.added_id(IMAGE)):
@@ -86,6 +95,14 @@ class PromptFormat:
             written += opening + IMAGE + fence + piece.strip(stripped)
             opening = fence if piece else ""
         return written
+
+    def _in_own_tokens(self, tokenizer: Tokenizer, text: str) -> str:
+        tokens = (self._prompt.opening, self._prompt.token, self._prompt.closing)
+        if self.count_images(text) and (
+            absent := [each for each in tokens if each and tokenizer.added_id(each) is None]
+        ):
+            raise CheckpointError(f"The tokenizer lacks {absent[0]}. Copy all of the model's own tokenizer files.")
+        return text.replace(IMAGE, "".join(tokens))
 
 
 def _encode_between_images(tokenizer: Tokenizer, text: str, marker: int) -> list[int]:

@@ -1,7 +1,6 @@
 """Cuts an image into the square, normalised tiles that a vision tower takes."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +9,8 @@ from PIL import Image
 
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.settings import Settings, ignored_if
-from paddle_infer.preprocessing import CLIP_MEAN, CLIP_STD, LARGEST_LEVEL, PixelSpec, Preprocessing
+from paddle_infer.preprocessing import CLIP_MEAN, CLIP_STD, PixelSpec, Preprocessing
+from paddle_infer.processing.pixel_settings import named_processor, read_levels, read_resample, with_defaults
 
 Size = tuple[int, int]  # Width and height, as Pillow has them.
 
@@ -95,22 +95,17 @@ def read_tiler(
     """`size` is the tower's. What the settings omit is the default of the processor that they name."""
     pixels, tiling = preprocessing.pixels, preprocessing.tiling
     with ignored_if(exported):
-        pixels = _named_processor(settings, [pixels] if tiling else [*_RESIZING_PROCESSORS, pixels]) or pixels
+        pixels = named_processor(settings, [pixels] if tiling else [*_RESIZING_PROCESSORS, pixels]) or pixels
     with ignored_if(exported):
         settings.forbid("pad_size")
-    resample = Image.Resampling[pixels.resample.upper()]
-    defaults = {"image_mean": list(pixels.mean), "image_std": list(pixels.std), "resample": resample}
-    settings = settings.with_values(
-        {}, **{name: value for name, value in defaults.items() if name not in settings.values}
-    )
-    settings.forbid("do_center_crop")
-    levels = _levels(settings)
+    settings = with_defaults(settings, pixels)
+    levels = read_levels(settings)
     resizes = settings.flag("do_resize", True)
     if tiling is None:
         if not resizes:
             settings.refuse("do_resize", "true")
         _check_square(settings, settings.spelling(*preprocessing.pixels.size_keys), size)
-        return Tiler(size, _resample(settings), levels)
+        return Tiler(size, read_resample(settings), levels)
     if settings.section("max_image_size").size("longest_edge", tiling.tile_size) != size:
         settings.refuse("max_image_size", f"the vision tower's size, {{'longest_edge': {size}}}")
     first = settings.section("size")
@@ -118,21 +113,7 @@ def read_tiler(
     if first.values and "longest_edge" not in first.values:
         first_size = (first.size("width", None, _LARGEST_FIXED_SIDE), first.size("height", None, _LARGEST_FIXED_SIDE))
     most_tiles = (max_tiles or math.inf) if settings.flag("do_image_splitting", True) else 1
-    return Tiler(size, _resample(settings), levels, first_size if resizes else None, most_tiles)
-
-
-def _named_processor(settings: Settings, choices: list[PixelSpec]) -> PixelSpec | None:
-    """The processor that the settings name, if they name one."""
-    kinds = {name: choice for choice in choices for name in choice.processors}
-    key = settings.spelling("image_processor_type", "feature_extractor_type")
-    if key not in settings.values:
-        return None
-    kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(settings.values[key]))
-    if kind not in kinds:
-        settings.refuse(key, "one of " + ", ".join(f"{each}ImageProcessor" for each in kinds))
-    if kind == "CLIP" and "do_center_crop" not in settings.values:
-        settings.refuse("do_center_crop", f"false, since {kind}ImageProcessor crops by default")
-    return kinds[kind]
+    return Tiler(size, read_resample(settings), levels, first_size if resizes else None, most_tiles)
 
 
 def _check_square(settings: Settings, key: str, size: int) -> None:
@@ -141,33 +122,3 @@ def _check_square(settings: Settings, key: str, size: int) -> None:
         given = Settings(given).values
     if given not in (size, [size, size], {"height": size, "width": size}):
         settings.refuse(key, f"the vision tower's size, {size} x {size}")
-
-
-def _resample(settings: Settings) -> Image.Resampling:
-    try:
-        return Image.Resampling(settings.values["resample"])
-    except ValueError:
-        settings.refuse("resample", "the number of one of Pillow's filters")
-
-
-def _levels(settings: Settings) -> Array:
-    scale = (
-        settings.number("rescale_factor", 1 / 255, highest=LARGEST_LEVEL) if settings.flag("do_rescale", True) else 1.0
-    )
-    levels = np.tile((np.arange(256) * scale).astype(np.float32), (3, 1))
-    if not settings.flag("do_normalize", True):
-        return levels
-    spread = _per_channel(settings, "image_std")
-    if np.abs(spread).min() < 1 / LARGEST_LEVEL:
-        settings.refuse("image_std", f"at least {1 / LARGEST_LEVEL:g}")
-    return (levels - _per_channel(settings, "image_mean")) / spread
-
-
-def _per_channel(settings: Settings, key: str) -> Array:
-    value = settings.values[key]
-    numbers = value if isinstance(value, list) else [value] * 3
-    if len(numbers) != 3 or not all(
-        type(number) in (int, float) and abs(number) <= LARGEST_LEVEL for number in numbers
-    ):
-        settings.refuse(key, f"a number up to {LARGEST_LEVEL:g}, or three of them")
-    return np.array(numbers, np.float32)[:, None]

@@ -14,6 +14,7 @@ from paddle_infer.checkpoint.folder import VOCABULARY_FILES, is_export
 from paddle_infer.checkpoint.gguf.files import is_gguf
 from paddle_infer.errors import CheckpointError, PaddleInferError, RequestError
 from paddle_infer.files import TOKENIZER_FILES, read_bytes
+from paddle_infer.preprocessing import IMAGE
 from paddle_infer.processing.byte_level import from_vocab_and_merges
 from paddle_infer.processing.paddlenlp_tokenizer import (
     SENTENCEPIECE_FILE,
@@ -86,6 +87,8 @@ def check_unicode(text: str) -> None:
 class Tokenizer:
     def __init__(self, files: Mapping[str, bytes], exported: bool = False) -> None:
         self.files = files
+        self.image_token = IMAGE  # As a chat template writes it.
+        self.kept: frozenset[int] = frozenset()  # Special tokens that an answer's text always has.
         self._context: int | None = None
         self._split_bytes: dict[int, bytes | None] = {}
         settings = TokenizerSettings(files, exported)

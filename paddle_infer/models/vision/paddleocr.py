@@ -14,8 +14,26 @@ from paddle_infer.preprocessing import CLIP_MEAN, CLIP_STD, CaptionSpec, PixelSp
 from paddle_infer.specs import NormSpec
 
 PREPROCESSING = Preprocessing(
-    PromptSpec(),
-    CaptionSpec(default_question="OCR:", chat_question="OCR:"),
+    PromptSpec(
+        token="<|IMAGE_PLACEHOLDER|>",
+        opening="<|IMAGE_START|>",
+        closing="<|IMAGE_END|>",
+        kept_tokens=("<fcel>", "<ecel>", "<lcel>", "<ucel>", "<xcel>", "<nl>"),  # The cells and rows of a table.
+    ),
+    CaptionSpec(
+        "<|begin_of_sentence|>User: <image>{question}\nAssistant: ",
+        default_question="OCR:",
+        opens_turn=True,
+        chat_question="OCR:",
+        tasks=(
+            "OCR:",
+            "Table Recognition:",
+            "Formula Recognition:",
+            "Chart Recognition:",
+            "Seal Recognition:",
+            "Spotting:",
+        ),
+    ),
     PixelSpec(("PaddleOCRVL",), CLIP_MEAN, CLIP_STD),
 )
 # The published keys, and those of Transformers' own modules.

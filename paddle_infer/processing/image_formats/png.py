@@ -24,8 +24,22 @@ def open_header(file: IO[bytes]) -> ImageFile.ImageFile:
     return Image.open(io.BytesIO(file.read(_HEADER_BYTES) + b"\0\0\0\0IDAT"), formats=["PNG"])
 
 
+def without_pixels(file: IO[bytes]) -> IO[bytes]:
+    """The header and the chunks that may turn the picture, even those that follow its pixels."""
+    kept, _ = _chunks(file, (b"IHDR", b"eXIf"))
+    kept.write(b"\0\0\0\0IDAT")
+    return kept
+
+
 def without_metadata(file: IO[bytes]) -> IO[bytes]:
     """Keeps the chunks that make the picture. Pillow fails on a profile or a text of over 1 MiB, or a damaged one."""
+    kept, is_whole = _chunks(file, _NEEDED_CHUNKS)
+    kept.write(b"\0\0\0\0IEND\xaeB`\x82" if is_whole else b"")  # A file that is cut off must stay so.
+    return kept
+
+
+def _chunks(file: IO[bytes], kinds: tuple[bytes, ...]) -> tuple[IO[bytes], bool]:
+    """A file of these kinds of chunk and of any text that holds an orientation, and whether its last is whole."""
     end = file.seek(0, io.SEEK_END)
     kept, position = io.BytesIO(), len(SIGNATURE)
     kept.write(SIGNATURE)
@@ -35,12 +49,11 @@ def without_metadata(file: IO[bytes]) -> IO[bytes]:
         length, kind = struct.unpack_from(">I4s", start)
         if kind == b"IEND":
             break
-        if kind in _NEEDED_CHUNKS or (kind in _TEXT_CHUNKS and start[8:].startswith(_ORIENTATION_KEYWORDS)):
+        if kind in kinds or (kind in _TEXT_CHUNKS and start[8:].startswith(_ORIENTATION_KEYWORDS)):
             file.seek(position)
             kept.write(file.read(min(length + 12, end - position)))
         position += length + 12
-    kept.write(b"\0\0\0\0IEND\xaeB`\x82" if position <= end else b"")  # A file that is cut off must stay so.
-    return kept
+    return kept, position <= end
 
 
 def decode(image: Image.Image) -> Image.Image:
