@@ -27,9 +27,17 @@ class PatchCard:
     width: int
     layer_weights: int  # The values in one layer's matrices.
     position_side: int = 0  # Of its square table of learned positions, if it has one.
+    window: int = 0  # If set, patches attend within squares of so many a side, a multiple of `merge`.
+    full_layers: tuple[int, ...] = ()  # Those that attend to the whole image all the same.
+
+    def __post_init__(self) -> None:
+        if min(self.patch_size, self.merge, self.layers, self.width, self.layer_weights) < 1:
+            raise ValueError("a size is not a positive integer")
+        if self.position_side < 0 or self.window < 0 or self.window % self.merge:
+            raise ValueError("position_side must not be negative, and window must be a multiple of merge")
 
     def layer_work(self, patches: int) -> int:
-        """The multiply-adds that one layer takes for an image of so many patches."""
+        """The most multiply-adds that one layer takes for an image of so many patches."""
         return patches * (self.layer_weights + 2 * patches * self.width)
 
 

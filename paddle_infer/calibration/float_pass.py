@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from paddle import Tensor
 
-from paddle_infer.batch import Array, Run, Step, blocks_for, pack_images, pack_spans, pack_step
+from paddle_infer.batch import Array, Run, Step, blocks_for, pack_images, pack_rotary_positions, pack_spans, pack_step
 from paddle_infer.calibration.threads import Threads
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.remap import Remapped, Rule, check_tensors, remap
@@ -79,9 +79,11 @@ class FloatPass:
         memory = spans = None
         if vision and vision.card.cross_attention:
             memory, spans = as_tensor(pack_images([], vision.card.feature_width)), as_tensor(pack_spans(runs)[1])
+        axes = decoder.spec.rotary_axes
+        extras = {"rotary_positions": as_tensor(pack_rotary_positions(runs, axes))} if axes else {}
         self._backend.use_threads(1)  # Only attention would use more, and their number must change no bit.
         with computing_on(self._backend):
-            return as_array(decoder.hidden_states(step, cache.tensor, memory, spans))
+            return as_array(decoder.hidden_states(step, cache.tensor, memory, spans, **extras))
 
     def _connect(self, observe: Observer, threads: Threads) -> None:
         def multiply(rule: Rule, layer: int, inputs: Array) -> Array:

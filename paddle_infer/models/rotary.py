@@ -57,8 +57,7 @@ def read_rotary(
         expected = "1" if fraction is None and share != 1 else f"an even number of a head's {head_size} elements"
         holder("partial_rotary_factor").refuse("partial_rotary_factor", expected)
     theta = holder("rope_theta").number("rope_theta", 10000.0, lowest=_SMALLEST_FACTOR)
-    # In float32, as the reference computes them: at long positions the last bit of a frequency shows.
-    powers = np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    powers = _powers(theta, size)
     original = config.size("original_max_position_embeddings", rope.size("original_max_position_embeddings", context))
     scaling = rope.choice(rope.spelling("rope_type", "type"), "default", scalings or _SCALINGS)
     if scaling is _yarn and theta == 1:  # It divides by the logarithms of these.
@@ -81,6 +80,20 @@ def with_rotary_sections(spec: DecoderSpec, config: Settings, default: tuple[int
         rope.refuse("mrope_section", f"three counts that add up to {count}, which is half of a head's size")
     axes = tuple(axis for axis, size in enumerate(sections) for _ in range(size))
     return replace(spec, transformer=spec.transformer.with_layers(rotary=replace(rotary, axes=axes)), rotary_axes=3)
+
+
+def axial_rotary(head_size: int, theta: float) -> RotarySpec:
+    """For a tower: half of the frequencies turn with a patch's row, and the same ones again with its column."""
+    frequencies = _as_table(1 / _powers(theta, head_size // 2))
+    return RotarySpec(frequencies * 2, axes=(0,) * len(frequencies) + (1,) * len(frequencies))
+
+
+def _powers(theta: float, size: int) -> Array:
+    """From and to float32, as the reference computes them: at long positions the last bit of a frequency shows."""
+    exponents = np.arange(0, size, 2, dtype=np.float32) / size
+    # NumPy's own float32 power differs in that bit from one processor to another.
+    powers: Array = (float(np.float32(theta)) ** exponents.astype(np.float64)).astype(np.float32)
+    return powers
 
 
 def _rope_section(config: Settings) -> Settings:

@@ -129,11 +129,11 @@ class Runner(ABC):
 
     def embed_patches(self, images: Sequence[Array]) -> TowerPass:
         """Starts images on their way through a tower of patches. Each is float32 [rows, columns, values of a patch]."""
-        embedded, layout = pack_patches(images, self._tower)
+        embedded, layout, windows, feature_rows = pack_patches(images, self._tower)
         # A program must be fed every input, so those that a stage does not read have one row.
         unread = {name: array[:1].copy() for name, array in embedded.items()}
         unread["hidden"] = np.zeros((1, self._tower.width), np.float32)
-        state = TowerPass(self._as_named_inputs(layout | unread), layout["lengths"].tolist())
+        state = TowerPass(self._as_named_inputs(layout | unread), self._as_named_inputs(windows), feature_rows)
         self.backend.use_threads(self.threads)
         state.inputs["hidden"] = self._run_stage(0, state.inputs | self._as_named_inputs(embedded))
         return state
@@ -144,7 +144,8 @@ class Runner(ABC):
             raise ValueError(f"Layers {first} to {stop} cannot follow {state.layers_done} of {self._tower.layers}.")
         self.backend.use_threads(self.threads)
         for layer in range(first, stop):
-            state.inputs["hidden"] = self._run_stage(1 + layer, state.inputs)
+            inputs = state.inputs if layer in self._tower.full_layers else state.inputs | state.windows
+            state.inputs["hidden"] = self._run_stage(1 + layer, inputs)
             state.layers_done += 1
 
     def project(self, state: TowerPass) -> list[tuple[Array, Array]]:
@@ -155,11 +156,10 @@ class Runner(ABC):
         self.backend.use_threads(self.threads)
         tokens = self._run_stage(layers + 1, state.inputs)
         features = transfers.download(self._run_stage(layers + 2, state.inputs | {"hidden": tokens}))
-        spans = list(pairwise(accumulate(state.lengths, initial=0)))
+        spans = pairwise(accumulate((merged * len(rows) for rows in state.feature_rows), initial=0))
         with computing_on(self.backend):
             means = [transfers.download(tokens[start:stop].mean(0)) for start, stop in spans]
-        # Copies, so that an image that is kept does not keep the others.
-        return [(features[a // merged : b // merged].copy(), mean) for (a, b), mean in zip(spans, means, strict=True)]
+        return [(features[rows], mean) for rows, mean in zip(state.feature_rows, means, strict=True)]
 
     @property
     def _tower(self) -> PatchCard:

@@ -11,9 +11,11 @@ from paddle_infer.runtime.dynamic import DynamicRunner
 
 # By path, in the order in which they compute.
 _NAMES = {
-    r"tower\.(patches|constants)": "vision embedding",
+    r"tower\.(patches|constants)|patches|table": "vision embedding",
     r"tower\.stack": "vision layer {}",
-    r"tower\.norm": "vision norm",
+    r"tower\.(\d+)": r"vision layer \1",
+    r"(tower\.)?norm": "vision norm",
+    r"projector_norm|merged|features": "vision projector",
     r"resampler\.(.*)": r"vision resampler (\1)",
     r"projections\.(\d+)": r"vision projection \1",
     r"embedding|body\.words|body\.decoder\.head": "embedding",

@@ -9,6 +9,7 @@ import numpy as np
 from paddle_infer.batch import BLOCK_TOKENS, Array, ModelInputs, Run
 from paddle_infer.card import ModelCard
 from paddle_infer.layers.cache import KVCache
+from paddle_infer.runtime.export.writing import probe_image_encoder
 from paddle_infer.runtime.runner import Runner
 from paddle_infer.verification.tolerance import difference, logit_difference, score_difference
 
@@ -56,7 +57,7 @@ class Probe:
             self._sequences.append(Run(ids, 0, blocks, 1, inputs) if is_pooled else Run(ids, 0, blocks, len(ids)))
         if card.rotary_switch:  # The step takes either table at any length.
             self._sequences[0] = self._sequences[0]._replace(inputs=ModelInputs(long_rotary=True))
-        self._pixels = None
+        self._pixels, self._takes_patches = None, bool(card.vision and card.vision.patches)
         if vision := card.vision:
             self._pixels = random.uniform(-1, 1, (3, vision.image_size, vision.image_size)).astype(np.float32)
             # Not the encoder's own features, so that a fault in it is not blamed on the decoder as well.
@@ -67,7 +68,11 @@ class Probe:
             else:
                 prefix = min(len(features), len(last.token_ids) - self._decode_steps)
                 ids = [*range(-1, -1 - prefix, -1), *last.token_ids[prefix:]]
-                self._sequences.append(last._replace(token_ids=ids, inputs=ModelInputs(features, prefix)))
+                places = (
+                    random.integers(9, size=(prefix, card.rotary_axes), dtype=np.int32) if card.rotary_axes else None
+                )
+                inputs = ModelInputs(features, prefix, rotary_positions=places)
+                self._sequences.append(last._replace(token_ids=ids, inputs=inputs))
         self._prompts: list[Run] = []
         if card.encoder:  # It reads the sequences, with any image. The decoder gets others, of other lengths.
             self._prompts = [run._replace(blocks=[_BLOCKS + n for n in run.blocks]) for run in self._sequences]
@@ -83,11 +88,16 @@ class Probe:
         lengths = [str(len(run.token_ids) - self._decode_steps) for run in self._sequences]
         if self._kind != "logits":
             return f"texts of {', '.join(lengths)} tokens in one batch"
-        image = "" if self._pixels is None else ", and an image tile of noise"
+        image = (
+            "" if self._pixels is None else f", and {'two images' if self._takes_patches else 'an image tile'} of noise"
+        )
         return f"prompts of {', '.join(lengths)} tokens in one batch, {self._decode_steps} decode steps{image}"
 
     def observe(self, runner: Runner) -> Observation:
-        features = None if self._pixels is None else runner.encode_tile(self._pixels)[0]
+        if self._takes_patches:
+            features = probe_image_encoder(runner, np.random.default_rng(0))
+        else:
+            features = None if self._pixels is None else runner.encode_tile(self._pixels)[0]
         cache = self._new_cache(runner)
         rows: list[list[Array]] = [[] for _ in self._sequences]
         for left in range(self._decode_steps, -1, -1):

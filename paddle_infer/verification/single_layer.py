@@ -14,7 +14,7 @@ from paddle_infer.ops.host import as_tensor
 from paddle_infer.ops.native.weights import PackedWeights
 from paddle_infer.ops.portable.weights import PlainWeights
 
-_FROM_THE_SPEC = ("attention_scales", "windows", "rotary_frequencies", "long_rotary_frequencies")
+_FROM_THE_SPEC = ("attention_scales", "windows", "rotary_frequencies", "long_rotary_frequencies", "rotary_axes")
 _CROSS_LENGTH, _CROSS_BLOCKS = BLOCK_TOKENS + 3, 2
 
 
@@ -63,6 +63,9 @@ def run_layer(
         if spec.cross_attention:
             extras["cross_block_tables"] = as_tensor(pack_tables([cross_blocks] * sequences), place)
             extras["cross_lengths"] = as_tensor(np.full(sequences, _CROSS_LENGTH, np.int32), place)
+        if spec.kind.rotary and (axes := spec.kind.rotary.axes):  # Each axis has other positions.
+            positions = step.positions[:, None] // np.arange(1, max(axes) + 2, dtype=np.int32)
+            extras["rotary_positions"] = as_tensor(positions, place)
         with computing_on(backend):
             output = run(as_tensor(hidden, place), _as_tensors(every_row, backend), cache.tensor, **extras)
             outputs.append(output.numpy())

@@ -6,9 +6,9 @@ from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.models.family import Blueprint, image_token_id
-from paddle_infer.models.rotary import with_rotary_sections
+from paddle_infer.models.rotary import axial_rotary, with_rotary_sections
 from paddle_infer.models.text.ernie import ernie_as_llama
-from paddle_infer.models.vision.patch_tower import PatchTowerSpec, axial_rotary, patch_blueprint
+from paddle_infer.models.vision.patch_tower import PatchTowerSpec, patch_blueprint
 from paddle_infer.models.vision.tower import ROOT, read_tower
 from paddle_infer.preprocessing import CLIP_MEAN, CLIP_STD, CaptionSpec, PixelSpec, Preprocessing, PromptSpec
 from paddle_infer.specs import NormSpec
@@ -98,7 +98,7 @@ def _tower_rules(spec: PatchTowerSpec) -> list[Rule]:
     return [
         Rule("patches.matrix.weight", (embeddings + "patch_embedding.weight",), stored_shape=kernel),
         Rule("patches.matrix.bias", (embeddings + "patch_embedding.bias",)),
-        Rule("positions.matrix.weight", (embeddings + "position_embedding.weight",), transposed=True),
+        Rule("table.matrix.weight", (embeddings + "position_embedding.weight",), transposed=True),
         *module("tower.attention.norm", layer + "layer_norm1"),
         *module("tower.attention.input", *(f"{layer}self_attn.{x}_proj" for x in "qkv")),
         *module("tower.attention.output", layer + "self_attn.out_proj"),

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -18,7 +17,7 @@ from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.models.family import VisionBlueprint
 from paddle_infer.ops.backend import Backend
 from paddle_infer.preprocessing import Preprocessing
-from paddle_infer.specs import LinearSpec, NormSpec, RotarySpec, Shard, TransformerSpec, WeightFormat
+from paddle_infer.specs import LinearSpec, NormSpec, Shard, TransformerSpec, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -30,26 +29,22 @@ class PatchTowerSpec:
     projector_norm: NormSpec  # Of each patch, before the merge.
     position_side: int = 0
     final_norm: bool = False  # The layers end in a norm of their own.
+    window: int = 0
+    full_layers: tuple[int, ...] = ()
 
     @property
     def card(self) -> PatchCard:
         stack = self.transformer
         attention = 2 * (stack.heads + stack.kv_heads) * stack.head_size
         weights = stack.width * (attention + (2 + stack.kind.gated) * stack.kind.intermediate)
-        return PatchCard(self.patch_size, self.merge, stack.layers, stack.width, weights, self.position_side)
-
-
-def axial_rotary(head_size: int, theta: float) -> RotarySpec:
-    """Half of the frequencies turn with a patch's row, and the same ones again with its column."""
-    half = head_size // 2
-    frequencies = (1 / np.float32(theta) ** (np.arange(0, half, 2, dtype=np.float32) / half)).tolist()
-    return RotarySpec(tuple(frequencies * 2), axes=(0,) * len(frequencies) + (1,) * len(frequencies))
+        sizes = (self.patch_size, self.merge, stack.layers, stack.width, weights)
+        return PatchCard(*sizes, self.position_side, self.window, self.full_layers)
 
 
 def patch_blueprint(
     spec: PatchTowerSpec, rules: Sequence[Rule], image_token_id: int | None, preprocessing: Preprocessing
 ) -> VisionBlueprint:
-    """Rules fill `patches`, `positions`, `tower` (the layers), `norm`, `projector_norm`, `merged` and `features`."""
+    """Rules fill `patches`, `table`, `tower` (the layers), `norm`, `projector_norm`, `merged` and `features`."""
     each_layer = [
         replace(rule, target=rule.target.replace("tower", f"tower.{layer}", 1), first_layer=layer)
         for rule in rules
@@ -78,13 +73,12 @@ class PatchTower(paddle.nn.Layer):
         self.patches = FusedLinear(LinearSpec(3 * spec.patch_size**2, width), backend, "float32")
         # Interpolation is a product with the table, which spares four gathered copies of the rows.
         table = LinearSpec(spec.position_side**2, width)
-        self.positions = FusedLinear(table, backend, "float32") if spec.position_side else None
-        storage = (backend, weight_format, if_shared(shard, stack.heads, stack.kind.intermediate))
+        self.table = FusedLinear(table, backend, "float32") if spec.position_side else None
+        merged = width * spec.merge**2
+        storage = (backend, weight_format, if_shared(shard, stack.heads, stack.kind.intermediate, merged))
         self.tower = paddle.nn.LayerList([FusedMultiTransformer(each, *storage) for each in stack.split(1)])
         self.norm = _norm(stack.norm, width, backend) if spec.final_norm else None
         self.projector_norm = _norm(spec.projector_norm, width, backend)
-        merged = width * spec.merge**2
-        storage = (backend, weight_format, if_shared(shard, shard.size, merged))
         self.merged = ColumnParallelLinear(LinearSpec(merged, merged, "gelu"), *storage)
         self.features = RowParallelLinear(merged, spec.feature_width, *storage)
 
@@ -93,7 +87,7 @@ class PatchTower(paddle.nn.Layer):
         hidden, layers = inputs["hidden"], len(self.tower)
         if stage == 0:
             hidden = self.patches(inputs["patches"])
-            return hidden if self.positions is None else hidden + self.positions(inputs["position_weights"])
+            return hidden if self.table is None else hidden + self.table(inputs["position_weights"])
         if stage <= layers:
             return self._attend(self.tower[stage - 1], inputs)
         if stage == layers + 1:

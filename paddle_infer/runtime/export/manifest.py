@@ -173,6 +173,8 @@ def read_manifest(folder: Path) -> Manifest:
     fed = [("step", PROGRAM_STEM, KNOWN_STEP_INPUTS)]
     if manifest.card.encoder:
         fed.append(("encoder", ENCODER_STEM, frozenset(packed_inputs(manifest.card))))
+    if manifest.card.vision and manifest.card.vision.patches:
+        fed.append(("tower", VISION_STEM, frozenset(vision_inputs(manifest.card.vision))))
     for part, stem, known in fed:
         if unknown := [name for name in manifest.programs[stem].inputs if name not in known]:
             raise CheckpointError(
@@ -246,6 +248,12 @@ def _check_card(card: ModelCard) -> None:
             raise ValueError(f"embedding.pooling is {embedding.pooling!r}")
         if embedding.default_prompt not in (None, *(prompt.name for prompt in embedding.prompts)):
             raise ValueError(f"embedding.default_prompt is {embedding.default_prompt!r}")
+    if card.rotary_axes is not None and card.rotary_axes < 1:
+        raise ValueError(f"rotary_axes is {card.rotary_axes!r}")
+    if card.vision and (tower := card.vision.patches):
+        tile = (card.vision.image_size, card.vision.feature_rows, card.vision.feature_width)
+        if tile != (tower.patch_size * tower.merge, 1, card.embedding_width):
+            raise ValueError("vision.patches disagrees with image_size, feature_rows or feature_width")
     marker = card.vision.image_token_id if card.vision else None
     if marker is not None and abs(marker) >= 2**31:
         raise ValueError(f"image_token_id is {marker!r}")

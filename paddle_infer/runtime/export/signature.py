@@ -1,11 +1,12 @@
 """Compares a manifest with the programs that it describes, by reading their JSON."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paddle_infer.card import ModelCard
+from paddle_infer.card import ModelCard, PatchCard
 from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import read_json
@@ -82,6 +83,8 @@ def _compare_step(card: ModelCard, program: _Program) -> Iterator[_Comparison]:
     yield from _compare_packed(card, program)
     yield "encoder", card.encoder is not None, "cross_lengths" in program.inputs
     yield "vision.cross_attention", bool(card.vision and card.vision.cross_attention), "memory" in program.inputs
+    has_axes = "rotary_positions" in program.inputs
+    yield "rotary_axes", card.rotary_axes, program.input_shape("rotary_positions")[1] if has_axes else None
     for rows in _learned_positions(program):
         if card.context_length > rows:  # A shorter context is a limit that a user may choose.
             yield "context_length", card.context_length, rows
@@ -121,7 +124,25 @@ def _learned_positions(program: _Program) -> Iterator[int]:
 
 def _compare_vision(card: ModelCard, program: _Program) -> Iterator[_Comparison]:
     assert card.vision is not None
+    yield "vision.patches", card.vision.patches is not None, "patches" in program.inputs
+    if card.vision.patches and "patches" in program.inputs:
+        yield from _compare_patches(card.vision.patches, program)
+    if "pixels" not in program.inputs:
+        return
     rows, width = program.outputs[0]
     yield "vision.image_size", card.vision.image_size, program.input_shape("pixels")[1]
     yield "vision.feature_rows", card.vision.feature_rows, rows
     yield "vision.feature_width", card.vision.feature_width, width
+
+
+def _compare_patches(card: PatchCard, program: _Program) -> Iterator[_Comparison]:
+    table = program.input_shape("position_weights")[1] if "position_weights" in program.inputs else 0
+    yield "vision.patches.patch_size", card.patch_size, math.isqrt(program.input_shape("patches")[1] // 3)
+    yield "vision.patches.width", card.width, program.input_shape("hidden")[1]
+    yield "vision.patches.position_side", card.position_side, math.isqrt(table)
+    yield "vision.patches.layers", card.layers, _branchings(program.ops) - 2  # Three stages are not layers.
+
+
+def _branchings(ops: list[_Op]) -> int:
+    branchings = [op for op in ops if op["#"] == "1.if"]
+    return len(branchings) + sum(_branchings(it["blocks"][0]["ops"]) for op in branchings for it in op["regions"])
