@@ -15,6 +15,7 @@ from ..worker import Worker
 from .workloads import Workload
 
 TARGET = 1.3
+FAR_BEHIND = 2  # a peer that another outruns by this factor is not timed again
 
 
 @dataclass
@@ -43,6 +44,8 @@ def race(workload: Workload, entrants: Sequence[Entrant], threads: int, repeats:
             runners.append((entrant, worker))
         for repeat in range(1, repeats + 1):
             for entrant, worker in rng.sample(runners, len(runners)):
+                if repeat > 1 and _is_outclassed(entrant, entrants):
+                    continue
                 seconds, entrant.outputs = workload.run(worker)
                 entrant.speeds.append(len(workload.lengths) / seconds)
                 print(f"{repeat}/{repeats}  {entrant.contender.label:<32}{seconds:6.2f} s", file=sys.stderr)
@@ -58,17 +61,23 @@ def fastest_rival(entrant: Entrant, entrants: Sequence[Entrant]) -> Entrant:
     return max(peers, key=lambda each: each.speed)
 
 
+def _is_outclassed(entrant: Entrant, entrants: Sequence[Entrant]) -> bool:
+    is_peer = not entrant.contender.engine.is_ours
+    return is_peer and max(entrant.speeds) * FAR_BEHIND < fastest_rival(entrant, entrants).speed
+
+
 def render(workload: Workload, entrants: Sequence[Entrant]) -> str:
     headings = ("Engine", workload.unit, "Range", "To the fastest peer", f"At least {TARGET}")
     rows = []
     for entrant in entrants:
         is_ours, label = entrant.contender.engine.is_ours, entrant.contender.label
         ratio = entrant.speed / fastest_rival(entrant, entrants).speed
+        extremes = min(entrant.speeds), max(entrant.speeds)
         rows.append(
             [
                 f"**{label}**" if is_ours else label,
                 format_speed(entrant.speed),
-                f"{format_speed(min(entrant.speeds))} to {format_speed(max(entrant.speeds))}",
+                " to ".join(map(format_speed, extremes)) if len(entrant.speeds) > 1 else "One run",
                 f"{ratio:.2f}",
                 yes_or_no(ratio >= TARGET) if is_ours else "",
                 *workload.quality_cells(entrant.outputs, entrants[0].outputs),
