@@ -26,6 +26,8 @@ _HOST_STEP = _StepLimits(512, 16 << 20)
 _ENCODER_STEP_VALUES = 2048 * 384
 _FEWEST_LOGIT_ROWS = 32
 _OTHER_DEVICE_CACHE_BYTES = 2 << 30  # For a device that cannot be asked how much it has free.
+# Pages come in hundreds and share no prefix, so they would fill any cache, and a larger one would not speed them up.
+_PAGE_CACHE_BYTES, _PAGE_CACHE_TOKENS = 512 << 20, 16384  # Whichever is more.
 _MOST_FULL_CONTEXTS = 1024
 _MOST_BLOCKS = 1 << 24
 
@@ -36,6 +38,8 @@ def new_scheduler(runner: RunnerLike, options: EngineOptions) -> Scheduler:
     if cache_bytes is None:
         context = card.context_length + (card.encoder.context_length if card.encoder else 0)
         blocks = min(blocks, _MOST_FULL_CONTEXTS * blocks_for(context))
+        if card.vision and card.vision.patches and runner.backend.place is CPU:
+            blocks = min(blocks, max(_PAGE_CACHE_BYTES // runner.block_bytes, blocks_for(_PAGE_CACHE_TOKENS)))
     if blocks == 0:
         raise RequestError(f"cache_bytes must be at least {runner.block_bytes}, which holds {BLOCK_TOKENS} tokens.")
     limits = _CUDA_STEP if runner.backend.name == "cuda" else _HOST_STEP

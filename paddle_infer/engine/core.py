@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,8 @@ from paddle_infer.engine.requests.factory import RequestFactory
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Group
 from paddle_infer.engine.stepper import Stepper
+from paddle_infer.engine.tower.decoding import ImageDecoder
+from paddle_infer.engine.tower.encoder import PatchEncoder
 from paddle_infer.errors import PaddleInferError
 from paddle_infer.forking import fork_safe_lock
 from paddle_infer.ops.gpu import device_name
@@ -40,7 +43,11 @@ class EngineCore:
         self.requests = RequestFactory(runner, tokenizer, prompts, scheduler.blocks.capacity)
         self.stepper = Stepper(runner, scheduler)
         self._runner = runner
-        self._images = ImageEncoder(runner, scheduler)
+        self._decoder = ImageDecoder()
+        self.takes_patches = bool(self.card.vision and self.card.vision.patches)
+        self._images = (
+            PatchEncoder(runner, scheduler, self._decoder) if self.takes_patches else ImageEncoder(runner, scheduler)
+        )
         self._arrivals: deque[tuple[list[BaseRequest[Any]], Group]] = deque()
         self._cancellations: deque[BaseRequest[Any]] = deque()
         self._turn = threading.Lock()
@@ -71,7 +78,7 @@ class EngineCore:
         self.cancel(())
 
     def step(self, afterwards: Callable[[], None]) -> None:
-        """Encodes one image tile and runs one step, if there are any. Calls `afterwards` before the next can begin."""
+        """Runs a tile or a slice of the tower, and then a step. Calls `afterwards` before the next can begin."""
         try:
             with self._turn, self._no_fork:
                 self._update_scheduler()
@@ -79,6 +86,13 @@ class EngineCore:
                 afterwards()
         finally:
             self._announce_end_of_turn()
+
+    def decode_images_on(self, workers: Executor | None) -> None:
+        """Where images of patches are decoded, shortly before their turn. By default the stepping thread does it."""
+        with self._turn:
+            self._decoder.prepare(())
+            self._decoder.workers = workers
+        self._announce_end_of_turn()
 
     def keep_all_prefixes(self, keep: bool = True) -> None:
         """Lets the prefix cache fill the whole budget, as suits a server, or else grow only as it is reused."""
@@ -137,8 +151,10 @@ class EngineCore:
 
     def _update_scheduler(self) -> None:
         scheduler = self.scheduler
-        while self._cancellations:
-            self._cancellations.popleft().finish(PaddleInferError("The request was cancelled."), scheduler)
+        if self._cancellations:
+            while self._cancellations:
+                self._cancellations.popleft().finish(PaddleInferError("The request was cancelled."), scheduler)
+            self._images.drop_ended()
         while self._arrivals:
             requests, group = self._arrivals.popleft()
             for request in requests:
@@ -154,6 +170,8 @@ class EngineCore:
         error = PaddleInferError("The request belongs to the process that was forked. Send it again in this one.")
         for request in list(self._submitted):
             request.finish(error, self.scheduler)
+        self._decoder.forget_workers()
+        self._images.drop_ended()
 
 
 def _start_all_afresh() -> None:

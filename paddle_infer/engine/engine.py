@@ -44,6 +44,7 @@ Outcome = Result | RequestError | NumericalError
 
 _READ_AHEAD = 512
 _TILES_AHEAD = 6  # A tile is slow to encode, and holds back the results before it.
+_PATCH_PROMPTS_AHEAD = 32  # These wait as files or in 8 bits, and their long answers gain from being batched.
 
 
 class Engine:
@@ -267,7 +268,11 @@ class Engine:
         try:
             for each in zip(*arguments, strict=True):
                 request = new_request(*each)
-                if request.images:  # Now, so that only one prompt's tiles are in memory at a time.
+                if self._core.takes_patches:
+                    for image in request.images if len(arguments[0]) > 1 else ():
+                        if not image.is_encoded:
+                            image.grid.decode()  # Only as a check: bad pixels must not waste the prompts before them.
+                elif request.images:  # Now, so that only one prompt's tiles are in memory at a time.
                     self._run_alone(ImagesRequest(request.images))
                 requests.append(request)
         except RequestError as error:
@@ -310,15 +315,17 @@ class Engine:
                 return error
 
         group, tiles = Group(), 0
+        takes_patches = self._core.takes_patches
+        read_ahead = _PATCH_PROMPTS_AHEAD if takes_patches else _READ_AHEAD
         try:
             for each in arguments:
                 try:
                     window.append(request := new_request(*each))
-                    tiles += sum(image.tile_count for image in request.images)
+                    tiles += 0 if takes_patches else sum(image.tile_count for image in request.images)
                     self._core.submit([request], group)
                 except RequestError as error:
                     window.append(error)
-                while window and (len(window) == _READ_AHEAD or tiles >= _TILES_AHEAD):
+                while window and (len(window) == read_ahead or tiles >= _TILES_AHEAD):
                     yield take_first()
                     window.popleft()
                 tiles = tiles if window else 0

@@ -4,13 +4,10 @@ from collections import OrderedDict
 from typing import Any
 
 from paddle_infer.engine.requests.base import BaseRequest
-from paddle_infer.engine.requests.images import ImageFeatures, PromptImage
+from paddle_infer.engine.requests.images import PromptImage, RecentFeatures
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Group
 from paddle_infer.runtime.interface import RunnerLike
-
-# Enough for the images of a conversation, which come again at each turn.
-_REMEMBERED_IMAGES = 8
 
 
 class ImageEncoder:
@@ -20,17 +17,20 @@ class ImageEncoder:
         self.tiles_encoded = 0
         self._runner, self._scheduler = runner, scheduler
         self._line: OrderedDict[Group, list[BaseRequest[Any]]] = OrderedDict()
-        self._remembered: dict[bytes, ImageFeatures] = {}
+        self._recent = RecentFeatures()
 
     def add(self, request: BaseRequest[Any], group: Group) -> None:
         """Starts the request at once if neither it nor its group has a tile to encode."""
         for image in request.images:
             if not image.is_encoded:
-                self._recall(image)
+                self._recent.share(image)
         if group in self._line or not all(image.is_encoded for image in request.images):
             self._line.setdefault(group, []).append(request)
         else:
-            self._start(request, group)
+            request.start_or_fail(self._scheduler, group)
+
+    def drop_ended(self) -> None:
+        """Nothing to free: a request that ends lets go of its own tiles."""
 
     def step(self) -> None:
         """Encodes at most one tile. An error ends only the request that the tile belongs to."""
@@ -43,14 +43,8 @@ class ImageEncoder:
                 break
         for group in [group for group in self._line if not self._next_image(group)]:
             for request in self._line[group]:
-                self._start(request, group)
+                request.start_or_fail(self._scheduler, group)
             del self._line[group]
-
-    def _recall(self, image: PromptImage) -> None:
-        """Equal images share their features, even those that are only partly encoded."""
-        image.features = self._remembered[image.digest] = self._remembered.pop(image.digest, image.features)
-        if len(self._remembered) > _REMEMBERED_IMAGES:
-            del self._remembered[next(iter(self._remembered))]
 
     def _next_image(self, group: Group) -> tuple[BaseRequest[Any], PromptImage] | None:
         """A request that has ended has no images."""
@@ -63,10 +57,3 @@ class ImageEncoder:
             self.tiles_encoded += 1
         except Exception as error:
             request.finish(error, self._scheduler)
-
-    def _start(self, request: BaseRequest[Any], group: Group) -> None:
-        if request.outcome is None:
-            try:
-                request.start(self._scheduler, group)
-            except Exception as error:  # Such as no memory to join the features.
-                request.finish(error, self._scheduler)

@@ -2,6 +2,7 @@
 
 import sys
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import chain, count
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ class Scheduler:
     ) -> None:
         self.blocks = blocks
         self.preemptions = 0
-        self._step_tokens = step_tokens
+        self.step_tokens = step_tokens
         self._step_rows = step_rows
         self._rotary_switch = rotary_switch
         self._arrivals = count()
@@ -56,6 +57,9 @@ class Scheduler:
     @property
     def waiting(self) -> int:
         return sum(len(group.waiting) for group in list(self._line))  # A copy, as any thread may ask.
+
+    def sequences(self) -> Iterator[Sequence]:
+        return chain.from_iterable(chain(group.running, group.waiting) for group in self._line)
 
     def add(self, sequence: Sequence, group: Group) -> None:
         sequence.group, sequence.arrival = group, next(self._arrivals)
@@ -90,7 +94,7 @@ class Scheduler:
         if self._rotary_switch:
             self._restart_outgrown()
         step: list[Scheduled] = []
-        whole = Budget(self._step_tokens, self._step_rows)
+        whole = Budget(self.step_tokens, self._step_rows)
         if len(self._line) > 1:
             step = self._shared_step(whole)
             used = Budget(sum(each.tokens for each in step), sum(each.logit_rows for each in step))
@@ -147,7 +151,7 @@ class Scheduler:
         tokens = rows = decoding = 0
         counted: set[Source] = set()
         for sequence in chain(group.running, group.waiting):
-            if tokens >= self._step_tokens:
+            if tokens >= self.step_tokens:
                 break
             if sequence.has_work:
                 computed = sequence.computed if sequence.blocks else self.blocks.cached_tokens(sequence)

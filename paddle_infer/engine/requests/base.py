@@ -24,6 +24,14 @@ class BaseRequest(ABC, Generic[T]):
     def start(self, scheduler: Scheduler, group: Group) -> None:
         """Called once its images are encoded."""
 
+    def start_or_fail(self, scheduler: Scheduler, group: Group) -> None:
+        """Does nothing if it has ended."""
+        if self.outcome is None:
+            try:
+                self.start(scheduler, group)
+            except Exception as error:  # Such as no memory to join the features.
+                self.finish(error, scheduler)
+
     def finish(self, outcome: T | Exception, scheduler: Scheduler) -> None:
         """Only the first outcome counts."""
         self.images = ()
@@ -42,6 +50,8 @@ class ImagesRequest(BaseRequest[tuple[PromptImage, ...]]):
 
 class Request(BaseRequest[T]):
     """Owns some sequences, and reads an outcome from their logits."""
+
+    streamed = False  # Someone sees each token as it comes.
 
     def __init__(self, prompt: EncodedPrompt, first_logit_position: int, longest: int) -> None:
         super().__init__(map(PromptImage, prompt.images))

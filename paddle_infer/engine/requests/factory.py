@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.requests.base import ImagesRequest, Request
 from paddle_infer.engine.requests.classification import ClassificationRequest
@@ -87,7 +89,7 @@ class RequestFactory:
 
     def image(self, image: object) -> ImagesRequest:
         values = self._prompts.tiles(image)
-        if values.ndim == 2:
+        if isinstance(values, np.ndarray) and values.ndim == 2:
             raise RequestError("Ready-made features have passed the tower already. Give the image itself.")
         return ImagesRequest([PromptImage(values)])
 

@@ -67,7 +67,7 @@ class SamplingRequest(GenerationRequest):
 
     def collect_chunks(self) -> deque[Chunk]:
         """From now on, each step adds the first sample's new text here."""
-        self._chunks = deque()
+        self._chunks, self.streamed = deque(), True
         return self._chunks
 
     def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
