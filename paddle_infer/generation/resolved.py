@@ -18,7 +18,7 @@ class ResolvedParams:
     """The stop conditions and limits that all continuations of one request share."""
 
     def __init__(self, params: SamplingParams, card: ModelCard, prompt: EncodedPrompt, streamed: bool) -> None:
-        self.params = params
+        self.params, self.streamed = params, streamed
         self.vocab_size = card.vocab_size
         self.lead, self.prompt_tokens = prompt.lead, len(prompt.token_ids)
         self.has_grammar = bool(constraint_names(params))

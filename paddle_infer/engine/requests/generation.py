@@ -22,7 +22,7 @@ class GenerationRequest(Request[Result]):
     def __init__(self, prompt: EncodedPrompt, resolved: ResolvedParams) -> None:
         length = len(prompt.lead)
         super().__init__(prompt, first_logit_position=length - 1, longest=length + resolved.token_limit - 1)
-        self.resolved = resolved
+        self.resolved, self.streamed = resolved, resolved.streamed
         self.continuations: list[Continuation] = []  # The samples as they grow; at the end, those that were chosen.
         self.generated = 0  # The tokens of all samples, or of the beams that were chosen.
 
@@ -67,7 +67,7 @@ class SamplingRequest(GenerationRequest):
 
     def collect_chunks(self) -> deque[Chunk]:
         """From now on, each step adds the first sample's new text here."""
-        self._chunks, self.streamed = deque(), True
+        self._chunks = deque()
         return self._chunks
 
     def ask(self, sequence: Sequence, rows: range, query: Query) -> None:
