@@ -15,6 +15,7 @@ from paddle_infer.cli.table_flag import TableFlag
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
+from paddle_infer.jobs.inputs.pages import DEFAULT_DPI, MOST_DPI, PageRanges, page_label
 from paddle_infer.jobs.job import Job
 from paddle_infer.jobs.outputs.destinations import partial_path
 from paddle_infer.jobs.outputs.gallery import check_gallery_path, write_gallery
@@ -23,6 +24,7 @@ from paddle_infer.jobs.outputs.table import Table
 from paddle_infer.jobs.tasks.caption import CaptionTask
 from paddle_infer.jobs.workers import Workers
 from paddle_infer.jobs.worklists.images import ImageWorklist, note_paths
+from paddle_infer.validation import check_integer
 
 
 @with_flag_groups
@@ -31,27 +33,37 @@ def caption(
     params: Annotated[SamplingParams, SAMPLING_FLAGS],
     workers: Annotated[Workers | None, WORKER_FLAGS],
     sources: Annotated[
-        list[str], typer.Argument(metavar="IMAGE_OR_FOLDER...", help="Folders are searched with their subfolders.")
+        list[str],
+        typer.Argument(metavar="IMAGE_OR_FOLDER...", help="Images, PDFs, or folders to search with their subfolders."),
     ],
     prompt: Annotated[str | None, typer.Option(help="A question to ask of each image, in place of a caption.")] = None,
     output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file, or continue it.")] = None,
     html: Annotated[Path | None, typer.Option(help="Also write a self-contained gallery to this file.")] = None,
     table: TableFlag = None,
+    pages: Annotated[
+        str | None, typer.Option(help="The pages of each PDF and TIFF, such as 1-3,7,10- or `all`. Each is a row.")
+    ] = None,
+    dpi: Annotated[
+        int | None, typer.Option(help=f"The resolution at which PDFs are drawn. The default is {DEFAULT_DPI}.")
+    ] = None,
 ) -> None:
-    """Caption images, or ask one question about each."""
+    """Caption images and the pages of documents, or ask one question about each."""
+    if dpi is not None:
+        check_integer("--dpi", dpi, 1, MOST_DPI)
+    ranges = None if pages is None and dpi is None else PageRanges.parse("all" if pages is None else pages)
     table_file = Table(table, params.json_schema) if table else None
-    worklist = ImageWorklist(sources, output, table_file)
+    worklist = ImageWorklist(sources, output, table_file, ranges)
     if html:
         check_gallery_path(html)
         if table_file:
             table_file.check_apart_from("--html", html)
         if output and Path(os.path.realpath(output)) in (Path(os.path.realpath(html)), partial_path(html)):
             raise RequestError(f"--html would overwrite the output {output}. Name another file.")
-    is_one_file = len(sources) == 1 and not os.path.isdir(sources[0])
-    job = Job(CaptionTask(params, prompt, factory.model), factory, workers)
+    is_one_row = len(sources) == len(worklist.pages()) == 1 and not os.path.isdir(sources[0])
+    job = Job(CaptionTask(params, prompt, factory.model, dpi or DEFAULT_DPI), factory, workers)
     with worklist.opened(job), closing(job.run(worklist)) as results:
         for _, record in results:
-            _show(record, params, on_stdout=not worklist.destination, labelled=not is_one_file or params.n > 1)
+            _show(record, params, on_stdout=not worklist.destination, labelled=not is_one_row or params.n > 1)
         summaries = worklist.summaries()
         failed = sum("error" in each for each in summaries)
         if failed == len(summaries):
@@ -60,21 +72,21 @@ def caption(
                 failed, failed, worklist.destination or html
             )  # Before the gallery or the output is changed.
         if html:
-            write_gallery(html, summaries, factory.model, prompt)
+            write_gallery(html, worklist.pages(), summaries, factory.model, prompt, dpi or DEFAULT_DPI)
     note_paths("Skipped, as hidden or not named like an image", worklist.skipped)
-    cut_off = [each["image"] for each in summaries if is_cut_off(each)]
+    cut_off = [page_label(each) for each in summaries if is_cut_off(each)]
     note_paths("Cut off by --max-new-tokens or the context", cut_off)
-    if worklist.destination or not is_one_file:
+    if worklist.destination or not is_one_row:
         report_totals(job, len(summaries), failed, len(cut_off))
     exit_if_any_failed(failed, len(summaries))
 
 
 def _show(record: Record, params: SamplingParams, on_stdout: bool, labelled: bool) -> None:
     if "error" in record:
-        place = "" if repr(record["image"]) in record["error"] else f"{record['image']}: "
+        place = "" if repr(record["image"]) in record["error"] else f"{page_label(record)}: "
         print(f"error: {place}{record['error']}", file=sys.stderr)
     if on_stdout and needs_json(params):
         print_record(record)
     elif on_stdout and "error" not in record:
         texts = [each["text"] for each in record.get("candidates", [record])]
-        print(under_label(record["image"], texts) if labelled else texts[0], flush=True)
+        print(under_label(page_label(record), texts) if labelled else texts[0], flush=True)

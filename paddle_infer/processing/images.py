@@ -5,6 +5,7 @@ import io
 import os
 import warnings
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO
 
 import numpy as np
@@ -15,7 +16,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from paddle_infer.batch import Array
 from paddle_infer.errors import RequestError
 from paddle_infer.forking import fork_safe_lock
-from paddle_infer.processing.image_formats import bmp, jpeg2000, png, tiff
+from paddle_infer.processing.image_formats import bmp, heic, jpeg2000, png, tiff
 from paddle_infer.processing.image_formats.levels import to_8_bits
 
 MAX_PIXELS = 80_000_000
@@ -35,6 +36,7 @@ _FORMATS = {
 }
 IMAGE_SUFFIXES = frozenset(" ".join(_FORMATS.values()).split())
 
+_PDF_SIGNATURE = b"%PDF-"
 _LIMITS = f"The limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side. Scale it down."
 _GLOBAL_SETTINGS = fork_safe_lock()
 
@@ -89,17 +91,48 @@ def load_file_content(path: str, content: bytes) -> Image.Image:
     return _from_file(io.BytesIO(content), _file_name(path))
 
 
+def is_pdf(path: str) -> bool:
+    """By its content, or else by its name unless it is an image. A pipe is none, as looking would use it up."""
+    with contextlib.suppress(OSError, ValueError):
+        if not os.path.isfile(path):
+            return False
+        with open(path, "rb") as file:
+            if file.read(len(_PDF_SIGNATURE)) == _PDF_SIGNATURE:
+                return True
+            if path.lower().endswith(".pdf"):
+                with contextlib.suppress(RequestError), _decoding(path):
+                    _open(file, path)
+                    return False
+                return True
+    return False
+
+
+def tiff_page_indices(path: str, most: int | None = None) -> list[int]:
+    """For `load_tiff_page`. Empty for any other file, and for one that `load_image` will refuse as a whole."""
+    with contextlib.suppress(RequestError), _decoding(path):
+        if os.path.isfile(path):
+            with open(path, "rb") as file, _without_warnings():
+                if file.read(4) in tiff.SIGNATURES:
+                    return list(islice(tiff.page_indices(file, path), most))
+    return []
+
+
+def load_tiff_page(path: str, number: int, index: int) -> Image.Image:
+    """`number` is only for messages."""
+    return _from_path(path, f"Page {number} of {path[:300]!r}", index)
+
+
 def _file_name(path: str) -> str:
     return f"The image {path[:300]!r}"
 
 
-def _from_path(path: str) -> Image.Image:
-    name = _file_name(path)
+def _from_path(path: str, name: str = "", page: int = 0) -> Image.Image:
+    name = name or _file_name(path)
     if path.startswith(("http://", "https://", "data:")):
         raise RequestError(f"{name} is a URL, and none is fetched. Give the file's path or its bytes.")
     try:
         with open(path, "rb") as file:
-            return _from_file(file if file.seekable() else io.BytesIO(file.read()), name)
+            return _from_file(file if file.seekable() else io.BytesIO(file.read()), name, page)
     except RequestError:
         raise
     except (OSError, ValueError) as error:
@@ -143,12 +176,18 @@ def _from_pil(image: Image.Image, name: str) -> Image.Image:
 def _open(file: IO[bytes], name: str, page: int = 0) -> ImageFile.ImageFile:
     """Reads only the header."""
     file.seek(0)
-    start = file.read(16)
+    start = file.read(256)
+    if start.startswith(_PDF_SIGNATURE):
+        raise RequestError(
+            f"{name} is a PDF, not an image. Give a page of it as an image, or name the file to `paddle-infer caption`."
+        )
     with _without_warnings():
         if start.startswith(png.SIGNATURE):
             return png.open_header(file)
         if start.startswith(tiff.SIGNATURES):
             return tiff.open_page(file, name, page)
+        if heic.is_heic(start):
+            return heic.open_primary(file, name)
         try:
             return Image.open(file, formats=list(_FORMATS))
         except UnidentifiedImageError:

@@ -19,6 +19,7 @@ import torch
 from PIL import Image
 
 from paddle_infer import Engine, SamplingParams
+from paddle_infer.jobs.inputs import pages
 from paddle_infer.jobs.inputs.image_files import find_images, read_ahead
 from paddle_infer.jobs.outputs.gallery import write_gallery
 from paddle_infer.jobs.outputs.resumable import open_resumable
@@ -142,7 +143,7 @@ def test_the_search():
 
 def test_reading_keeps_a_little_ahead():
     paths = iter(PHOTOS * 25)
-    images = read_ahead(paths)
+    images = read_ahead(map(pages.Page, paths))
     path, image = next(images)
     assert (path, image.size) == (PHOTOS[0], (41, 29)) and 2 <= 100 - len(list(paths)) <= 4
     images.close()
@@ -374,7 +375,9 @@ def test_the_gallery_keeps_text_as_text():
 
     save(name := markup("name") + ".png", width=1600, height=400)
     rows = [{"image": name, "text": markup("caption")}, {"image": "bad.png", "error": markup("error")}]
-    write_gallery(Path("out.html"), rows, markup("model"), markup("question"))
+    write_gallery(
+        Path("out.html"), [pages.Page(row["image"]) for row in rows], rows, markup("model"), markup("question")
+    )
     page = Page("out.html")
     assert all(markup(word) in "".join(page.texts) for word in ("name", "caption", "error", "model", "question"))
     assert not page.tags & {"script", "link"} and not page.attributes & {"onclick", "id", "href"}

@@ -1,5 +1,6 @@
 """Finds image files, and decodes them ahead of their use."""
 
+import io
 import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.inputs.pages import DEFAULT_DPI, Page
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 _READ_AHEAD = 2
 # Pictures that cannot be read. In a folder they get an error, so that nobody takes them for done.
 _UNSUPPORTED_SUFFIXES = (
-    *(".heic", ".heif", ".hif", ".jxl", ".svg", ".psd", ".tga", ".exr"),
+    *(".jxl", ".svg", ".psd", ".tga", ".exr"),
     *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw", ".3fr", ".iiq"),
 )
 _MOST_SENT_BYTES = 64 << 20
@@ -47,11 +49,12 @@ def identity(path: str) -> str:
         return path
 
 
-def find_images(sources: Iterable[str]) -> FoundImages:
+def find_images(sources: Iterable[str], with_pdfs: bool = False) -> FoundImages:
     """Each image once. A file that is named outright counts whatever its extension."""
+    from paddle_infer.processing.image_formats import heic
     from paddle_infer.processing.images import IMAGE_SUFFIXES
 
-    suffixes = (*IMAGE_SUFFIXES, *_UNSUPPORTED_SUFFIXES)
+    suffixes = (*IMAGE_SUFFIXES, *heic.SUFFIXES, *_UNSUPPORTED_SUFFIXES, *([".pdf"] if with_pdfs else []))
     found, visited = FoundImages(), set[str]()
 
     def search(folder: str) -> Iterator[str]:
@@ -80,21 +83,28 @@ def find_images(sources: Iterable[str]) -> FoundImages:
     return found
 
 
-def for_sending(path: str) -> SentImage:
-    """What is not a plain file of a sane size is decoded, or refused, here."""
+def for_sending(page: Page, dpi: int) -> SentImage:
+    """What is not a plain image file of a sane size is decoded, or refused, here. No page takes its document along."""
     with suppress(OSError):
-        if os.path.isfile(path) and os.path.getsize(path) <= _MOST_SENT_BYTES:
-            return SentImage(path, Path(path).read_bytes())
-    return SentImage(*_read(path))
+        is_plain = page.number is None and not page.error and os.path.isfile(page.path)
+        if is_plain and os.path.getsize(page.path) <= _MOST_SENT_BYTES:
+            return SentImage(page.path, Path(page.path).read_bytes())
+    path, image = _read(page, dpi)
+    if isinstance(image, RequestError) or page.number is None:
+        return SentImage(path, image)
+    image.save(png := io.BytesIO(), "PNG", compress_level=1)  # A page is mostly white, and many wait at once.
+    return SentImage(path, png.getvalue())
 
 
-def read_ahead(paths: Iterable[str | SentImage]) -> Generator[tuple[str, "Image | RequestError"], None, None]:
+def read_ahead(
+    pages: Iterable[Page | SentImage], dpi: int = DEFAULT_DPI
+) -> Generator[tuple[str, "Image | RequestError"], None, None]:
     """Each path with its image or its error, in order. A thread decodes the next few meanwhile."""
     pending: deque[Future[tuple[str, Image | RequestError]]] = deque()
     reader = ThreadPoolExecutor(1, "image-reader")
     try:
-        for path in paths:
-            pending.append(reader.submit(_read, path))
+        for page in pages:
+            pending.append(reader.submit(_read, page, dpi))
             if len(pending) > _READ_AHEAD:
                 yield pending.popleft().result()
         while pending:
@@ -103,15 +113,28 @@ def read_ahead(paths: Iterable[str | SentImage]) -> Generator[tuple[str, "Image 
         reader.shutdown(wait=False, cancel_futures=True)
 
 
-def _read(file: str | SentImage) -> tuple[str, "Image | RequestError"]:
-    from paddle_infer.processing.images import load_file_content, load_image
+def _read(file: Page | SentImage, dpi: int) -> tuple[str, "Image | RequestError"]:
+    from paddle_infer.processing.images import load_file_content
 
-    path, content = (file, None) if isinstance(file, str) else (file.path, file.content)
-    if content is not None and not isinstance(content, bytes):
-        return path, content
-    if content is None and os.path.isdir(path):
-        return path, RequestError(f"Cannot list the folder {path!r}. Check its permissions.")
     try:
-        return path, load_image(path) if content is None else load_file_content(path, content)
+        if isinstance(file, Page):
+            return file.path, _load(file, dpi)
+        path, content = file.path, file.content
+        return path, load_file_content(path, content) if isinstance(content, bytes) else content
     except RequestError as error:
-        return path, RequestError(str(error))  # Without the traceback, whose frames hold the pixels.
+        return file.path, RequestError(str(error))  # Without the traceback, whose frames hold the pixels.
+
+
+def _load(page: Page, dpi: int) -> "Image":
+    from paddle_infer.processing.image_formats import pdf
+    from paddle_infer.processing.images import load_image, load_tiff_page
+
+    if page.error:
+        raise RequestError(page.error)
+    if os.path.isdir(page.path):
+        raise RequestError(f"Cannot list the folder {page.path!r}. Check its permissions.")
+    if page.number is None:
+        return load_image(page.path)
+    if page.is_pdf:
+        return pdf.render_page(page.path, page.number, dpi)
+    return load_tiff_page(page.path, page.number, page.index)

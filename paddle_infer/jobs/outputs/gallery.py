@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import itertools
 import os
 import re
 import tempfile
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs.inputs.image_files import read_ahead
+from paddle_infer.jobs.inputs.pages import DEFAULT_DPI, Page, page_label
 from paddle_infer.jobs.outputs.destinations import check_working_file, is_stream, open_output, partial_path
 from paddle_infer.jobs.outputs.result_files import Record
 from paddle_infer.jobs.outputs.write_errors import write_errors
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _THUMBNAIL_SIZE = (400, 300)
+_THUMBNAIL_DPI = 72
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff]")  # Surrogates are a name's undecodable bytes.
 _SIGNATURE = "<!DOCTYPE html><!-- A paddle-infer gallery -->"
 _HEAD = f"""{_SIGNATURE}
@@ -62,14 +65,21 @@ def check_gallery_path(path: Path) -> None:
         tempfile.TemporaryFile(dir=partial_path(path).parent).close()
 
 
-def write_gallery(path: Path, records: Sequence[Record], model: str, question: str | None) -> None:
-    """`records` are as in the JSON Lines. Each thumbnail is written as it is made."""
+def write_gallery(
+    path: Path,
+    pages: Sequence[Page],
+    records: Sequence[Record],
+    model: str,
+    question: str | None,
+    dpi: int = DEFAULT_DPI,
+) -> None:
+    """Each page has a record as in the JSON Lines. Each thumbnail is written as it is made."""
     failed = sum("error" in record for record in records)
     summary = f"Images: {len(records)} · " + (f"Failed: {failed} · " if failed else "") + f"Model: {model}"
     header = _paragraph(summary, "minor") + (_paragraph(f"Question: {question}") if question else "")
     # A pipe is read only once.
     pictured = ["error" not in record and os.path.isfile(record["image"]) for record in records]
-    images = read_ahead(record["image"] for record, has_picture in zip(records, pictured, strict=True) if has_picture)
+    images = read_ahead(itertools.compress(pages, pictured), min(dpi, _THUMBNAIL_DPI))
     with open_output(path) as file, progress_bar("Writing the gallery", len(records)) as advance:
         file.write(f"{_HEAD}{_STYLE}<header><h1>Captions</h1>{header}</header>\n<main>\n")
         for record, has_picture in zip(records, pictured, strict=True):
@@ -88,7 +98,7 @@ def _picture(image: "Image | RequestError | None") -> str:
 
 
 def _paragraphs(record: Record) -> Iterator[str]:
-    yield _paragraph(record["image"], "minor")
+    yield _paragraph(page_label(record), "minor")
     if "error" in record:
         yield _paragraph(record["error"], "error")
         return

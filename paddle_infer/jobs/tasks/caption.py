@@ -10,6 +10,7 @@ from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Result
 from paddle_infer.jobs.inputs.image_files import for_sending, read_ahead
+from paddle_infer.jobs.inputs.pages import DEFAULT_DPI
 from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.outputs.result_files import Record, result_record
 from paddle_infer.jobs.outputs.run_settings import Settings, answer_settings
@@ -22,17 +23,20 @@ if TYPE_CHECKING:
 
 @dataclass
 class CaptionTask(Task[Result]):
-    """A row's `prompt` is the path of its image."""
+    """A row's `prompt` is its `Page`."""
 
     params: SamplingParams
     question: str | None
     model_name: str  # For messages.
+    dpi: int = DEFAULT_DPI
 
     activity = "Captioning"
     batch_rows = 16
 
     def settings(self) -> Settings:
-        return {"prompt": self.question} | answer_settings(self.params)
+        return {"prompt": self.question, "dpi": None if self.dpi == DEFAULT_DPI else self.dpi} | answer_settings(
+            self.params
+        )
 
     def prepare(self, engine: "Engine") -> None:
         from PIL import Image
@@ -46,7 +50,7 @@ class CaptionTask(Task[Result]):
 
     def outcomes(self, engine: "Engine", rows: Iterable[NumberedRow]) -> Generator[Result | str, None, None]:
         to_decode, decoded = itertools.tee(rows)
-        with closing(read_ahead(row.prompt for _, row in to_decode)) as images:
+        with closing(read_ahead((row.prompt for _, row in to_decode), self.dpi)) as images:
             prompts = (
                 (number, image if isinstance(image, RequestError) else engine.caption_prompt(image, self.question))
                 for (_, image), (number, _) in zip(images, decoded, strict=True)
@@ -55,13 +59,13 @@ class CaptionTask(Task[Result]):
 
     def record(self, row: Row, outcome: Result | str) -> Record:
         trimmed = outcome if isinstance(outcome, str) else _trimmed(outcome)
-        return result_record({"image": row.prompt}, trimmed) | row.fields  # The file's size and checksum go last.
+        return result_record(row.prompt.fields(), trimmed) | row.fields  # The file's size and checksum go last.
 
     def token_count(self, answer: Result) -> int:
         return generated_tokens(answer)
 
     def for_worker(self, row: Row) -> Row:
-        return Row({}, for_sending(row.prompt))
+        return Row({}, for_sending(row.prompt, self.dpi))
 
 
 def _trimmed(result: Result) -> Result:

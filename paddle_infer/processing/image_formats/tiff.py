@@ -23,6 +23,7 @@ _RAW_MARKS = (b"CR\x02\0", b"IIIICwaR", b"IIII\x01waR")  # They follow the heade
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
 _UNCOMPRESSED, _ZSTD, _WEBP = 1, 50000, 50001
 _MOST_PREVIEWS = 32
+_MASK = 4  # A bit of NewSubfileType.
 # libtiff returns samples in this machine's byte order, but Pillow unpacks these in the file's.
 _NATIVE_RAW_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 
@@ -35,6 +36,8 @@ def open_page(file: IO[bytes], name: str, page: int = 0) -> ImageFile.ImageFile:
     if file.read(8).startswith(_RAW_MARKS):
         raise _camera_raw(name)
     page, tags = (page, next(islice(_pages(file, header), page, None))) if page else _main_page(file, header, name)
+    if Tag.ImageWidth not in tags:
+        raise EOFError("the page's directory is missing")
     _check_layout(tags, name)
     usual = TiffImagePlugin.READ_LIBTIFF
     TiffImagePlugin.READ_LIBTIFF = usual or _needs_libtiff(tags)
@@ -51,6 +54,19 @@ def open_page(file: IO[bytes], name: str, page: int = 0) -> ImageFile.ImageFile:
     if isinstance(image.info.get("xmp"), str):  # Pillow fails on XMP that is stored as text.
         image.info["xmp"] = image.info["xmp"].encode()
     return image
+
+
+def page_indices(file: IO[bytes], name: str) -> Iterator[int]:
+    """What `open_page` takes for each page. Previews and masks are no pages; a damaged directory is the last."""
+    header = _header(file)
+    index = main = _main_page(file, header, name)[0]
+    yield main
+    try:
+        for index, tags in islice(enumerate(_pages(file, header)), main + 1, None):
+            if not _is_preview(tags) and not tags.get(Tag.NewSubfileType, 0) & _MASK:
+                yield index
+    except (OSError, ValueError, OverflowError, TypeError):
+        yield index + 1
 
 
 def mapped_file(image: TiffImageFile) -> IO[bytes] | None:
@@ -114,8 +130,9 @@ def _directory(file: IO[bytes], header: bytes, offset: int) -> Directory:
 
 
 def _pages(file: IO[bytes], header: bytes) -> Iterator[Directory]:
-    offset = Directory(header).next
-    while offset:
+    offset, seen = Directory(header).next, set[int]()
+    while offset and offset not in seen:  # The links of a damaged file may form a loop.
+        seen.add(offset)
         tags = _directory(file, header, offset)
         yield tags
         offset = tags.next
