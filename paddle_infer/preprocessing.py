@@ -102,6 +102,7 @@ class PatchingSpec:
 
     min_pixels: int = 384**2
     max_pixels: int = 1536**2
+    frames: int = 1  # The `temporal_patch_size` that the tower is made for. An image's patches always have one frame.
 
 
 @dataclass(frozen=True)

@@ -165,9 +165,10 @@ def read_patcher(
     settings = with_defaults(settings, pixels)
     if not settings.flag("do_resize", True):
         settings.refuse("do_resize", "true")
-    for key, towers in (("patch_size", card.patch_size), ("merge_size", card.merge), ("temporal_patch_size", 1)):
-        if settings.size(key, towers) != towers:
-            settings.refuse(key, f"the vision tower's, {towers}")
+    sizes = {"patch_size": card.patch_size, "merge_size": card.merge, "temporal_patch_size": spec.frames}
+    for key, size in sizes.items():
+        if settings.size(key, size) != size:
+            settings.refuse(key, f"the vision tower's, {size}")
     low = _read_limit(settings, "min_pixels", "shortest_edge", spec.min_pixels)
     high = _read_limit(settings, "max_pixels", "longest_edge", spec.max_pixels)
     patcher = Patcher(card, read_resample(settings), read_levels(settings), low, high)

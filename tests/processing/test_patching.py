@@ -183,6 +183,13 @@ def test_the_checkpoints_settings_count(tiny_paddleocr, core, folder, values):
         np.testing.assert_array_equal(image.decode(), patches)
 
 
+def test_the_processor_may_have_paddlexs_name(core, folder):
+    values = {"min_pixels": MIN_PIXELS, "max_pixels": MAX_PIXELS, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    write_settings(folder, values | {"image_processor_type": "SiglipImageProcessor"})
+    found, expected = (each.tiles(noise(300, 200)).decode() for each in (encoder_of(folder, core.card), core.prompts))
+    np.testing.assert_array_equal(found, expected)
+
+
 @pytest.mark.parametrize(
     "values",
     [

@@ -34,7 +34,7 @@ PREPROCESSING = Preprocessing(
             "Spotting:",
         ),
     ),
-    PixelSpec(("PaddleOCRVL",), CLIP_MEAN, CLIP_STD),
+    PixelSpec(("PaddleOCRVL", "Siglip"), CLIP_MEAN, CLIP_STD),  # PaddleX calls the same processor Siglip.
 )
 # The published keys, and those of Transformers' own modules.
 _SPELLINGS = {
