@@ -21,6 +21,7 @@ _REASONS = {
     r".*\.position_ids": "position buffer, computed at each step",
     r".*decoder\.version": "version number",
     r".*vision_model\.(head|post_layernorm)\..*": "part of the image tower that the features do not pass",
+    r".*\.packing_position_embedding\.weight": "second table of positions, in place of which the first is interpolated",
     r"(model\.)?(vision_tower|multi_modal_projector)\..*": "for images, which this family does not take",
     r"(.*\.)?pooler\..*": "BERT's pooler, which the vectors do not pass",
     r"cls\..*": "head for pre-training",

@@ -25,6 +25,7 @@ from tests.support.chat_tokenizers import save_tokenizer, trained
 from tests.support.checkpoints import OPT_350M, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
 from tests.support.oracle import SMOLLM2, random_prompts, relative_error
+from tests.support.paddleocr import save_paddleocr
 from tests.support.private_network import private_network
 
 TEXT = built_in_prose()[:600]
@@ -56,6 +57,8 @@ def mean_kl(reference, other):
 
 
 def save_family(folder, family):
+    if family == "paddleocr_vl":
+        return save_paddleocr(folder)[0]
     if family in vision.FAMILIES:
         return vision.build(family, folder)[0]
     return save_tiny(folder, "opt", **OPT_350M) if family == "opt-350m" else save_tiny(folder, family)
@@ -84,7 +87,14 @@ def test_each_matrix_is_shown_with_the_inputs_that_transformers_gives_it(tmp_pat
 
 @pytest.mark.parametrize(
     ("family", "weights"),
-    [("phi", "int4"), ("opt-350m", "uint4"), ("gpt2", "int4"), ("paligemma2", "uint4"), ("idefics", "int4")],
+    [
+        ("phi", "int4"),
+        ("opt-350m", "uint4"),
+        ("gpt2", "int4"),
+        ("paligemma2", "uint4"),
+        ("idefics", "int4"),
+        ("paddleocr_vl", "int4"),
+    ],
 )
 def test_every_kind_of_decoder_comes_closer_to_float32(tmp_path, family, weights):
     save_family(tmp_path, family)

@@ -21,6 +21,7 @@ from tests.support.checkpoints import ABSENT, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
 from tests.support.encoder_models import save_embedder, save_reranker
 from tests.support.oracle import reference_logits
+from tests.support.paddleocr import respell_as_published
 
 CONTEXT = 48
 
@@ -209,6 +210,17 @@ def test_an_image_model_is_traced_through_its_tower(idefics, monkeypatch):
     outcome = verify(idefics, only="backends")
     assert_fails(outcome, "backends", "first differ in vision layer 1", "image features differ")
     assert "also over" not in outcome.out and "2 x part of the image tower" in section(outcome, "tensors")
+
+
+def test_a_tower_of_patches_passes_and_a_fault_in_it_is_traced(tiny_paddleocr, tmp_path, monkeypatch):
+    respell_as_published(folder := shutil.copytree(tiny_paddleocr[0], tmp_path / "published"))
+    outcome = verify(folder, "--skip", "quality")
+    assert outcome.code == 0 and "1 x second table of positions" in section(outcome, "tensors"), outcome
+    second = tiny_paddleocr[1].model.visual.vision_model.encoder.layers[1].mlp.fc2.weight.detach().numpy()
+    corrupt_native(monkeypatch, lambda name, layer, values: np.array_equal(values, second), 1.01)
+    outcome = verify(folder, only="backends")
+    assert_fails(outcome, "backends", "first differ in vision layer 1", "image features differ")
+    assert "also over" not in outcome.out
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_infer import CheckpointError, ExportError
+from paddle_infer import CheckpointError, Engine, ExportError
 from paddle_infer.batch import Run
 from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.models.loader import FAMILIES
@@ -28,6 +28,7 @@ from tests.support.paddleocr import (
     IMAGE_TEXT,
     PATCH,
     as_run_inputs,
+    assert_reads_as_transformers,
     encode_patches,
     patch_grids,
     reference_inputs,
@@ -66,6 +67,14 @@ def copied(tiny_paddleocr, tmp_path):
     return shutil.copytree(tiny_paddleocr[0], tmp_path / "copy")
 
 
+def test_loaded_and_exported_engines_match_transformers(tiny_paddleocr, copied, tmp_path, backend):
+    respell_as_published(copied)
+    loaded = Engine.from_pretrained(copied, "float32", backend, threads=1)
+    loaded.export(tmp_path / "export")
+    shutil.rmtree(copied)
+    assert_reads_as_transformers([loaded, Engine.from_pretrained(tmp_path / "export", threads=1)], *tiny_paddleocr[1:])
+
+
 def test_any_images_in_any_slices_give_transformers_features(tiny_paddleocr, backend):
     folder, model, _ = tiny_paddleocr
     runner, side = load(folder, backend), st.integers(1, 7).map(lambda squares: 2 * squares)
@@ -99,10 +108,10 @@ def test_stages_out_of_order_and_odd_grids_are_refused(tiny_paddleocr):
         runner.embed_patches([noise(3, 2)])
 
 
-def test_the_published_config_and_keys_load(tiny_paddleocr, copied):
+def test_the_flat_config_is_one_that_transformers_reads_alike(tiny_paddleocr, copied):
     respell_as_published(copied)
-    assert transformers.AutoConfig.from_pretrained(copied).text_config.head_dim == DECODER["head_dim"]
-    assert error_of(load(copied), *tiny_paddleocr[1:]) < 2e-5
+    flat = transformers.AutoModelForImageTextToText.from_pretrained(copied, attn_implementation="eager")
+    assert error_of(load(copied), flat, tiny_paddleocr[2]) < 2e-5
 
 
 def test_the_keys_of_transformers_modules_load(tiny_paddleocr, copied):

@@ -21,6 +21,7 @@ from tests.support.chat_model import save_chat_model
 from tests.support.checkpoints import ABSENT, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
 from tests.support.oracle import random_prompts, reference_logits, relative_error
+from tests.support.paddleocr import assert_reads_as_transformers
 from tests.support.phi3 import assert_follows_the_switch, save_phi3
 from tests.support.vision import assert_matches_transformers, build, mixed_prompts, random_image
 
@@ -105,6 +106,13 @@ def test_images_that_become_embeddings(tmp_path):
     model, processor = build("paligemma", tmp_path)
     engine = Engine.from_pretrained(tmp_path, "float32", tensor_parallel=2)
     assert_matches_transformers([engine], model, processor, mixed_prompts("paligemma", tmp_path))
+
+
+def test_a_tower_of_patches_loaded_and_exported(tiny_paddleocr, tmp_path):
+    folder, model, processor = tiny_paddleocr
+    engine = Engine.from_pretrained(folder, "float32", tensor_parallel=2)
+    engine.export(tmp_path / "export")
+    assert_reads_as_transformers([engine, Engine.from_pretrained(tmp_path / "export")], model, processor, new_tokens=3)
 
 
 # Ranks sum in another order, which can tip the rounding of a 16-bit value in the cache or of a product's input.

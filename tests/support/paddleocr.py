@@ -7,8 +7,10 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
+from paddle_infer import Prompt, SamplingParams
 from paddle_infer.batch import ModelInputs
-from tests.support.vision import piece_vocabulary, randomise
+from tests.support.oracle import relative_error
+from tests.support.vision import piece_vocabulary, random_image, randomise
 
 BOS, IMAGE_TOKEN = "<|begin_of_sentence|>", "<|IMAGE_PLACEHOLDER|>"
 IMAGE_TEXT = f"<|IMAGE_START|>{IMAGE_TOKEN}<|IMAGE_END|>"
@@ -128,3 +130,27 @@ def as_run_inputs(model, inputs, features):
     positions, _ = model.model.get_rope_index(ids, kinds, image_grid_thw=inputs["image_grid_thw"])
     tokens = torch.where(kinds == 1, -kinds.cumsum(1), ids)[0].tolist()
     return tokens, ModelInputs(np.concatenate(features), rotary_positions=positions[:, 0].T.numpy().astype(np.int32))
+
+
+def assert_reads_as_transformers(engines, model, processor, new_tokens=6):
+    """Logits within 2e-5 of the largest, and the tokens of Transformers' `generate`, for unlike prompts in a batch."""
+    wide, tall, dot, page = (
+        random_image(n, *size) for n, size in enumerate([(200, 60), (60, 170), (9, 9), (300, 400)])
+    )
+    cases = [
+        (f"One {IMAGE_TEXT} and two more: {IMAGE_TEXT}{IMAGE_TEXT}OCR:", [wide, tall, dot]),
+        ("No picture goes with this text, which is longer than one block of the cache.", []),
+        (f"{IMAGE_TEXT}Table Recognition:", [page]),
+    ]
+    prompts = [Prompt(text=text, images=images) for text, images in cases]
+    params = SamplingParams(max_new_tokens=new_tokens, ignore_eos=True)
+    answers = [zip(engine.logits(prompts), engine.generate(prompts, params), strict=True) for engine in engines]
+    for case, *each_engine in zip(cases, *answers, strict=True):
+        inputs = reference_inputs(processor, *case)
+        expected = reference_logits(model, inputs)
+        tokens = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False, eos_token_id=[])[
+            0, len(expected) :
+        ]
+        for logits, result in each_engine:
+            assert relative_error(logits, expected) < 2e-5, case[0]
+            assert result.token_ids == tokens.tolist(), case[0]
