@@ -3,8 +3,9 @@
 import os
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,11 +25,15 @@ from paddle_infer.jobs.outputs.table import Table
 from paddle_infer.jobs.tasks.caption import CaptionTask
 from paddle_infer.jobs.workers import Workers
 from paddle_infer.jobs.worklists.images import ImageWorklist, note_paths
+from paddle_infer.preprocessing import TASKS
 from paddle_infer.validation import check_integer
+
+_TASK_TOKENS = 4096  # As PaddleOCR's pipeline allows. A page's text is far longer than a caption.
 
 
 @with_flag_groups
 def caption(
+    context: typer.Context,
     factory: Annotated[EngineFactory, CAPTION_ENGINE_FLAGS],
     params: Annotated[SamplingParams, SAMPLING_FLAGS],
     workers: Annotated[Workers | None, WORKER_FLAGS],
@@ -37,6 +42,13 @@ def caption(
         typer.Argument(metavar="IMAGE_OR_FOLDER...", help="Images, PDFs, or folders to search with their subfolders."),
     ],
     prompt: Annotated[str | None, typer.Option(help="A question to ask of each image, in place of a caption.")] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(
+            metavar="|".join(TASKS),
+            help=f"Use a document model's own prompt. It implies --pages all and --max-new-tokens {_TASK_TOKENS}.",
+        ),
+    ] = None,
     output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file, or continue it.")] = None,
     html: Annotated[Path | None, typer.Option(help="Also write a self-contained gallery to this file.")] = None,
     table: TableFlag = None,
@@ -50,7 +62,12 @@ def caption(
     """Caption images and the pages of documents, or ask one question about each."""
     if dpi is not None:
         check_integer("--dpi", dpi, 1, MOST_DPI)
-    ranges = None if pages is None and dpi is None else PageRanges.parse("all" if pages is None else pages)
+    if task is not None:
+        _check_task(task, prompt)
+        params = _with_task_defaults(params, task, context)
+    if pages is None and (task or dpi):
+        pages = "all"
+    ranges = None if pages is None else PageRanges.parse(pages)
     table_file = Table(table, params.json_schema) if table else None
     worklist = ImageWorklist(sources, output, table_file, ranges)
     if html:
@@ -60,7 +77,7 @@ def caption(
         if output and Path(os.path.realpath(output)) in (Path(os.path.realpath(html)), partial_path(html)):
             raise RequestError(f"--html would overwrite the output {output}. Name another file.")
     is_one_row = len(sources) == len(worklist.pages()) == 1 and not os.path.isdir(sources[0])
-    job = Job(CaptionTask(params, prompt, factory.model, dpi or DEFAULT_DPI), factory, workers)
+    job = Job(CaptionTask(params, prompt, factory.model, dpi or DEFAULT_DPI, task), factory, workers)
     with worklist.opened(job), closing(job.run(worklist)) as results:
         for _, record in results:
             _show(record, params, on_stdout=not worklist.destination, labelled=not is_one_row or params.n > 1)
@@ -79,6 +96,20 @@ def caption(
     if worklist.destination or not is_one_row:
         report_totals(job, len(summaries), failed, len(cut_off))
     exit_if_any_failed(failed, len(summaries))
+
+
+def _check_task(task: str, prompt: str | None) -> None:
+    if task not in TASKS:
+        raise RequestError(f"--task must be one of {', '.join(TASKS)}, not {task!r}.")
+    if prompt is not None:
+        raise RequestError("--task picks the model's own prompt. Give it or --prompt, not both.")
+
+
+def _with_task_defaults(params: SamplingParams, task: str, context: typer.Context) -> SamplingParams:
+    """A flag that was given stays. Spotting's locations are special tokens."""
+    defaults: dict[str, Any] = {"max_new_tokens": _TASK_TOKENS, "skip_special_tokens": task != "spotting"}
+    unset = [name for name in defaults if (source := context.get_parameter_source(name)) and source.name == "DEFAULT"]
+    return replace(params, **{name: defaults[name] for name in unset})
 
 
 def _show(record: Record, params: SamplingParams, on_stdout: bool, labelled: bool) -> None:

@@ -105,3 +105,27 @@ def test_refusals(run):
     assert_refused(run("in/a.pdf", "--pages", "4-"), "has 3 pages, so there is no page 4")
     assert_refused(run("in/a.pdf", "--pages", "2-1"), "--pages must be")
     assert_refused(run("in/a.pdf", "--dpi", 0), "--dpi must be")
+    assert_refused(run("in/a.pdf", "--task", "poem"), "--task must be one of ocr, table")
+    assert_refused(run("in/a.pdf", "--task", "ocr", "--prompt", "Why?"), "not both")
+    assert_refused(run("in/a.pdf", "--task", "ocr"), "no prompts for tasks")
+
+
+def test_a_task_is_the_models_own_prompt(run, tiny_paddleocr):
+    folder = tiny_paddleocr[0]
+    engine = Engine.from_pretrained(folder)
+    params = SamplingParams(max_new_tokens=6, logprobs=True)
+    for task, words in {"ocr": "OCR:", "table": "Table Recognition:"}.items():
+        outcome = run("in/b.tif", "--model", folder, "--task", task, "--logprobs")
+        expected = engine.generate([engine.caption_prompt(scan, words) for scan in SCANS], params)
+        found = [json.loads(line)["logprobs"] for line in outcome.out.splitlines()]
+        np.testing.assert_allclose(found, [result.logprobs for result in expected], atol=1e-5)
+
+    [first] = engine.generate([engine.caption_prompt(SCANS[1], "OCR:")], params)
+    flags = ("caption", "in/c.png", "--model", folder, "--stop-token-ids", first.token_ids[1], *OUTPUT)
+    assert run_command(*flags, "--task", "ocr").code == 0
+    assert json.loads(Path("out.jsonl").read_bytes())["settings"]["max_new_tokens"] == 4096
+    assert_refused(run_command(*flags, "--task", "chart"), "--task 'ocr'")
+    Path("out.jsonl").unlink()
+    assert run("in/c.png", "--model", folder, "--task", "spotting", *OUTPUT).code == 0
+    settings = json.loads(Path("out.jsonl").read_bytes())["settings"]
+    assert (settings["max_new_tokens"], settings["skip_special_tokens"]) == (6, False)

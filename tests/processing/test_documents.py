@@ -17,7 +17,7 @@ from paddle_infer import RequestError
 from paddle_infer.jobs.inputs.image_files import for_sending, read_ahead
 from paddle_infer.jobs.inputs.pages import PageLister, PageRanges
 from paddle_infer.processing.image_formats import pdf
-from paddle_infer.processing.images import image_size, load_image
+from paddle_infer.processing.images import image_size, load_image, upright_size
 from tests.support.image_files import saved, tiff_pages
 from tests.support.pdf_files import encrypted, pdf_of, picture, picture_page, scanned_pdf, stream
 
@@ -193,6 +193,6 @@ def test_heic():
         (heic(np.dstack([pixels, np.zeros_like(pixels[..., 0])]), "RGBA"), np.full_like(pixels, 255)),
     ]:
         np.testing.assert_allclose(np.asarray(load_image(file), int), expected, atol=1)
-        assert image_size(file) == expected.shape[1::-1]
+        assert image_size(file) == upright_size(file) == expected.shape[1::-1]
     with pytest.raises(RequestError, match="cut off or damaged"):
         load_image(plain[: len(plain) // 2])

@@ -19,6 +19,7 @@ from paddle_infer.jobs.tasks.generate import continuations, generated_tokens
 
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine
+    from paddle_infer.processing.prompt import Prompt
 
 
 @dataclass
@@ -29,14 +30,14 @@ class CaptionTask(Task[Result]):
     question: str | None
     model_name: str  # For messages.
     dpi: int = DEFAULT_DPI
+    task: str | None = None  # In place of a question: which of the model's own prompts.
 
     activity = "Captioning"
     batch_rows = 16
 
     def settings(self) -> Settings:
-        return {"prompt": self.question, "dpi": None if self.dpi == DEFAULT_DPI else self.dpi} | answer_settings(
-            self.params
-        )
+        dpi = None if self.dpi == DEFAULT_DPI else self.dpi
+        return {"prompt": self.question, "task": self.task, "dpi": dpi} | answer_settings(self.params)
 
     def prepare(self, engine: "Engine") -> None:
         from PIL import Image
@@ -46,13 +47,13 @@ class CaptionTask(Task[Result]):
                 f"{self.model_name} is a {engine.info.family} model, which takes no images in paddle-infer. "
                 "Name another --model."
             )
-        engine.caption_prompt(Image.new("RGB", (1, 1)), self.question)
+        self._prompt(engine, Image.new("RGB", (1, 1)))
 
     def outcomes(self, engine: "Engine", rows: Iterable[NumberedRow]) -> Generator[Result | str, None, None]:
         to_decode, decoded = itertools.tee(rows)
         with closing(read_ahead((row.prompt for _, row in to_decode), self.dpi)) as images:
             prompts = (
-                (number, image if isinstance(image, RequestError) else engine.caption_prompt(image, self.question))
+                (number, image if isinstance(image, RequestError) else self._prompt(engine, image))
                 for (_, image), (number, _) in zip(images, decoded, strict=True)
             )
             yield from continuations(engine, prompts, self.params)
@@ -66,6 +67,9 @@ class CaptionTask(Task[Result]):
 
     def for_worker(self, row: Row) -> Row:
         return Row({}, for_sending(row.prompt, self.dpi))
+
+    def _prompt(self, engine: "Engine", image: object) -> "Prompt":
+        return engine.caption_prompt(image, self.question, task=self.task)
 
 
 def _trimmed(result: Result) -> Result:
