@@ -67,8 +67,8 @@ class EngineOptions:
     )
     cache_bytes: int | None = _option(
         None,
-        "The KV cache's budget, such as 512M or 2G. By default, a quarter of the memory, or half of what a GPU has "
-        "free.",
+        "The KV cache's budget, such as 512M or 2G. By default, up to a quarter of the memory, or half of what a GPU "
+        "has free.",
         changes_answers=False,
         is_size=True,
     )

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
+from paddle_infer.batch import ONLY_TOKENS
 from paddle_infer.engine.requests.images import PromptImage
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Group, Sequence, Source
@@ -96,3 +97,4 @@ class Request(BaseRequest[T]):
         scheduler.remove(sequence)
         self.sequences.remove(sequence)
         sequence.owner = None  # Without the cycle, the outcome is freed as soon as the caller drops it.
+        sequence.inputs = ONLY_TOKENS  # A call keeps its finished requests until the last, but not their features.

@@ -22,7 +22,7 @@ class ImageDecoder:
         if self.workers:
             earlier = self._decoding
             self._decoding = {
-                image: earlier.pop(image, None) or self.workers.submit(image.grid.decode)
+                image: earlier.pop(image) if image in earlier else self.workers.submit(image.grid.decode)
                 for image in dict.fromkeys(images)
             }
             for future in earlier.values():
