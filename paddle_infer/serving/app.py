@@ -24,7 +24,6 @@ def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
     """An ASGI app for one event loop. The engine's thread starts with the first request, and ends with the lifespan."""
     service = Service(engine, settings)
     model = {
-        "id": settings.model_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "paddle-infer",
@@ -61,12 +60,12 @@ def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [model]})
+        return JSONResponse({"object": "list", "data": [{"id": name, **model} for name in service.model_names]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        check_model(name, settings)
-        return JSONResponse(model)
+        check_model(name, service.model_names)
+        return JSONResponse({"id": name, **model})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -6,7 +6,7 @@ from functools import partial
 from starlette.requests import ClientDisconnect
 
 from paddle_infer.serving.answers import Answer
-from paddle_infer.serving.exchange import Exchange, Respond
+from paddle_infer.serving.exchange import UNBUFFERED_HEADER, Exchange, Respond
 from paddle_infer.serving.fields import ChatFields, Fields
 from paddle_infer.serving.messages import count_images
 from paddle_infer.serving.preparing import prepare
@@ -21,7 +21,7 @@ _FEW_TEXTS = 16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
+    UNBUFFERED_HEADER,
 ]
 
 

@@ -5,6 +5,7 @@ import contextlib
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 from paddle_infer.engine.core import EngineCore
 from paddle_infer.errors import BackendError
@@ -69,6 +70,14 @@ class EngineThread:
             self._thread, self._closing = None, False
 
     def _run(self) -> None:
+        with ThreadPoolExecutor(1, "decode") as decoder:  # Its thread starts only with the first image of patches.
+            self._core.decode_images_on(decoder)
+            try:
+                self._step_until_closed()
+            finally:
+                self._core.decode_images_on(None)
+
+    def _step_until_closed(self) -> None:
         while not self._closing:
             if not self._submissions:
                 self._has_work.wait()

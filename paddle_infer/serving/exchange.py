@@ -1,6 +1,7 @@
 """One request for the engine, from its body to the last byte of its answer, or to its client's leaving."""
 
 import asyncio
+import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
@@ -20,6 +21,8 @@ from paddle_infer.serving.submissions import Submission
 
 Respond = Callable[[], Awaitable[None]]
 
+UNBUFFERED_HEADER = (b"x-accel-buffering", b"no")  # For a proxy.
+_JSON_HEADER = (b"content-type", b"application/json")
 _SMALL_BODY_BYTES = 4096  # Up to this, the work takes a millisecond or two, and is not worth a thread.
 _CHECK_SECONDS = 1.0
 _PIECE_BYTES = 1 << 16
@@ -89,7 +92,7 @@ class Exchange(Response, ABC):
 
     async def _read(self, kind: type[B], body: bytes) -> B:
         def read() -> B:
-            fields = kind.read(parse_object(body), self._service.settings)
+            fields = kind.read(parse_object(body), self._service.settings, self._service.model_names)
             self._service.core.card.check_job(kind.job)
             return fields
 
@@ -99,12 +102,31 @@ class Exchange(Response, ABC):
         return self._service.workers.text(size) if size > _SMALL_BODY_BYTES else None
 
     async def _send_whole(self, submission: Submission, write: Callable[[], Awaitable[bytes]]) -> None:
-        await submission.updated.wait()
-        if submission.error:
-            raise self._as_api_error(submission.error)
-        body = await write()
-        await self._start([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))])
-        await self._write(body, 200)
+        started = await self._wait_with_heartbeats(submission.updated)
+        try:
+            if submission.error:
+                raise self._as_api_error(submission.error)
+            body, status = await write(), 200
+        except Exception as error:
+            if not started:
+                raise
+            refusal = self._as_api_error(error)
+            body, status = refusal.json().encode(), refusal.status
+        if not started:
+            await self._start([_JSON_HEADER, (b"content-length", b"%d" % len(body))])
+        await self._write(body, status)
+
+    async def _wait_with_heartbeats(self, event: asyncio.Event) -> bool:
+        """True if the response has started. A heartbeat is a space, which JSON allows before a value."""
+        started = False
+        while True:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(event.wait(), self._service.heartbeat_seconds)
+                return started
+            if not started:
+                await self._start([_JSON_HEADER, UNBUFFERED_HEADER])
+                started = True
+            await self._write(b" ")
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         try:

@@ -29,6 +29,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "continue_final_message": (False,),
     "early_stopping": (False,),
     "include_stop_str_in_output": (False,),
+    "mm_processor_kwargs": EMPTY,
     "priority": (0,),
     "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (True,),
@@ -44,7 +45,9 @@ _REMEDIES = {
     "functions": "Use tools, in a chat.",
     "reasoning_effort": "Give the template's own option in chat_template_kwargs.",
     "truncate_prompt_tokens": "Leave it out. To embed or to rerank, set truncate to true.",
-} | dict.fromkeys(("chat_template_kwargs", "tool_choice", "tools"), "Only /v1/chat/completions takes it.")
+} | dict.fromkeys(
+    ("chat_template_kwargs", "mm_processor_kwargs", "tool_choice", "tools"), "Only /v1/chat/completions takes it."
+)
 _WITHOUT_EFFECT = frozenset(
     (
         "cache_prompt",

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.serving.constraints import CONSTRAINT_FIELDS, Constraint, read_constraint
@@ -23,7 +23,7 @@ _SAME_IN_SAMPLING_PARAMS = (
     "stop",
     "stop_token_ids",
 )
-_ABSENT_IF_EMPTY = ("chat_template_kwargs", "logit_bias", "tools")
+_ABSENT_IF_EMPTY = ("chat_template_kwargs", "logit_bias", "mm_processor_kwargs", "tools")
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
@@ -35,12 +35,26 @@ B = TypeVar("B", bound="BodyFields")
 F = TypeVar("F", bound="Fields")
 
 
+def _plain(value: object) -> object:
+    """A field's value without what JSON writers add: null members, and the point in a whole number."""
+    if isinstance(value, dict):
+        return {name: member for name, member in value.items() if member is not None}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class StreamOptions(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None
+
+
+class PixelLimits(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    min_pixels: Annotated[int | None, BeforeValidator(_plain)] = None
+    max_pixels: Annotated[int | None, BeforeValidator(_plain)] = None
 
 
 class BodyFields(BaseModel):
@@ -51,7 +65,7 @@ class BodyFields(BaseModel):
     model: str
 
     @classmethod
-    def read(cls: type[B], body: dict[str, Any], settings: ServerSettings) -> B:
+    def read(cls: type[B], body: dict[str, Any], settings: ServerSettings, models: tuple[str, ...]) -> B:
         given = {
             name: value if name == "chat_template_kwargs" else _plain(value)  # A template can tell null from absent.
             for name, value in body.items()
@@ -66,7 +80,7 @@ class BodyFields(BaseModel):
             first = error.errors(include_url=False, include_input=False)[0]
             param = ".".join(map(str, first["loc"]))
             raise ApiError(f"{param}: {first['msg']}.", param) from None
-        check_model(fields.model, settings)
+        check_model(fields.model, models)
         return fields
 
 
@@ -109,13 +123,13 @@ class Fields(BodyFields):
         return [each for each in listed if each != ""] if isinstance(listed, list) else listed
 
     @classmethod
-    def read(cls: type[F], body: dict[str, Any], settings: ServerSettings) -> F:
+    def read(cls: type[F], body: dict[str, Any], settings: ServerSettings, models: tuple[str, ...]) -> F:
         others = {
             name: value
             for name, value in body.items()
             if not (name in CONSTRAINT_FIELDS or (name in _ABSENT_IF_EMPTY and value in EMPTY))
         }
-        fields = super().read(others, settings)
+        fields = super().read(others, settings, models)
         fields._constraint = read_constraint(body)
         fields.check_together(settings)
         return fields
@@ -214,6 +228,7 @@ class ChatFields(Fields):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: PixelLimits = PixelLimits()
 
     def check_together(self, settings: ServerSettings) -> None:
         super().check_together(settings)
@@ -233,17 +248,10 @@ class ChatFields(Fields):
         return super().may_need_grammar or bool(self.tools)
 
 
-def _plain(value: object) -> object:
-    """A field's value without what JSON writers add: null members, and the point in a whole number."""
-    if isinstance(value, dict):
-        return {name: member for name, member in value.items() if member is not None}
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def check_model(name: str, settings: ServerSettings) -> None:
-    if name != settings.model_name:
+def check_model(name: str, models: tuple[str, ...]) -> None:
+    if name not in models:
         raise ApiError(
-            f"This server has no model {name!r}. Ask for {settings.model_name!r}.",
+            f"This server has no model {name!r}. Ask for {models[0]!r}.",
             "model",
             status=404,
             code="model_not_found",

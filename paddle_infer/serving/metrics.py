@@ -48,7 +48,7 @@ class Metrics(Collector):
         for name, meaning, value in (
             ("computed_tokens", "Tokens that passed the model; cached prefixes do not.", info.tokens_computed),
             ("preemptions", "Times that a sequence gave up its blocks.", info.preemptions),
-            ("image_tiles", "Image tiles encoded.", info.tiles_encoded),
+            ("image_tiles", "Image tiles encoded. An image of patches counts as one.", info.tiles_encoded),
         ):
             yield CounterMetricFamily(_PREFIX + name, meaning, value)
 

@@ -1,6 +1,7 @@
 """Turns a request's fields into a submission: templates, tokens, images, and the check that it all fits."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterator
 
@@ -10,7 +11,7 @@ from paddle_infer.errors import RequestError
 from paddle_infer.generation.tool_grammar import with_tool_grammar
 from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.prompt import TooLongError
-from paddle_infer.serving.errors import ApiError
+from paddle_infer.serving.errors import ApiError, unsupported
 from paddle_infer.serving.fields import ChatFields, CompletionFields, Fields
 from paddle_infer.serving.messages import read_messages
 from paddle_infer.serving.settings import ServerSettings
@@ -19,6 +20,8 @@ from paddle_infer.serving.submissions import Submission, SubmittedPrompt
 _MOST_LOGPROBS = 4_000_000  # Each takes some hundred bytes until the answer is sent.
 _FIELD_OF_PARAMETER = {
     "logit_bias": "logit_bias",
+    "max_pixels": "mm_processor_kwargs.max_pixels",
+    "min_pixels": "mm_processor_kwargs.min_pixels",
     "template_options": "chat_template_kwargs",
     "tool_choice": "tool_choice",
     "tools": "tools",
@@ -57,6 +60,9 @@ def _completion_prompts(fields: CompletionFields, core: EngineCore, settings: Se
 
 
 def _chat_prompt(fields: ChatFields, core: EngineCore, settings: ServerSettings) -> SubmittedPrompt:
+    limits = fields.mm_processor_kwargs.model_dump(exclude_none=True)
+    if limits and not core.takes_patches:
+        raise unsupported("mm_processor_kwargs", "It is for a model that takes images of any size. Leave it out.")
     messages = read_messages(fields.messages, settings)
     with _blaming_a_field(fields, otherwise="messages"):
         prompt = core.prompts.chat_prompt(
@@ -66,7 +72,7 @@ def _chat_prompt(fields: ChatFields, core: EngineCore, settings: ServerSettings)
             parallel_tool_calls=fields.parallel_tool_calls,
             template_options=fields.chat_template_kwargs or None,
         )
-        encoded = core.prompts.encode(prompt)
+        encoded = core.prompts.encode(dataclasses.replace(prompt, **limits))
     tokens = _tokens_to_generate(fields, len(encoded.token_ids), core)
     with _blaming_a_field(fields):
         params = with_tool_grammar(fields.params(tokens), encoded.reply)

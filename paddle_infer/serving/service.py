@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from paddle_infer.engine.engine import Engine, core_of
 from paddle_infer.errors import BackendError
+from paddle_infer.serving import paddleocr
 from paddle_infer.serving.engine_thread import EngineThread
 from paddle_infer.serving.errors import ApiError, engine_failed
 from paddle_infer.serving.logprobs import Vocabulary
@@ -16,7 +17,13 @@ from paddle_infer.serving.workers import Workers
 class Service:
     def __init__(self, engine: Engine, settings: ServerSettings) -> None:
         self.core, self.settings = core_of(engine), settings
-        self.core.keep_all_prefixes()
+        self.model_names: tuple[str, ...] = (settings.model_name,)
+        self.heartbeat_seconds: float | None = None  # The longest silence before a whole answer.
+        if self.core.card.family == paddleocr.FAMILY:
+            self.model_names = paddleocr.model_names(settings.model_name)
+            self.heartbeat_seconds = paddleocr.HEARTBEAT_SECONDS
+        else:  # Each region's prompt opens with an image of its own, so keeping them all would only take memory.
+            self.core.keep_all_prefixes()
         self._check_alive = engine.check_alive
         self._in_flight = 0
         self.metrics = Metrics(self.core, lambda: self._in_flight)
