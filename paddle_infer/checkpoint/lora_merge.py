@@ -183,7 +183,8 @@ class MergedTensors(Tensors):
 
 
 def _bare(name: str) -> str:
-    return _CONTAINERS.sub("", name)
+    # PaddleOCR-VL's projector is stored under another name than its module has.
+    return _CONTAINERS.sub("", name).replace("mlp_AR.", "projector.")
 
 
 def _wrong_base_advice(adapter: Adapter) -> str:

@@ -30,7 +30,8 @@ class TowerPass:
 
 
 def pack_patches(images: Sequence[Array], card: PatchCard) -> PackedPatches:
-    values, places, weights, windows, feature_rows = [], [], [], [], []
+    values, places, weights, windows = [], [], [], []
+    feature_rows: list[Array] = []
     for image in images:
         rows, columns, size = image.shape
         if not image.size or rows % card.merge or columns % card.merge or size != 3 * card.patch_size**2:

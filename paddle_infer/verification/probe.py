@@ -68,9 +68,8 @@ class Probe:
             else:
                 prefix = min(len(features), len(last.token_ids) - self._decode_steps)
                 ids = [*range(-1, -1 - prefix, -1), *last.token_ids[prefix:]]
-                places = (
-                    random.integers(9, size=(prefix, card.rotary_axes), dtype=np.int32) if card.rotary_axes else None
-                )
+                axes = card.rotary_axes
+                places = random.integers(9, size=(prefix, axes), dtype=np.int32) if axes else None
                 inputs = ModelInputs(features, prefix, rotary_positions=places)
                 self._sequences.append(last._replace(token_ids=ids, inputs=inputs))
         self._prompts: list[Run] = []
@@ -88,16 +87,12 @@ class Probe:
         lengths = [str(len(run.token_ids) - self._decode_steps) for run in self._sequences]
         if self._kind != "logits":
             return f"texts of {', '.join(lengths)} tokens in one batch"
-        image = (
-            "" if self._pixels is None else f", and {'two images' if self._takes_patches else 'an image tile'} of noise"
-        )
+        images = "two images" if self._takes_patches else "an image tile"
+        image = "" if self._pixels is None else f", and {images} of noise"
         return f"prompts of {', '.join(lengths)} tokens in one batch, {self._decode_steps} decode steps{image}"
 
     def observe(self, runner: Runner) -> Observation:
-        if self._takes_patches:
-            features = probe_image_encoder(runner, np.random.default_rng(0))
-        else:
-            features = None if self._pixels is None else runner.encode_tile(self._pixels)[0]
+        features = self._image_features(runner)
         cache = self._new_cache(runner)
         rows: list[list[Array]] = [[] for _ in self._sequences]
         for left in range(self._decode_steps, -1, -1):
@@ -116,6 +111,11 @@ class Probe:
     def outputs_one_by_one(self, runner: Runner) -> Array:
         """The same rows, from each sequence alone and in one step."""
         return np.concatenate([runner.run([run], self._new_cache(runner)).copy() for run in self._sequences])
+
+    def _image_features(self, runner: Runner) -> Array | None:
+        if self._takes_patches:
+            return probe_image_encoder(runner, np.random.default_rng(0))
+        return None if self._pixels is None else runner.encode_tile(self._pixels)[0]
 
     def _new_cache(self, runner: Runner) -> KVCache:
         cache = runner.new_cache(2 * _BLOCKS if self._prompts else _BLOCKS)

@@ -20,7 +20,7 @@ from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.jobs.outputs.run_settings import difference, run_settings
 from paddle_infer.models.source import find_model
 from paddle_infer.options import EngineOptions
-from tests.support import gguf_files, vision
+from tests.support import gguf_files, paddleocr, vision
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import ABSENT, TINY, edit_json, edit_tensors, save_tiny
 from tests.support.command import assert_refused, run_command
@@ -164,6 +164,13 @@ def test_models_that_take_images(tmp_path, family, targets):
     expected = vision.reference_image_logits(adapted.get_base_model(), inputs)
     assert relative_error(vision.reference_image_logits(model, inputs), expected) > 100 * TOLERANCE
     assert relative_error(Engine.from_pretrained(tmp_path / "adapter").logits(prompt)[0], expected) < TOLERANCE
+
+
+def test_paddleocr_vl_whose_modules_have_other_names_than_its_keys(tiny_paddleocr, tmp_path):
+    folder, model, processor = tiny_paddleocr
+    adapted = save_adapter(tmp_path, model, folder, target_modules="all-linear")
+    engine = Engine.from_pretrained(tmp_path, threads=1)
+    paddleocr.assert_reads_as_transformers([engine], adapted.get_base_model(), processor, new_tokens=2)
 
 
 def test_a_base_without_its_prefix_and_an_adapter_as_a_pickle(bases, tmp_path):

@@ -156,10 +156,23 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(copied, changes, na
 
 
 @pytest.mark.parametrize(
-    ("weights", "limit"), [("float16", 0.01), ("bfloat16", 0.05), ("int8", 0.1), ("int4", 0.5), ("uint4", 0.5)]
+    ("weights", "tower_limit", "limit"),
+    [
+        ("float16", 0.003, 0.01),
+        ("bfloat16", 0.02, 0.05),
+        ("int8", 0.04, 0.1),
+        ("int4", 0.04, 0.5),
+        ("uint4", 0.04, 0.5),
+    ],
 )
-def test_every_weight_format_is_near_transformers(tiny_paddleocr, backend, weights, limit):
-    assert error_of(load(tiny_paddleocr[0], backend, weights), *tiny_paddleocr[1:]) < limit
+def test_every_weight_format_is_near_transformers(tiny_paddleocr, backend, weights, tower_limit, limit):
+    """The tower keeps eight bits. Four are coarse for a small random decoder."""
+    folder, model, processor = tiny_paddleocr
+    runner, inputs = load(folder, backend, weights), reference_inputs(processor, TEXT, IMAGES)
+    expected = model.model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
+    features = np.concatenate([features for features, _ in encode_patches(runner, patch_grids(inputs))])
+    assert relative_error(features, torch.cat(expected).detach().numpy()) < tower_limit
+    assert error_of(runner, model, processor) < limit
 
 
 @pytest.fixture(scope="module")
