@@ -12,6 +12,7 @@ from paddle_infer.errors import (
     PaddleInferError,
     RankError,
     RequestError,
+    TooLongError,
 )
 from paddle_infer.version import __version__ as __version__
 
@@ -46,6 +47,7 @@ __all__ = [
     "RequestError",
     "Result",
     "SamplingParams",
+    "TooLongError",
     "ToolCall",
     "get_padding_offset",
     "rebuild_padding",

@@ -19,6 +19,14 @@ class RequestError(PaddleInferError, ValueError):
     """A prompt, a parameter or an option is not valid."""
 
 
+class TooLongError(RequestError):
+    """A prompt or a text has more tokens than the model's context holds."""
+
+
+class KeywordError(RequestError, TypeError):
+    """A call has a keyword that does not exist. Like Python's own error for that, it is a TypeError."""
+
+
 class BackendError(PaddleInferError, RuntimeError):
     """The backend that was asked for cannot run here."""
 

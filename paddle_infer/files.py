@@ -22,6 +22,7 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+GENERATION_FILE = "generation_config.json"
 
 
 def read_bytes(path: Path) -> bytes:

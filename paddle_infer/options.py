@@ -6,19 +6,26 @@ import os
 import re
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from paddle_infer.errors import RequestError
 from paddle_infer.files import read_prose
 from paddle_infer.machine import checked_threads
 from paddle_infer.specs import BACKENDS, checked_format
-from paddle_infer.validation import check_choice, check_flag, check_integer
+from paddle_infer.validation import check_choice, check_flag, check_integer, check_keywords, check_size
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CALIBRATED_FORMATS = ("int4", "uint4")
 _MOST_CALIBRATION_CHARACTERS = 50_000_000
+_OTHER_LIBRARIES = {
+    "device_map": "Use device, or tensor_parallel for several GPUs.",
+    "dtype": "Use weights.",
+    "quantization": "Use weights, such as int8 or int4.",
+    "torch_dtype": "Use weights.",
+    "trust_remote_code": "Leave it out: no code from a checkpoint is ever run.",
+}
 _REVISION = re.compile(r"(?!.*\.\.)\w[\w./+@#=-]{0,200}")
 
 
@@ -47,8 +54,8 @@ class EngineOptions:
 
     weights: str = _option(
         "auto",
-        "auto (as stored, but bfloat16 for float16 where that is faster), float32, float16, bfloat16, int8, int4 or "
-        "uint4.",
+        "auto (as stored, but bfloat16 for float16 where that is faster), float32 (fp32), float16 (fp16), "
+        "bfloat16 (bf16), int8, int4 or uint4.",
         scope="model",
         positional=True,
     )
@@ -63,9 +70,12 @@ class EngineOptions:
         None, "By default, one for each physical core.", changes_answers=False, scope="model", positional=True
     )
     device: str = _option(
-        "auto", "auto (a GPU if Paddle has one), cpu, gpu or gpu:N.", changes_answers=False, scope="model"
+        "auto",
+        "auto (a GPU if Paddle has one), cpu, gpu or gpu:N. cuda means gpu.",
+        changes_answers=False,
+        scope="model",
     )
-    cache_bytes: int | None = _option(
+    cache_bytes: int | str | None = _option(  # Once checked, it is not a string.
         None,
         "The KV cache's budget, such as 512M or 2G. By default, up to a quarter of the memory, or half of what a GPU "
         "has free.",
@@ -110,17 +120,24 @@ class EngineOptions:
     adapter: str | os.PathLike[str] | None = _option(
         None, "A LoRA adapter to merge into the model: its folder, or its Hugging Face name.", scope="model"
     )
+    generation_config: bool = _option(
+        False,
+        "Sample as the model's generation_config.json says: its temperature, top_k, top_p, min_p and "
+        "repetition_penalty become the defaults. Values that you give still win.",
+    )
 
     def __post_init__(self) -> None:
-        checked_format(self.weights)
+        object.__setattr__(self, "weights", checked_format(self.weights) or "auto")
         check_choice("backend", self.backend, BACKENDS)
-        check_device(self.device)
+        object.__setattr__(self, "device", check_device(self.device))
         if self.threads is not None:
             object.__setattr__(self, "threads", checked_threads(self.threads))
-        for name in ("cache_bytes", "step_tokens", "max_tiles", "min_pixels", "max_pixels", "tensor_parallel"):
+        if self.cache_bytes is not None:
+            object.__setattr__(self, "cache_bytes", check_size("cache_bytes", self.cache_bytes))
+        for name in ("step_tokens", "max_tiles", "min_pixels", "max_pixels", "tensor_parallel"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_integer(name, value, 1))
-        for name in ("prefix_caching", "special_tokens_in_messages"):
+        for name in ("prefix_caching", "special_tokens_in_messages", "generation_config"):
             check_flag(name, getattr(self, name))
         if self.revision is not None and not (isinstance(self.revision, str) and _REVISION.fullmatch(self.revision)):
             raise RequestError(f"revision must be a branch, a tag or a commit, not {reprlib.repr(self.revision)}.")
@@ -174,6 +191,11 @@ def _checked_calibration(value: object) -> str | tuple[str, ...]:
     return tuple(value)
 
 
+def options_from(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> EngineOptions:
+    check_keywords(keywords, [each.name for each in fields(EngineOptions)], "option", _OTHER_LIBRARIES)
+    return EngineOptions(*arguments, **keywords)
+
+
 def takes_options(function: Function) -> Function:
     """Shows the options by name to `help` and `inspect`, for a function that takes them as `*` and `**`."""
     signature = inspect.signature(function)
@@ -184,6 +206,7 @@ def takes_options(function: Function) -> Function:
 
 
 def check_device(device: object) -> str:
-    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", device):
+    """Gives Paddle's spelling of it."""
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|(gpu|cuda)(:[0-9]{1,4})?", device):
         raise RequestError(f"device must be auto, cpu, gpu or gpu:N, not {device!r}.")
-    return device
+    return device.replace("cuda", "gpu")

@@ -19,6 +19,8 @@ BACKENDS = ("auto", "cpu", "cuda", "portable")
 
 def checked_format(weights: str) -> WeightFormat | None:
     """None for "auto", which depends on the checkpoint and the backend."""
+    if isinstance(weights, str):
+        weights = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(weights, weights)
     check_choice("weights", weights, ("auto", *WEIGHT_FORMATS))
     return next((name for name in WEIGHT_FORMATS if name == weights), None)
 

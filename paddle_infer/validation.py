@@ -1,11 +1,13 @@
 """Checks of the values that callers pass, with errors that name the parameter."""
 
 import contextlib
+import difflib
 import math
 import numbers
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 
-from paddle_infer.errors import RequestError
+from paddle_infer.errors import KeywordError, RequestError
 
 
 def check_integer(name: str, value: object, lowest: int, highest: float = math.inf) -> int:
@@ -26,6 +28,25 @@ def check_number(name: str, value: object, expected: str, holds: Callable[[float
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise RequestError(f"{name} must be True or False, not {value!r}.")
+
+
+def check_size(name: str, value: object) -> int:
+    """A number of bytes, or a text such as 512M."""
+    if not isinstance(value, str):
+        return check_integer(name, value, 1)
+    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", value.strip().upper())
+    if not size:
+        raise RequestError(f"{name} must be a size such as 512M or 2G, not {value!r}.")
+    return check_integer(name, int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " ")), 1)
+
+
+def check_keywords(given: Iterable[str], known: Collection[str], noun: str, advice: Mapping[str, str]) -> None:
+    """Names the nearest known keyword. `advice` is for other libraries' keywords, which no spelling leads from."""
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(name.lower(), known, 1)
+            guess = f"Did you mean {nearest[0]}?" if nearest else f"The {noun}s are {', '.join(known)}."
+            raise KeywordError(f"There is no {noun} {name!r}. {advice.get(name, guess)}")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,13 +1,13 @@
 """The forms in which the Engine's methods take prompts and parameters."""
 
 import itertools
-from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence, Set
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence, Set
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from paddle_infer.errors import RequestError
-from paddle_infer.generation.params import SamplingParams
+from paddle_infer.generation.params import SamplingParams, check_field_names, merged_params
 
 T = TypeVar("T")
 
@@ -43,30 +43,58 @@ def as_list(prompts: Any, name: str = "prompts") -> list[Any]:
     return list(each_prompt(prompts, name))
 
 
-def as_params(params: object) -> SamplingParams:
-    if params is None or isinstance(params, SamplingParams):
-        return params or SamplingParams()
-    if isinstance(params, str):
-        return SamplingParams.from_sampler(params)
-    raise RequestError(f"params must be SamplingParams or a sampler's name, not {type(params).__name__}.")
+def as_conversations(messages: object) -> Sequence[Any] | None:
+    """The conversations, if this is a list of them rather than a list of messages."""
+    is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+    return cast(Sequence[Any], messages) if is_batch else None
 
 
-def with_params(prompts: Iterable[T], params: object) -> Iterator[tuple[T, SamplingParams]]:
-    """Pairs each prompt with the same params, or with its own if they are a list or an iterator."""
-    if isinstance(params, list | tuple | Iterator):
-        return _paired(prompts, iter(params))
-    return zip(prompts, itertools.repeat(as_params(params)))
+class ParamsReader:
+    """Makes one call's SamplingParams from its `params`, its keywords and the checkpoint's defaults."""
+
+    def __init__(self, keywords: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        check_field_names(keywords)
+        self._keywords, self._defaults = keywords, defaults
+
+    def one(self, params: object) -> SamplingParams:
+        return merged_params(params, self._keywords, self._defaults)
+
+    def for_each(self, prompts: Sequence[object], params: object) -> list[SamplingParams]:
+        """The same params for each prompt, or its own if they are a list."""
+        if not isinstance(params, list | tuple):
+            return [self.one(params)] * len(prompts)
+        return each_named("Prompt", self.one, one_each("params", params, prompts))
+
+    def paired(self, prompts: Iterable[T], params: object) -> Iterator[tuple[T, SamplingParams]]:
+        """Like `for_each`, but lazy, and the params may also be an iterator."""
+        if isinstance(params, list | tuple | Iterator):
+            return self._paired(prompts, iter(params))
+        return zip(prompts, itertools.repeat(self.one(params)))
+
+    def _paired(self, prompts: Iterable[T], params: Iterator[object]) -> Iterator[tuple[T, SamplingParams]]:
+        """Takes a prompt first and then its params, which may depend on it."""
+        absent = object()
+        for prompt in prompts:
+            if (own := next(params, absent)) is absent:
+                raise RequestError("There are more prompts than params. Give one for each prompt.")
+            yield prompt, self.one(own)
+        if next(params, absent) is not absent:
+            raise RequestError("There are more params than prompts. Give one for each prompt.")
 
 
-def _paired(prompts: Iterable[T], params: Iterator[object]) -> Iterator[tuple[T, SamplingParams]]:
-    """Takes a prompt first and then its params, which may depend on it."""
-    absent = object()
-    for prompt in prompts:
-        if (own := next(params, absent)) is absent:
-            raise RequestError("There are more prompts than params. Give one for each prompt.")
-        yield prompt, as_params(own)
-    if next(params, absent) is not absent:
-        raise RequestError("There are more params than prompts. Give one for each prompt.")
+def named(error: Exception, index: int, count: int, noun: str = "Prompt") -> Exception:
+    """The same error, which says which of several inputs it is about."""
+    return type(error)(f"{noun} {index}: {error}" if count > 1 else str(error))
+
+
+def each_named(noun: str, convert: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    converted: list[T] = []
+    try:
+        for item in items:
+            converted.append(convert(item))
+    except RequestError as error:
+        raise named(error, len(converted), len(items), noun) from None
+    return converted
 
 
 def one_each(name: str, values: Sequence[T], prompts: Sequence[object]) -> Sequence[T]:

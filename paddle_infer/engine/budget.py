@@ -34,6 +34,7 @@ _MOST_BLOCKS = 1 << 24
 
 def new_scheduler(runner: RunnerLike, options: EngineOptions) -> Scheduler:
     card, cache_bytes = runner.card, options.cache_bytes
+    assert not isinstance(cache_bytes, str)
     blocks = _budget(runner, cache_bytes) // runner.block_bytes
     if cache_bytes is None:
         context = card.context_length + (card.encoder.context_length if card.encoder else 0)

@@ -39,6 +39,7 @@ class EngineCore:
         self, runner: RunnerLike, scheduler: Scheduler, tokenizer: Tokenizer | None, prompts: PromptEncoder
     ) -> None:
         self.card, self.tokenizer, self.prompts, self.scheduler = runner.card, tokenizer, prompts, scheduler
+        self.sampling_defaults: dict[str, Any] = {}  # The checkpoint's, for the clients to apply, if it was asked for.
         self.cache_tokens = scheduler.blocks.capacity * BLOCK_TOKENS
         self.requests = RequestFactory(runner, tokenizer, prompts, scheduler.blocks.capacity)
         self.stepper = Stepper(runner, scheduler)

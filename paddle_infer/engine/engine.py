@@ -4,15 +4,17 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import repeat
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
 from paddle_infer.batch import Array
-from paddle_infer.engine.arguments import as_list, as_params, each_prompt, one_each, with_params
+from paddle_infer.engine.arguments import ParamsReader, as_conversations, as_list, each_named, each_prompt, one_each
 from paddle_infer.engine.core import EngineCore
 from paddle_infer.engine.gathering import gather
+from paddle_infer.engine.generation_config import sampling_defaults
 from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.loading import Loader
 from paddle_infer.engine.requests.base import BaseRequest, ImagesRequest, Request
@@ -20,6 +22,7 @@ from paddle_infer.engine.requests.generation import GenerationRequest, SamplingR
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Group
 from paddle_infer.errors import NumericalError, RequestError
+from paddle_infer.files import GENERATION_FILE
 from paddle_infer.generation.chat_results import ChunkParser, parsed_result
 from paddle_infer.generation.embeddings import Embedding, Relevance
 from paddle_infer.generation.label_spelling import LabelSpeller
@@ -27,8 +30,9 @@ from paddle_infer.generation.labels import Classification
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Chunk, Result
 from paddle_infer.generation.tool_grammar import with_tool_grammar
-from paddle_infer.options import EngineOptions, takes_options
+from paddle_infer.options import EngineOptions, options_from, takes_options
 from paddle_infer.processing.chat import Message
+from paddle_infer.processing.detokenizer import Detokenizer
 from paddle_infer.processing.image_prompts import ImageProcessor
 from paddle_infer.processing.prompt import Prompt, PromptEncoder, PromptLike
 from paddle_infer.processing.texts import TextEncoder
@@ -39,6 +43,7 @@ from paddle_infer.validation import check_flag, check_integer
 
 T = TypeVar("T")
 ParamsLike = SamplingParams | str | None
+Prompts = Iterable[PromptLike] | PromptLike
 TextLike = str | Sequence[int] | Array
 Outcome = Result | RequestError | NumericalError
 
@@ -57,6 +62,7 @@ class Engine:
         image_processor: ImageProcessor | None,
         scheduler: Scheduler,
         options: EngineOptions,
+        generation_config: bytes | None = None,
     ) -> None:
         """Not for direct use: see `from_pretrained`."""
         if tokenizer and (shortfall := tokenizer.shortfall(runner.card.vocab_size)):
@@ -67,67 +73,77 @@ class Engine:
         self._side_files = {
             name: content for part in (tokenizer, image_processor) if part for name, content in part.files.items()
         }
+        if generation_config:
+            self._side_files[GENERATION_FILE] = generation_config
+        if options.generation_config:
+            self._core.sampling_defaults = sampling_defaults(generation_config)
 
     @classmethod
     @takes_options
     def from_pretrained(cls, source: str | os.PathLike[str], *arguments: Any, **keywords: Any) -> "Engine":
         """Loads a Hugging Face name, a checkpoint folder or an exported folder. docs/python.md has the options."""
-        options = EngineOptions(*arguments, **keywords)
-        return cls(*Loader(options).from_source(source), options)
+        return cls(*Loader(options_from(arguments, keywords)).from_source(source))
 
     @classmethod
     @takes_options
     def from_model(cls, model: object, tokenizer: object = None, *arguments: Any, **keywords: Any) -> "Engine":
         """Copies a live PaddleNLP model, with its tokenizer or processor, and leaves them unchanged."""
-        options = EngineOptions(*arguments, **keywords)
-        return cls(*Loader(options).from_model(model, tokenizer), options)
+        return cls(*Loader(options_from(arguments, keywords)).from_model(model, tokenizer))
 
     def generate(
-        self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Sequence[ParamsLike] = None
+        self, prompts: Prompts, params: ParamsLike | Sequence[ParamsLike] = None, **fields: Any
     ) -> list[Result]:
-        """One result for each prompt, in order. All prompts are checked before any is continued."""
-        self._core.card.check_job("generate")
-        listed = as_list(prompts)
-        each = one_each("params", params, listed) if isinstance(params, list | tuple) else [params] * len(listed)
-        return self._run(self._generation_request, listed, each)
+        """One result for each prompt, in order. All prompts are checked before any is continued.
+
+        Any field of SamplingParams can be a keyword, as in `max_new_tokens=8`. A keyword wins over `params`.
+        """
+        reader, listed = self._params_reader(fields), as_list(prompts)
+        return self._run(self._generation_request, listed, reader.for_each(listed, params))
 
     def generate_iter(
-        self, prompts: Iterable[PromptLike] | PromptLike, params: ParamsLike | Iterable[ParamsLike] = None
+        self, prompts: Prompts, params: ParamsLike | Iterable[ParamsLike] = None, **fields: Any
     ) -> Generator[Outcome, None, None]:
         """Like `generate`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
-        self._core.card.check_job("generate")
-        return self._run_iter(self._generation_request, with_params(each_prompt(prompts), params))
+        pairs = self._params_reader(fields).paired(each_prompt(prompts), params)
+        return self._run_iter(self._generation_request, pairs)
 
-    def stream(self, prompt: PromptLike, params: ParamsLike = None) -> Generator[Chunk, None, None]:
+    def stream(self, prompt: PromptLike, params: ParamsLike = None, **fields: Any) -> Generator[Chunk, None, None]:
         """Yields the text as it is generated. Closing or dropping the stream cancels the request."""
-        self._core.card.check_job("generate")
-        params = as_params(params)
-        if params.samples > 1 or params.num_beams > 1:
-            raise RequestError("A stream is one continuation, so n, best_of and num_beams must be 1. Use generate.")
-        return self._stream(self._generation_request(prompt, params, streamed=True))
+        return self._stream(self._generation_request(prompt, self._stream_params(params, fields), streamed=True))
+
+    @overload
+    def chat(self, messages: Sequence[Message], params: ParamsLike = None, **keywords: Any) -> Result: ...
+
+    @overload
+    def chat(
+        self, messages: Sequence[Sequence[Message]], params: ParamsLike | Sequence[ParamsLike] = None, **keywords: Any
+    ) -> list[Result]: ...
 
     def chat(
         self,
-        messages: Sequence[Message],
-        params: ParamsLike = None,
+        messages: Sequence[Any],
+        params: ParamsLike | Sequence[ParamsLike] = None,
         *,
         tools: Sequence[object] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         template_options: Mapping[str, Any] | None = None,
-    ) -> Result:
+        **fields: Any,
+    ) -> Result | list[Result]:
         """The assistant's next turn, after messages such as {"role": "user", "content": "Hello"}.
 
-        docs/tools.md describes `tools` and the options after it.
+        A list of such conversations runs as one batch, and gives a list of results. Other keywords are `generate`'s.
         """
-        prompt = self.chat_prompt(
-            messages,
+        write = partial(
+            self.chat_prompt,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             template_options=template_options,
         )
-        return self.generate([prompt], params)[0]
+        if conversations := as_conversations(messages):
+            return self.generate(each_named("Conversation", write, conversations), params, **fields)
+        return self.generate([write(messages)], params, **fields)[0]
 
     def chat_prompt(
         self,
@@ -157,6 +173,25 @@ class Engine:
             self._core.card.check_job("caption")
         return self._core.prompts.caption_prompt(image, question, task)
 
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The token ids of a text of any length. By default they are a prompt's, with any BOS token."""
+        check_flag("add_special_tokens", add_special_tokens)
+        if not isinstance(text, str):
+            raise RequestError(f"tokenize takes one string, not {type(text).__name__}. Call it for each text.")
+        return self._tokenizer("tokenize").encode(text, add_special_tokens)
+
+    def detokenize(self, ids: Sequence[int] | Array, *, skip_special_tokens: bool = True) -> str:
+        """The text of token ids, of any number."""
+        check_flag("skip_special_tokens", skip_special_tokens)
+        tokenizer, listed = self._tokenizer("detokenize"), ids.tolist() if hasattr(ids, "tolist") else ids
+        if not isinstance(listed, list | tuple | range):
+            raise RequestError(f"detokenize takes a list of token ids, not {type(ids).__name__}.")
+        highest = max([self._core.card.vocab_size - 1, *tokenizer.added])
+        detokenizer = Detokenizer(tokenizer, (), shown=() if skip_special_tokens else tokenizer.specials)
+        return (
+            detokenizer.push([check_integer("A token id", each, 0, highest) for each in listed]) + detokenizer.flush()
+        )
+
     def embed_images(self, images: Sequence[object]) -> Array:
         """Float32 [images, tower width]: for each image, the mean of the tower's tokens."""
         if not isinstance(images, list | tuple) or not images:
@@ -164,28 +199,26 @@ class Engine:
         encoded = (self._run_alone(self._core.requests.image(image))[0] for image in images)
         return np.stack([np.mean(image.features.mean_tokens, axis=0) for image in encoded])
 
-    def logits(self, prompts: Iterable[PromptLike] | PromptLike) -> list[Array]:
+    def logits(self, prompts: Prompts) -> list[Array]:
         """One float32 array [positions, vocabulary] for each prompt."""
         self._core.card.check_job("score")
         return self._run(self._core.requests.logits, as_list(prompts))
 
-    def score(
-        self, prompts: Iterable[PromptLike] | PromptLike, continuations: Iterable[str | Sequence[int]] | str
-    ) -> list[list[float]]:
+    def score(self, prompts: Prompts, continuations: Iterable[str | Sequence[int]] | str) -> list[list[float]]:
         """For each prompt, the log-probability of each token of its continuation."""
         self._core.card.check_job("score")
         listed = as_list(prompts)
         each = one_each("continuations", as_list(continuations, "continuations"), listed)
         return self._run(self._core.requests.score, listed, each)
 
-    def classify(self, prompts: Iterable[PromptLike] | PromptLike, labels: Iterable[str]) -> list[Classification]:
+    def classify(self, prompts: Prompts, labels: Iterable[str]) -> list[Classification]:
         """For each prompt, the label that is likeliest to follow it, and each label's probability."""
         self._core.card.check_job("classify")
         speller, listed = LabelSpeller(labels, self._core.prompts), as_list(prompts)
         return self._run(self._core.requests.classification, listed, [speller] * len(listed))
 
     def classify_iter(
-        self, prompts: Iterable[PromptLike] | PromptLike, labels: Iterable[str]
+        self, prompts: Prompts, labels: Iterable[str]
     ) -> Generator[Classification | RequestError | NumericalError, None, None]:
         """Like `classify`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
         self._core.card.check_job("classify")
@@ -255,8 +288,24 @@ class Engine:
     def info(self) -> EngineInfo:
         return self._core.info
 
-    def _generation_request(self, prompt: PromptLike, params: ParamsLike, streamed: bool = False) -> Request[Result]:
-        params, encoded = as_params(params), self._core.prompts.encode(prompt)
+    def _tokenizer(self, purpose: str) -> Tokenizer:
+        """Unlike the prompts' own, it takes a text that is longer than the context."""
+        return self._core.tokenizer or self._core.prompts.tokenizer(purpose)
+
+    def _params_reader(self, fields: Mapping[str, Any]) -> ParamsReader:
+        self._core.card.check_job("generate")
+        return ParamsReader(fields, self._core.sampling_defaults)
+
+    def _stream_params(self, params: ParamsLike, fields: Mapping[str, Any]) -> SamplingParams:
+        params = self._params_reader(fields).one(params)
+        if params.samples > 1 or params.num_beams > 1:
+            raise RequestError("A stream is one continuation, so n, best_of and num_beams must be 1. Use generate.")
+        return params
+
+    def _generation_request(
+        self, prompt: PromptLike, params: SamplingParams, streamed: bool = False
+    ) -> Request[Result]:
+        encoded = self._core.prompts.encode(prompt)
         return self._core.requests.generation(encoded, with_tool_grammar(params, encoded.reply), streamed)
 
     def _run(self, new_request: Callable[..., Request[T]], *arguments: Sequence[Any]) -> list[T]:

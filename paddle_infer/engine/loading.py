@@ -10,8 +10,10 @@ from paddle_infer.calibration.calibrate import calibrate, refuse_export
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp import live_checkpoint
 from paddle_infer.engine.budget import new_scheduler
+from paddle_infer.engine.generation_config import live_generation_config, read_generation_config
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.errors import RequestError
+from paddle_infer.files import GENERATION_FILE
 from paddle_infer.layers.calibrated import CalibratedMatrices
 from paddle_infer.machine import checked_threads
 from paddle_infer.models.loader import check_divides
@@ -30,7 +32,7 @@ from paddle_infer.runtime.interface import RunnerLike
 from paddle_infer.runtime.parallel.runner import first_rank_gpu, start_runner
 from paddle_infer.specs import checked_format
 
-Parts = tuple[RunnerLike, Tokenizer | None, ImageProcessor | None, Scheduler]
+Parts = tuple[RunnerLike, Tokenizer | None, ImageProcessor | None, Scheduler, EngineOptions, bytes | None]
 
 
 class Loader:
@@ -74,6 +76,8 @@ class Loader:
         with tempfile.TemporaryDirectory(prefix="paddle_infer.") as folder:
             if tokenizer is not None:
                 save_preprocessing(tokenizer, Path(folder))
+            if generation_config := live_generation_config(model):
+                Path(folder, GENERATION_FILE).write_bytes(generation_config)
             source = ModelSource(Path(folder))
             return self._parts(self._dynamic_runner(lambda: live_checkpoint(model), source), source)
 
@@ -113,4 +117,6 @@ class Loader:
         limits = (self._options.max_tiles, self._options.min_pixels, self._options.max_pixels)
         image_processor = load_image_processor(source.processor_path, runner.card, tokenizer, *limits)
         scheduler = new_scheduler(runner, self._options)
-        return runner, tokenizer, image_processor, scheduler
+        is_needed = self._options.generation_config or not runner.exported  # An export cannot be exported again.
+        generation_config = read_generation_config(source) if is_needed else None
+        return runner, tokenizer, image_processor, scheduler, self._options, generation_config

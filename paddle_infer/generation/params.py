@@ -1,17 +1,30 @@
 """The settings of one request."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.constraint_values import bias_pairs, choice_tuple, grammar_text, schema_text
 from paddle_infer.generation.sampler_names import parse_sampler
-from paddle_infer.validation import check_flag, check_integer, check_number
+from paddle_infer.validation import check_flag, check_integer, check_keywords, check_number
 
 _MAX_SEQUENCES = 4096
 _CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+# Those that a checkpoint's generation_config.json can give other defaults.
+CHECKPOINT_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_OTHER_LIBRARIES = {
+    "do_sample": "Set temperature: 0 is greedy, and anything above it samples.",
+    "eos_token_id": "Use stop_token_ids.",
+    "max_completion_tokens": "Did you mean max_new_tokens?",
+    "max_length": "Use max_new_tokens, which does not count the prompt.",
+    "min_length": "Use min_new_tokens, which does not count the prompt.",
+    "num_return_sequences": "Did you mean n?",
+    "response_format": "Use json_schema.",
+    "stop_sequences": "Did you mean stop?",
+    "stop_strings": "Did you mean stop?",
+}
 
 _NUMBER_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("a number of at least 0", lambda value: value >= 0),
@@ -22,6 +35,14 @@ _NUMBER_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "presence_penalty": ("a number from -1e12 to 1e12", lambda value: abs(value) <= 1e12),
     "length_penalty": ("a number from -20 to 20", lambda value: abs(value) <= 20),
 }
+
+
+class _UnsetFloat(float):
+    """A default that can be told from an equal value that the caller gave, even after `replace` or pickling."""
+
+
+class _UnsetInt(int):
+    """The same, for an integer."""
 
 
 def _param(default: Any, help: str, *, changes_answers: bool = True) -> Any:
@@ -35,11 +56,11 @@ class SamplingParams:
 
     max_new_tokens: int = _param(128, "The most tokens to generate.")
     min_new_tokens: int = _param(0, "Do not stop before this many tokens.")
-    temperature: float = _param(0.0, "0, the default, is greedy.")
-    top_k: int = _param(0, "Sample among this many likeliest tokens.")
-    top_p: float = _param(1.0, "Sample among the likeliest tokens with this much probability.")
-    min_p: float = _param(0.0, "Drop tokens below this share of the best one's probability.")
-    repetition_penalty: float = _param(1.0, "Above 1 discourages tokens seen before.")
+    temperature: float = _param(_UnsetFloat(0.0), "0, the default, is greedy.")
+    top_k: int = _param(_UnsetInt(0), "Sample among this many likeliest tokens. 0 or -1 means all of them.")
+    top_p: float = _param(_UnsetFloat(1.0), "Sample among the likeliest tokens with this much probability.")
+    min_p: float = _param(_UnsetFloat(0.0), "Drop tokens below this share of the best one's probability.")
+    repetition_penalty: float = _param(_UnsetFloat(1.0), "Above 1 discourages tokens seen before.")
     frequency_penalty: float = _param(0.0, "Taken off a logit for each time it was generated.")
     presence_penalty: float = _param(0.0, "Taken off a logit once it has been generated.")
     stop: str | Sequence[str] | None = _param((), "Stop at this text.")
@@ -61,16 +82,16 @@ class SamplingParams:
     skip_special_tokens: bool = _param(True, "Leave special tokens out of the text.")
 
     def __post_init__(self) -> None:
+        unset = {name: getattr(self, name) for name in CHECKPOINT_FIELDS if not is_set(self, name)}
         self._check_each()
+        vars(self).update(unset)  # Checking has made plain numbers of them.
         self._check_together()
 
     @classmethod
     def from_sampler(cls, sampler: str, **others: Any) -> "SamplingParams":
         """Takes a sampler's name, such as "greedy" or "nucleus(0.9, t=0.8)", and any other fields."""
-        named: dict[str, Any] = parse_sampler(sampler)
-        if repeated := sorted(named.keys() & others.keys()):
-            raise RequestError(f"sampler {sampler!r} already sets {' and '.join(repeated)}. Set it in one place only.")
-        return cls(**others | named)
+        check_field_names(others)
+        return cls(**_with_sampler(sampler, others))
 
     @property
     def samples(self) -> int:
@@ -81,8 +102,9 @@ class SamplingParams:
         def normalize(name: str, value: object) -> None:
             object.__setattr__(self, name, value)
 
-        for name, lowest in (("max_new_tokens", 1), ("min_new_tokens", 0), ("top_k", 0), ("top_logprobs", 0)):
+        for name, lowest in (("max_new_tokens", 1), ("min_new_tokens", 0), ("top_logprobs", 0)):
             normalize(name, check_integer(name, getattr(self, name), lowest))
+        normalize("top_k", max(check_integer("top_k", self.top_k, -1), 0))
         for name in ("n", "num_beams") if self.best_of is None else ("n", "num_beams", "best_of"):
             normalize(name, check_integer(name, getattr(self, name), 1, _MAX_SEQUENCES))
         if self.seed is not None:
@@ -132,6 +154,41 @@ class SamplingParams:
         for contradicts, message in contradictions:
             if contradicts:
                 raise RequestError(f"{message}.")
+
+
+def is_set(params: SamplingParams, name: str) -> bool:
+    """Whether the caller gave one of CHECKPOINT_FIELDS, even if only its default."""
+    return not isinstance(getattr(params, name), _UnsetFloat | _UnsetInt)
+
+
+def check_field_names(names: Iterable[str]) -> None:
+    check_keywords(names, [each.name for each in fields(SamplingParams)], "parameter", _OTHER_LIBRARIES)
+
+
+def applicable_defaults(defaults: Mapping[str, Any], num_beams: object) -> dict[str, Any]:
+    """A checkpoint's temperature gives way to beam search, which does not sample."""
+    return {name: value for name, value in defaults.items() if name != "temperature" or num_beams == 1}
+
+
+def merged_params(params: object, keywords: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
+    """The keywords win over `params`, and that over a checkpoint's `defaults`. Only the result must be consistent."""
+    if isinstance(params, str):
+        params, keywords = None, _with_sampler(params, keywords)
+    if params is None:
+        return SamplingParams(**applicable_defaults(defaults, keywords.get("num_beams", 1)) | dict(keywords))
+    if not isinstance(params, SamplingParams):
+        advice = " Give its entries as keywords, with **." if isinstance(params, Mapping) else ""
+        raise RequestError(f"params must be SamplingParams or a sampler's name, not {type(params).__name__}.{advice}")
+    applicable = applicable_defaults(defaults, keywords.get("num_beams", params.num_beams))
+    changes = {name: value for name, value in applicable.items() if not is_set(params, name)} | dict(keywords)
+    return replace(params, **changes) if changes else params
+
+
+def _with_sampler(sampler: str, others: Mapping[str, Any]) -> dict[str, Any]:
+    named = parse_sampler(sampler)
+    if repeated := sorted(named.keys() & others.keys()):
+        raise RequestError(f"sampler {sampler!r} already sets {' and '.join(repeated)}. Set it in one place only.")
+    return {**others, **named}
 
 
 def constraint_names(params: SamplingParams) -> list[str]:

@@ -1,13 +1,12 @@
 """Generation for a padded batch: the engine's, between padded tensors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from paddle import Tensor
 
-from paddle_infer.engine.arguments import as_params, one_each
+from paddle_infer.engine.arguments import ParamsReader, one_each
 from paddle_infer.engine.engine import Engine, ParamsLike
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.generation.params import SamplingParams
@@ -58,13 +57,7 @@ def generate_padded(
 
 
 def _with_settings(params: object, settings: Mapping[str, Any]) -> SamplingParams:
-    names = [field.name for field in fields(SamplingParams)]
-    if unknown := [name for name in settings if name not in names]:
-        raise RequestError(f"generate does not take {', '.join(unknown)}. Its settings are {', '.join(names)}.")
-    if isinstance(params, str):
-        merged = SamplingParams.from_sampler(params, **settings)
-    else:
-        merged = replace(as_params(params), **settings)
+    merged = ParamsReader(settings, {}).one(params)
     if merged.logprobs or merged.top_logprobs:
         raise RequestError(
             "A layer's generate returns only tokens. For log-probabilities, use layer.engine().generate."

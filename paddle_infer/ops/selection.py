@@ -20,7 +20,7 @@ from paddle_infer.validation import check_choice
 def select_place(backend: str, device: str) -> gpu.Place:
     """Refuses a device that is not there, or that the backend cannot run on."""
     check_choice("backend", backend, BACKENDS)
-    wants_gpu = check_device(device).startswith("gpu")
+    wants_gpu = (device := check_device(device)).startswith("gpu")
     place = gpu.find_gpu(device, f"The device '{device}'", "use the device 'cpu'") if wants_gpu else None
     if (backend == "cpu" and wants_gpu) or (backend == "cuda" and device == "cpu"):
         raise RequestError(f"The backend '{backend}' cannot run on the device '{device}'. Leave one of them at 'auto'.")

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from paddle_infer.batch import ONLY_TOKENS, Array, ModelInputs
 from paddle_infer.card import ModelCard
-from paddle_infer.errors import RequestError
+from paddle_infer.errors import RequestError, TooLongError
 from paddle_infer.preprocessing import TASKS
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.chat_writer import ChatOptions, ChatWriter
@@ -21,7 +21,6 @@ from paddle_infer.processing.positions import rotary_positions
 from paddle_infer.processing.quoting import quote, quote_spans
 from paddle_infer.processing.replies import ReplyFormat
 from paddle_infer.processing.tokenizer import Tokenizer, check_unicode
-from paddle_infer.processing.tokenizer import TooLongError as TooLongError
 from paddle_infer.validation import check_choice
 
 

@@ -8,9 +8,9 @@ from tokenizers import Encoding, normalizers
 
 from paddle_infer.batch import ModelInputs
 from paddle_infer.card import ModelCard
-from paddle_infer.errors import RequestError, some_of
+from paddle_infer.errors import RequestError, TooLongError, some_of
 from paddle_infer.processing.prompt import PromptEncoder
-from paddle_infer.processing.tokenizer import TooLongError, check_unicode
+from paddle_infer.processing.tokenizer import check_unicode
 from paddle_infer.processing.tokenizer_settings import TokenizerSettings
 from paddle_infer.validation import check_flag
 

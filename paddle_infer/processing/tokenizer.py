@@ -12,7 +12,7 @@ import tokenizers
 
 from paddle_infer.checkpoint.folder import VOCABULARY_FILES, is_export
 from paddle_infer.checkpoint.gguf.files import is_gguf
-from paddle_infer.errors import CheckpointError, PaddleInferError, RequestError
+from paddle_infer.errors import CheckpointError, PaddleInferError, RequestError, TooLongError
 from paddle_infer.files import TOKENIZER_FILES, read_bytes
 from paddle_infer.preprocessing import IMAGE
 from paddle_infer.processing.byte_level import from_vocab_and_merges
@@ -40,10 +40,6 @@ _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
     chr(code): byte for code, byte in enumerate(sorted(set(range(256)).difference(_VISIBLE_BYTES)), 256)
 }
-
-
-class TooLongError(RequestError):
-    """More tokens than the model's context holds."""
 
 
 @contextlib.contextmanager

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers
 
 from paddle_infer import Engine, Prompt, RequestError, SamplingParams
+from paddle_infer.errors import TooLongError
 from paddle_infer.processing import tokenizer as tokenizer_module
-from paddle_infer.processing.prompt import TooLongError
 from tests.support.chat_tokenizers import KINDS, save_tokenizer, trained
 from tests.support.checkpoints import save_tiny
 

@@ -10,7 +10,7 @@ INVALID = {
     "max_new_tokens": [0, -1, 2.0, True, None],
     "min_new_tokens": [-1, 0.5],
     "temperature": [-0.1, math.nan, math.inf, True, None],
-    "top_k": [-1, 1.5],
+    "top_k": [-2, 1.5],
     "top_p": [0, 1.01, math.nan],
     "min_p": [-0.1, 1.1],
     "repetition_penalty": [0, -1, math.inf],

@@ -50,7 +50,7 @@ def test_a_batch_of_padding_generates_nothing(layer):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"max_length": 3}, "does not take max_length.*max_new_tokens"),
+        ({"max_length": 3}, "no parameter 'max_length'.*max_new_tokens"),
         ({"logprobs": True}, r"engine\(\)"),
         ({"params": [None]}, "5 prompts but 1 params"),
         ({"pad_token_id": "x"}, "pad_token_id"),

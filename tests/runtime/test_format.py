@@ -53,7 +53,7 @@ def test_manifest(folder):
     assert list(manifest) == keys.split()
     assert (manifest["requires"], manifest["programs"]) == (["native_ops"], {"model": {"inputs": STEP.split()}})
     assert (manifest["format_version"], manifest["block_tokens"]) == (1, 32)
-    assert list(manifest["files"]) == ["model.json", "model.pdiparams"]
+    assert list(manifest["files"]) == ["generation_config.json", "model.json", "model.pdiparams"]
     hashed = {name: (folder / name).read_bytes() for name in manifest["files"]}
     hashed["paddle_infer.json"] = json.dumps(manifest["model"], sort_keys=True).encode()
     assert manifest["checksums"] == {name: xxhash.xxh3_64_hexdigest(content) for name, content in hashed.items()}
