@@ -14,6 +14,7 @@ from paddle_infer import Engine, SamplingParams
 from paddle_infer.errors import RequestError
 from paddle_infer.ray_serve import build_app
 from tests.support.command import run_command
+from tests.support.pdf_files import scanned_pdf
 from tests.support.ray_processes import PATIENCE, public_listeners, started, wait_until
 from tests.support.vision import random_image
 
@@ -89,11 +90,12 @@ def test_caption_joins_the_cluster_and_gives_the_single_process_files(server, ca
     for seed in range(7):
         random_image(seed).save(f"photos/{seed}.png")
     Path("photos/3b.png").write_text("Not an image")
-    flags = ["caption", "photos", "missing.png", "--model", os.path.relpath(captioner), "--threads", 1]
+    Path("scan.pdf").write_bytes(scanned_pdf([random_image(7), random_image(8)]))
+    flags = ["caption", "photos", "scan.pdf", "missing.png", "--model", os.path.relpath(captioner), "--threads", 1]
     flags += ["--max-new-tokens", 5, "--temperature", 1, "--seed", 2, "--output", "out.jsonl", "--html", "out.html"]
     alone = run_command(*flags)
     rows, gallery = Path("out.jsonl").read_bytes(), Path("out.html").read_bytes()
-    assert alone.code == 1 and rows.count(b"\n") == 9
+    assert alone.code == 1 and rows.count(b"\n") == 11
 
     Path("out.html").unlink()
     Path("out.jsonl").write_bytes(rows[: rows.index(b"\n") + 20])  # As a kill leaves it.
