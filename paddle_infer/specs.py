@@ -120,6 +120,8 @@ class TransformerSpec:
     position_bias_reach: int = 0
     # Each layer has a third branch, between the two, which attends to an encoder's keys and values in the cache.
     cross_attention: bool = False
+    # Attention within a long bidirectional sequence may round as coarsely as the weights do. It keeps no cache.
+    coarse_attention: bool = False
 
     @property
     def layers(self) -> int:

@@ -47,6 +47,7 @@ struct Transformer {
   Activation activation = Activation::kNone;
   bool parallel_residual = false;  // The feed-forward reads the attention branch's normalised input.
   bool cross_attention = false;    // Never with a parallel residual, nor in parts.
+  bool coarse_attention = false;   // Attention may round as the weights' format does, and leave the cache unwritten.
   CacheFormat cache_format = CacheFormat::kFloat32;
   const float* rotary_frequencies = nullptr;
   const float* long_rotary_frequencies = nullptr;  // If set, the position -1 - n stands for position n in this table.

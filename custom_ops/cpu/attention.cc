@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "cpu/coarse_attention.h"
+
 namespace paddle_infer {
 namespace {
 
@@ -66,12 +68,15 @@ bool ShareCrossBlocks(const Step& step, int first, int second) {
 
 }  // namespace
 
-AttentionPlan::AttentionPlan(const Step& step, const AttentionShape& shape, int threads, bool wanted_only) {
+AttentionPlan::AttentionPlan(const Step& step, const AttentionShape& shape, int threads, bool wanted_only,
+                             const CoarseKernels* coarse)
+    : step_(step), coarse_(coarse) {
   const int shared = shape.heads / shape.kv_heads;
   int64_t step_cost = 0;
   for (int sequence = 0; sequence < step.sequences; ++sequence) step_cost += CostOf(step, sequence);
 
   for (int sequence = 0; sequence < step.sequences; ++sequence) {
+    if (coarse && SuitsCoarseAttention(step, sequence)) continue;
     // Query heads that share a KV head go together. If that leaves threads with nothing to do, their keys are
     // split, and if there are too few of those, the heads.
     const bool one_task =
@@ -114,6 +119,7 @@ void AttentionPlan::AddQueryTasks(const Step& step, int sequence, const Attentio
 }
 
 void AttentionPlan::Run(Context& context, const AttentionLayer& layer) const {
+  if (coarse_) AttendCoarsely(context, *coarse_, step_, layer);
   const Kernels& kernels = context.kernels;
   const ThreadScratch scratch = context.Scratch(AttentionScratchFloats(layer.shape.head_size));
   context.pool.Run(store_tasks_.size(),

@@ -13,7 +13,9 @@ namespace paddle_infer {
 class AttentionPlan {
  public:
   // With `wanted_only`, rows that the step does not want are cached but may be left without an output.
-  AttentionPlan(const Step& step, const AttentionShape& shape, int threads, bool wanted_only);
+  // With `coarse`, the sequences that suit those kernels take them, and are not cached.
+  AttentionPlan(const Step& step, const AttentionShape& shape, int threads, bool wanted_only,
+                const CoarseKernels* coarse);
 
   // Writes the step's keys and values to the cache, and attends.
   void Run(Context& context, const AttentionLayer& layer) const;
@@ -39,6 +41,8 @@ class AttentionPlan {
 
   void AddQueryTasks(const Step& step, int sequence, const AttentionShape& shape, Division division, bool wanted_only);
 
+  const Step& step_;
+  const CoarseKernels* const coarse_;
   std::deque<Split> splits_;  // Tasks point into it.
   std::vector<AttentionTask> store_tasks_;
   std::vector<QueryTask> query_tasks_;

@@ -20,6 +20,7 @@ struct Workspace {
   Buffer attended;
   Buffer branch;
   Buffer rotations;
+  Buffer coarse_heads;
 };
 
 // Scratch floats for each thread.

@@ -86,6 +86,35 @@ static constexpr size_t AttentionScratchFloats(int head_size) {
          2 * kMaxQueryRows * SummaryFloats(head_size);
 }
 
+// Coarse attention takes so many queries in a task, and keys in chunks of so many.
+constexpr int kCoarseQueries = 48;
+constexpr int kCoarseKeys = 128;
+constexpr int kMostCoarseHeadSize = 128;
+constexpr int kCoarseHeadRows = 5;  // Of a head's padded size, before its chunks.
+
+// `size` is the padded one, and `depth` the terms in a word.
+static constexpr size_t CoarseChunkFloats(int size, int depth) { return kCoarseKeys * (2 * size / depth + 3) + size; }
+static constexpr size_t CoarseHeadFloats(int size, int depth, int tokens) {
+  return kCoarseHeadRows * size + CeilDiv(tokens, kCoarseKeys) * CoarseChunkFloats(size, depth);
+}
+
+// Some rows of one head of a sequence whose tokens all see each other.
+struct CoarseTask {
+  Range sequence;
+  Range rows;
+  int head;
+  float* packed;  // CoarseHeadFloats, shared by the head's tasks.
+};
+
+// In the order in which they run.
+struct CoarseKernels {
+  using Kernel = void (*)(const AttentionLayer& layer, const CoarseTask& task);
+  int depth;
+  Kernel measure;  // Optional. It takes the whole sequence.
+  Kernel pack;     // A chunk of keys and values.
+  Kernel attend;   // Writes `layer.output`.
+};
+
 // How to pick a token. The filters apply in this order, and keep all tokens that tie at their edge.
 struct Draw {
   float temperature;  // 0: the first of the largest logits.
@@ -111,6 +140,8 @@ struct Kernels {
   void (*attend)(const AttentionLayer& layer, const AttentionTask& task, float* scratch);
   // -1 if a logit is not finite.
   int (*draw_token)(const float* logits, int vocabulary, const Draw& draw, float* scratch);
+  // It is null, or gives null, where the instruction set has no such dot products.
+  const CoarseKernels* (*coarse_attention)(Format format);
 };
 
 // The best kernels for this processor, or those that PADDLE_INFER_ISA names. Throws if it names none.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cpu/attention.h"
+#include "cpu/coarse_attention.h"
 #include "cpu/linear.h"
 
 namespace paddle_infer {
@@ -22,6 +23,7 @@ class Pass {
         width_(transformer.width),
         gives_sums_(part.has_value()),
         shares_input_(SharesInput(transformer, part)),
+        coarse_(CoarseKernelsFor(context, transformer)),
         output_(output),
         rows_(step.tokens),
         own_hidden_(Reserve(workspace_.hidden, width_)),
@@ -74,7 +76,7 @@ class Pass {
       rotations_ = Reserve(workspace_.rotations, shape.rotary_size);
       ComputeRotations(context_, step_, transformer_, rotations_);
     }
-    if (!plan_ || drops_rows) plan_.emplace(step_, shape, context_.pool.threads(), drops_rows);
+    if (!plan_ || drops_rows) plan_.emplace(step_, shape, context_.pool.threads(), drops_rows, coarse_);
 
     const int attended_width = layer.attention.output.inputs;
     float* qkv = Reserve(workspace_.qkv, layer.attention.input.outputs);
@@ -121,7 +123,7 @@ class Pass {
 
   template <typename Plan>
   Staged RunAndStage(const Plan& plan, AttentionLayer attention, const Matrix& next) {
-    if (attention.shape.head_size % kGroup == 0 && !next.input_order) {
+    if (attention.shape.head_size % kGroup == 0 && !next.input_order && !coarse_) {
       // Each task stages its own heads, which saves a barrier.
       attention.staged = ReserveStaged(context_, workspace_.staged_intermediate, next, rows_);
       plan.Run(context_, attention);
@@ -181,6 +183,7 @@ class Pass {
   const int width_;
   const bool gives_sums_;
   const bool shares_input_;
+  const CoarseKernels* const coarse_;
   float* const output_;
   int rows_;
   float* const own_hidden_;

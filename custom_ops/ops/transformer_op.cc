@@ -103,6 +103,8 @@ cuda::Stack ReadStack(Options& options, Tensor& cache) {
   const int cache_stride = options.Flag("discards_cache") ? 0 : 1;
   Require(first_cache_layer + (layers - 1) * cache_stride < paged.layers, "the cache has too few layers");
   stack.cache_blocks = paged.blocks;
+  transformer.coarse_attention = options.Flag("coarse_attention");
+  Require(!transformer.coarse_attention || cache_stride == 0, "a stack with coarse attention keeps no cache");
 
   transformer.layers.reserve(layers);
   for (int layer = 0; layer < layers; ++layer) {

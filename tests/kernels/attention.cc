@@ -35,7 +35,8 @@ class Sequence {
   }
 
   // Runs the tokens in steps of at most `chunk`, divided as for `threads`.
-  std::vector<float> Fast(Context& context, int chunk, CacheFormat format, int threads) const {
+  std::vector<float> Fast(Context& context, int chunk, CacheFormat format, int threads,
+                          const CoarseKernels* coarse = nullptr) const {
     const int width = shape_.heads * shape_.head_size;
     const size_t block = shape_.kv_heads * 2 * kBlockTokens * RoundUp(shape_.head_size, kHeadAlignment);
     std::vector<uint8_t> cache(blocks_.size() * block * (format == CacheFormat::kFloat32 ? 4 : 2), 0xff);
@@ -53,8 +54,11 @@ class Sequence {
                          &test_.prefix_length,
                          blocks_.data(),
                          static_cast<int>(blocks_.size())};
-      ComputeRotations(context, step, frequencies_.data(), nullptr, frequencies_.size(), 1.1f, rotations.data());
-      const AttentionPlan plan(step, shape_, threads, false);
+      Transformer rotary = {0, shape_};
+      rotary.rotary_frequencies = frequencies_.data();
+      rotary.rotary_scale = 1.1f;
+      ComputeRotations(context, step, rotary, rotations.data());
+      const AttentionPlan plan(step, shape_, threads, false, coarse);
       AttentionLayer layer = {
           shape_, &qkv_[past * row_width_], rotations.data(), norm_, norm_, test_.scale, test_.window, cache.data(),
           format, &output[past * width]};
@@ -68,6 +72,8 @@ class Sequence {
     }
     return output;
   }
+
+  float& At(int token, int head, int element) { return qkv_[token * row_width_ + head * shape_.head_size + element]; }
 
   std::vector<double> Slow() const {
     std::vector<double> output(test_.length * shape_.heads * shape_.head_size);
@@ -123,14 +129,50 @@ class Sequence {
   const Case test_;
   const AttentionShape shape_;
   const int row_width_;
-  const std::vector<float> qkv_, frequencies_, norm_weights_, biases_;
+  std::vector<float> qkv_;
+  const std::vector<float> frequencies_, norm_weights_, biases_;
   std::vector<int32_t> blocks_;
   Norm norm_;
 };
 
+void CheckCoarseAttention(Context& context, Format format) {
+  const CoarseKernels* kernels = context.kernels.coarse_attention ? context.kernels.coarse_attention(format) : nullptr;
+  if (!kernels) return;
+  const auto run = [&](const Sequence& sequence) {
+    return sequence.Fast(context, 1, CacheFormat::kEither16, 1, kernels);
+  };
+  const std::string name = std::string("coarse attention in ") + kFormatNames[static_cast<int>(format)];
+  // Four roundings to 8 bits, or to 7 and a sign. It holds for scores of about 1, as their error grows with them.
+  const double tolerance = 4 * (IsQuantized(format) ? 0x1p-7 : 0x1p-8);
+  for (const Case& test : {Case{{2, 2, 72, 72}, 259, 0, 259, false, 0.118f},
+                           {{1, 1, 10, 6}, 401, 5, 401, true},
+                           {{1, 1, 128}, 256, 0, 256}}) {
+    const Sequence sequence(test);
+    ExpectClose(run(sequence), sequence.Slow(), tolerance, name + ", heads of " + std::to_string(test.shape.head_size));
+  }
+
+  constexpr int kTokens = 257;
+  const Case small = {{1, 1, 8}, kTokens, 0, kTokens};
+  // As in trained towers: one channel far wider in the keys, and one far from zero.
+  Sequence uneven(small);
+  for (int token = 0; token < kTokens; ++token) {
+    uneven.At(token, 0, 0) /= 50;
+    uneven.At(token, 1, 0) *= 50;
+    uneven.At(token, 1, 1) += IsQuantized(format) ? 100 : 0;
+  }
+  ExpectClose(run(uneven), uneven.Slow(), tolerance, name + ", uneven channels");
+
+  for (int head = 0; head < 3; ++head) {
+    Sequence faulty(small);
+    faulty.At(130, head, 0) = NAN;
+    Expect(std::isnan(run(faulty)[130 * small.shape.head_size]), name + ", NaN in head " + std::to_string(head));
+  }
+}
+
 }  // namespace
 
 void CheckAttention(Context& context, bool brief) {
+  for (Format format : {Format::kBFloat16, Format::kInt8}) CheckCoarseAttention(context, format);
   constexpr double kTolerances[] = {5e-6, 4 * 0x1p-11, 4 * 0x1p-8};  // For 16 bits, four roundings.
   const Case cases[] = {
       {{1, 1, 1, 0, 0}, 1},

@@ -27,6 +27,17 @@ INLINE int32_t SumLanes(Ints values) { return _mm512_reduce_add_epi32((__m512i)v
 INLINE float MaxLane(Floats values) { return _mm512_reduce_max_ps(values); }
 INLINE int32_t MaxLane(Ints values) { return _mm512_reduce_max_epi32((__m512i)values); }
 
+#if defined(__AVX512F__)
+#define ISA_HAS_MASKS
+INLINE __mmask16 FirstLanes(int count) { return count > 0 ? (1u << count) - 1 : 0; }
+INLINE Floats LoadFirst(const float* address, int count, Floats fill) {
+  return _mm512_mask_loadu_ps(fill, FirstLanes(count), address);
+}
+INLINE void StoreFirst(float* address, int count, Floats values) {
+  _mm512_mask_storeu_ps(address, FirstLanes(count), values);
+}
+#endif
+
 #if defined(ISA_HAS_BYTE_DOT)
 // The dot products are assembly because GCC 12 copies the sum to another register around the intrinsics.
 // Those remain for the tests, which emulate them where the processor lacks the instructions.

@@ -24,16 +24,24 @@ INLINE void WithConstant(int count, const Body& body) {
 // Lanes past `count` read as `fill` and touch no memory.
 INLINE Floats LoadUpTo(const float* address, int count, float fill = 0) {
   if (__builtin_expect(count >= kLanes, 1)) return Load(address);
+#if defined(ISA_HAS_MASKS)
+  return LoadFirst(address, count, Splat(fill));
+#else
   float values[kLanes];
   UNROLL for (int lane = 0; lane < kLanes; ++lane) values[lane] = lane < count ? address[lane] : fill;
   return Load(values);
+#endif
 }
 
 INLINE void StoreUpTo(float* address, int count, Floats values) {
   if (__builtin_expect(count >= kLanes, 1)) return Store(address, values);
+#if defined(ISA_HAS_MASKS)
+  StoreFirst(address, count, values);
+#else
   UNROLL for (int lane = 0; lane < kLanes; ++lane) {
     if (lane < count) address[lane] = values[lane];
   }
+#endif
 }
 
 INLINE void PrefetchFloats(const float* address, int count) {

@@ -69,7 +69,7 @@ class PatchTower(paddle.nn.Layer):
     def __init__(self, spec: PatchTowerSpec, backend: Backend, weight_format: WeightFormat, shard: Shard) -> None:
         super().__init__()
         self.spec = spec
-        stack, width = spec.transformer, spec.transformer.width
+        stack, width = replace(spec.transformer, coarse_attention=True), spec.transformer.width
         self.patches = FusedLinear(LinearSpec(3 * spec.patch_size**2, width), backend, "float32")
         # Interpolation is a product with the table, which spares four gathered copies of the rows.
         table = LinearSpec(spec.position_side**2, width)

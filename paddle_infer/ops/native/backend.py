@@ -66,7 +66,11 @@ class CpuBackend:
             for name, frequencies in kind.rotary.tables().items():
                 weights.add_tensor(name, np.array(frequencies, np.float32))
         # Left out where they do not apply, so that such an export still runs on earlier releases.
-        optional = {"position_bias_reach": spec.position_bias_reach, "cross_attention": spec.cross_attention}
+        optional = {
+            "position_bias_reach": spec.position_bias_reach,
+            "cross_attention": spec.cross_attention,
+            "coarse_attention": spec.coarse_attention,
+        }
         bound = bind(
             weights,
             layers=spec.layers,
