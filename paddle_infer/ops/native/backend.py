@@ -73,6 +73,7 @@ class CpuBackend:
         }
         bound = bind(
             weights,
+            ("",),  # Every tensor.
             layers=spec.layers,
             width=spec.width,
             heads=spec.heads,
