@@ -40,21 +40,33 @@ def export(
     loop: Annotated[
         bool, typer.Option("--loop", help="Add the whole generation loop as one program, which needs no scheduler.")
     ] = False,
+    bundle_ops: Annotated[
+        bool,
+        typer.Option(
+            "--bundle-ops",
+            help="Add the op library and a script, run.py, so that the folder runs on a machine that has only the "
+            "same Paddle release.",
+        ),
+    ] = False,
 ) -> None:
     """Write a folder that runs on Paddle Inference."""
     import_paddle_quietly()
+    from paddle_infer.runtime.export.bundle import check_bundle
     from paddle_infer.runtime.export.writing import check_destination, check_loop_ranks
 
     check_destination(output)  # Before the model is downloaded and loaded.
     if loop:
         check_loop_ranks(factory.options.tensor_parallel or 1)
+    if bundle_ops:
+        check_bundle(factory.options.backend, factory.options.tensor_parallel or 1)
     engine = factory.with_options(cache_bytes=_CACHE_BYTES).load()
     with _signals_as_exits():
-        engine.export(output, loop=loop)
+        engine.export(output, loop=loop, bundle_ops=bundle_ops)
     info = engine.info
     details = f"{info.weights} weights, {info.weight_bytes / 1e6:.0f} MB, backend {info.backend}"
     details += f", with the adapter {factory.options.adapter}" if factory.options.adapter else ""
     details += ", calibrated" if info.calibration else ""
     details += ", with the loop program" if loop else ""
+    details += ", with the ops and run.py" if bundle_ops else ""
     details += f", {info.tensor_parallel} ranks" if info.tensor_parallel > 1 else ""
     print(f"Exported {factory.model} to {output} ({details}).", file=sys.stderr)

@@ -37,6 +37,7 @@ from paddle_infer.processing.image_prompts import ImageProcessor
 from paddle_infer.processing.prompt import Prompt, PromptEncoder, PromptLike
 from paddle_infer.processing.texts import TextEncoder
 from paddle_infer.processing.tokenizer import Tokenizer
+from paddle_infer.runtime.export.bundle import bundled_files
 from paddle_infer.runtime.export.writing import export_model
 from paddle_infer.runtime.interface import RunnerLike
 from paddle_infer.validation import check_flag, check_integer
@@ -275,10 +276,15 @@ class Engine:
         encoder = TextEncoder(self._core.card, self._core.prompts, "rerank", truncate=truncate)
         return self._run_iter(self._core.requests.relevance, zip(encoder.encode(each_prompt(pairs, "pairs"))))
 
-    def export(self, folder: str | os.PathLike[str], *, loop: bool = False) -> None:
+    def export(self, folder: str | os.PathLike[str], *, loop: bool = False, bundle_ops: bool = False) -> None:
         """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
         check_flag("loop", loop)
-        export_model(self._runner, self._side_files, folder, loop=loop)
+        check_flag("bundle_ops", bundle_ops)
+        runner, files = self._runner, self._side_files
+        if bundle_ops:
+            tokenizer = self._core.tokenizer
+            files = files | bundled_files(runner.card, runner.ranks, tokenizer.to_json() if tokenizer else None)
+        export_model(runner, files, folder, loop=loop)
 
     def check_alive(self) -> None:
         """Raises RankError if a tensor-parallel rank has died. It does not wait for a step."""

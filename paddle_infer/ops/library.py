@@ -13,7 +13,7 @@ from paddle_infer.machine import checked_threads
 from paddle_infer.ops import paddle_internals
 
 _FOLDER = Path(__file__).parent
-_STEM = "libpaddle_infer_ops-"
+LIBRARY_PREFIX = "libpaddle_infer_ops-"
 
 
 class MissingLibraryError(BackendError):
@@ -72,13 +72,17 @@ def build_failure() -> str | None:
     return f"{log.read_text('utf-8').splitlines()[0]} (the compiler's whole output is in {log})"
 
 
+def library_path() -> Path:
+    """Paddle has no stable C++ interface, so the file's name says which release it was built against."""
+    return _FOLDER / f"{LIBRARY_PREFIX}{paddle.__version__}.so"
+
+
 @functools.cache
 def load_library() -> ctypes.CDLL:
     """Registers the ops with Paddle, and returns the library's C functions."""
-    # Paddle has no stable C++ interface, so the file's name says which release it was built against.
-    path = _FOLDER / f"{_STEM}{paddle.__version__}.so"
+    path = library_path()
     if not path.exists():
-        others = [other.stem.removeprefix(_STEM) for other in _FOLDER.glob(f"{_STEM}*.so")]
+        others = [other.stem.removeprefix(LIBRARY_PREFIX) for other in _FOLDER.glob(f"{LIBRARY_PREFIX}*.so")]
         if not others and (failure := build_failure()):
             raise MissingLibraryError(f"The native ops did not compile: {failure}", "mend that")
         raise MissingLibraryError(

@@ -202,6 +202,10 @@ class Tokenizer:
         text: str = self._model.decode(token_ids, skip_special_tokens=True)
         return text
 
+    def to_json(self) -> str | None:
+        """A tokenizer.json that encodes as this does with no other file, unless that format cannot say it."""
+        return None if self._prefix else str(self._model.to_str())
+
     def piece(self, token_id: int) -> str | None:
         """The token as the vocabulary spells it, if it has it."""
         piece: str | None = self._model.id_to_token(token_id)

@@ -9,4 +9,4 @@ PRIVATE = re.compile(
 
 def test_only_one_module_uses_paddle_s_private_names():
     users = {path.name for path in (ROOT / "paddle_infer").rglob("*.py") if PRIVATE.search(path.read_text("utf-8"))}
-    assert users == {"paddle_internals.py"}
+    assert users == {"paddle_internals.py", "bundled_script.py"}  # The script runs without this package.

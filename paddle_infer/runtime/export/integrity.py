@@ -10,6 +10,7 @@ from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError
 from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
 from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE
+from paddle_infer.runtime.export.bundle import is_bundled_file
 from paddle_infer.runtime.export.manifest import Manifest, file_checksum, is_program_file
 from paddle_infer.specs import WHOLE, Shard
 
@@ -42,7 +43,8 @@ def check_checksums(folder: Path, manifest: Manifest, shard: Shard) -> None:
 def find_edits(folder: Path, manifest: Manifest, candidates: Iterable[str]) -> dict[str, Edit]:
     """What became of the side files and the manifest, and which of the `candidates` have been added."""
     edits: dict[str, Edit] = {MANIFEST_FILE: "changed"} if manifest.is_edited else {}
-    for name in sorted({*manifest.file_sizes, *candidates} - {MANIFEST_FILE}):
+    # Python leaves its cache in the folder when a program imports the bundled script.
+    for name in sorted({*manifest.file_sizes, *candidates} - {MANIFEST_FILE, "__pycache__"}):
         if name not in manifest.file_sizes:
             if os.path.lexists(folder / name):
                 edits[name] = "added"
@@ -59,8 +61,9 @@ def describe_edits(edits: dict[str, Edit]) -> str:
 
 
 def warn_of_edits(folder: Path, manifest: Manifest) -> None:
-    """Of added files, only those that a load reads are named: a README changes no answer."""
-    if edits := find_edits(folder, manifest, (*TOKENIZER_FILES, NAMED_DEFAULT_FILE, *PROCESSOR_FILES)):
+    """Only files that a load reads are named: a README or a bundled script changes no answer."""
+    found = find_edits(folder, manifest, (*TOKENIZER_FILES, NAMED_DEFAULT_FILE, *PROCESSOR_FILES))
+    if edits := {name: edit for name, edit in found.items() if not is_bundled_file(name)}:
         logging.getLogger("paddle_infer").warning(
             "%s is not as it was exported: %s. It runs as it is now. If that was not meant, copy or export it again.",
             folder,
