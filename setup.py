@@ -107,6 +107,7 @@ setup(
         "setuptools",  # Paddle imports it without declaring it.
         "threadpoolctl>=3.5",  # It finds the OpenBLAS of NumPy 2.
         "tokenizers>=0.20,<1",
+        "tqdm>=4.66",
         "typer>=0.15",
         "xxhash>=3.0",
     ],

@@ -13,6 +13,7 @@ from paddle_infer.cli.flag_groups import with_flag_groups
 from paddle_infer.cli.flags import MODEL_FLAGS
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.engine.startup import import_paddle_quietly
+from paddle_infer.errors import ExportError
 
 # It goes unused. The default would take the room on a GPU that checking the export needs.
 _CACHE_BYTES = 256 << 20
@@ -50,6 +51,8 @@ def export(
     ] = False,
 ) -> None:
     """Write a folder that runs on Paddle Inference."""
+    if str(output) == "-":
+        raise ExportError("An export is a folder, so it cannot go to stdout. Give --output a folder's name.")
     import_paddle_quietly()
     from paddle_infer.runtime.export.bundle import check_bundle
     from paddle_infer.runtime.export.writing import check_destination, check_loop_ranks

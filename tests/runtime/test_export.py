@@ -192,3 +192,9 @@ def test_a_predictor_is_never_the_last_to_hold_numpys_memory(original):
     weakref.finalize(runner._predictor, order.append, "predictor")
     del cache, runner
     assert order == ["predictor", "cache"]
+
+
+def test_an_export_cannot_go_to_stdout(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_refused(run_command("export", "--model", tiny_folder, "--output", "-"), "cannot go to stdout")
+    assert not any(tmp_path.iterdir())
