@@ -50,7 +50,7 @@ def _option(
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """Checks its values without importing Paddle. See docs/python.md."""
+    """Checks its values without importing Paddle. See docs/reference/python.md."""
 
     weights: str = _option(
         "auto",

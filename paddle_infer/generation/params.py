@@ -52,7 +52,7 @@ def _param(default: Any, help: str, *, changes_answers: bool = True) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to continue a prompt. The defaults are greedy decoding. See docs/decoding.md."""
+    """How to continue a prompt. The defaults are greedy decoding. See docs/reference/decoding.md."""
 
     max_new_tokens: int = _param(128, "The most tokens to generate.")
     min_new_tokens: int = _param(0, "Do not stop before this many tokens.")

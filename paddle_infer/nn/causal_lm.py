@@ -36,7 +36,7 @@ from paddle_infer.validation import check_flag, check_integer
 
 
 class FusedCausalLM(paddle.nn.Layer):
-    """A text model of any family, for inference on padded batches. See docs/layers.md."""
+    """A text model of any family, for inference on padded batches. See docs/reference/layers.md."""
 
     def __init__(
         self,
@@ -145,7 +145,7 @@ class FusedCausalLM(paddle.nn.Layer):
         return self._engine
 
     def to_static(self, folder: str | os.PathLike[str], *, loop: bool = False) -> None:
-        """Writes the folder that `Engine.export` writes. See docs/export.md."""
+        """Writes the folder that `Engine.export` writes. See docs/reference/export.md."""
         check_flag("loop", loop)
         export_model(self._loaded(), self._tokenizer.files if self._tokenizer else {}, folder, loop=loop)
 

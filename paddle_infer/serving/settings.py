@@ -8,7 +8,7 @@ from paddle_infer.validation import check_integer, check_number
 
 @dataclass(frozen=True)
 class ServerSettings:
-    """See docs/serving.md."""
+    """See docs/reference/server.md."""
 
     model_name: str
     api_key: str | None = field(default=None, repr=False)

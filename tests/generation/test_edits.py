@@ -36,7 +36,7 @@ def edited(scores, edits):
 
 
 def recounted(scores, params, prompt, generated, stop_ids):
-    """The formula of docs/decoding.md, from all of the tokens, rounded as the first release did."""
+    """The formula of docs/reference/decoding.md, from all of the tokens, rounded as the first release did."""
     scores, new_ids = scores.copy(), np.array(generated, np.intp)
     if params.repetition_penalty != 1:
         seen = np.array([token for token in prompt + generated if token >= 0], np.intp)

@@ -1,4 +1,4 @@
-"""Runs the example of docs/adding-a-family.md."""
+"""Runs the example of docs/contributing.md."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from tests.support.oracle import TINY_LLAMA, random_model, random_prompts, refer
 
 def test_the_example_gives_transformers_logits(tmp_path, monkeypatch):
     [example] = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/adding-a-family.md").read_text(), re.S
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/contributing.md").read_text(), re.S
     )
     exec(example, names := {})
     monkeypatch.setitem(FAMILIES, "smollm3", names["smollm3"])

@@ -1,4 +1,4 @@
-"""Runs the examples of docs/layers.md."""
+"""Runs the examples of docs/reference/layers.md."""
 
 import re
 from pathlib import Path
@@ -11,8 +11,8 @@ from tests.nn.padded import assert_logits
 from tests.support import paddlenlp
 from tests.support.oracle import SMOLLM2, reference_greedy, relative_error
 
-MODEL, WEIGHTS, PADDING_OPS = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/layers.md").read_text(), re.S
+MODEL, WEIGHTS, PADDING_OPS, _ = re.findall(
+    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/reference/layers.md").read_text(), re.S
 )
 
 

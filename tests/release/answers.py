@@ -29,7 +29,7 @@ def assert_engine_answers(engine, export):
 
 
 def assert_step_answers(export):
-    """With Paddle alone and the inputs by position, as docs/export.md shows."""
+    """With Paddle alone and the inputs by position, as docs/reference/programs.md shows."""
     predictor, model = _predictor(export, "model"), export.model
     for example in export.examples():
         features = _features(export, example) if example.image else None
@@ -57,7 +57,7 @@ def assert_step_answers(export):
 
 
 def assert_loop_answers(export):
-    """With Paddle alone, and the inputs in the order of docs/loop.md."""
+    """With Paddle alone, and the inputs in the order of docs/reference/programs.md."""
     examples = export.examples()
     batch = [examples[row % len(examples)] for row in range(len(_ONLY_THE_BEST))]
     lengths = [len(example.prompt_ids) for example in batch]

@@ -57,7 +57,7 @@ def test_exported_equals_dynamic_after_a_move(tmp_path, family, options, weights
 
 def test_the_documented_example_needs_only_paddle(tiny_folder, tiny_reference, tmp_path):
     Engine.from_pretrained(tiny_folder, backend="portable").export(tmp_path / "export")
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)
+    _, example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/programs.md").read_text(), re.DOTALL)
     (tmp_path / "greedy.py").write_text(example + "assert 'paddle_infer' not in sys.modules\n")
     [prompt] = random_prompts([28])
     outcome = run_python("greedy.py", "export", *prompt, cwd=tmp_path)

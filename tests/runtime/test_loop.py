@@ -273,7 +273,7 @@ def test_cross_attention_is_refused_by_name(tmp_path):
 
 
 def test_the_documented_example(exact_loop, tmp_path):
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "loop.md").read_text(), re.DOTALL)
+    example, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/programs.md").read_text(), re.DOTALL)
     native = exact_loop.card["backend"] == "cpu"
     (tmp_path / "loop.py").write_text(example + f"assert ('paddle_infer' in sys.modules) == {native}\n")
     prompts = random_prompts([28, 2])

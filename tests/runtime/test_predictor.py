@@ -42,10 +42,10 @@ def test_none_of_the_devices_passes_runs(quantized):
     enable_custom_passes.assert_called_once_with([], True)
 
 
-@pytest.mark.parametrize("page", ["export.md", "loop.md"])
+@pytest.mark.parametrize("nth", [0, 1], ids=["loop", "step"])
 @pytest.mark.parametrize(("device", "gpu_calls"), [("cpu", []), ("gpu:1", [mock.call(100, 1)])])
-def test_the_documented_predictors_run_no_pass_and_follow_their_inputs(quantized, monkeypatch, page, device, gpu_calls):
-    [example] = re.findall(r"```python\n(.*?)predictor = ", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def test_the_documented_predictors_run_no_pass_and_follow_their_inputs(quantized, monkeypatch, nth, device, gpu_calls):
+    example = re.findall(r"```python\n(.*?)predictor = ", (ROOT / "docs/reference/programs.md").read_text(), re.S)[nth]
     monkeypatch.setattr(sys, "argv", ["example.py", str(quantized)])
     monkeypatch.setattr(paddle, "get_device", lambda: device)
     monkeypatch.setattr(paddle.inference, "Config", mock.Mock())

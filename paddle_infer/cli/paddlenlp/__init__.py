@@ -1,1 +1,1 @@
-"""The scripts in tools/, when they are given the flags of PaddleNLP's scripts. See docs/paddlenlp.md."""
+"""The scripts in tools/, when they are given the flags of PaddleNLP's scripts. See docs/reference/paddlenlp.md."""

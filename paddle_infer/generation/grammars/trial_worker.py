@@ -21,7 +21,7 @@ Outline = tuple[int, tuple[int, ...], tuple[tuple[int, bytes], ...]]
 
 MEMORY_BYTES = 512 << 20
 _STACK_BYTES = 1 << 20  # Less than any thread of the engine has, so that what fits here fits there.
-# docs/structured-output.md states these, so they do not follow llguidance's defaults.
+# docs/reference/structured-output.md states these, so they do not follow llguidance's defaults.
 LIMITS = LLParserLimits(
     max_grammar_size=500_000,
     initial_lexer_fuel=1_000_000,
