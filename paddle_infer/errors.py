@@ -39,6 +39,10 @@ class RankError(BackendError):
     """A tensor-parallel rank has died or failed. Its engine is of no more use: every later call raises this too."""
 
 
+class ImageError(RequestError):
+    """An image of a prompt cannot be read or used."""
+
+
 class ExportError(PaddleInferError, RuntimeError):
     """An export could not be written. Whatever was at its destination is unchanged."""
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 from paddle_infer.cli.flag_groups import FlagGroup
 from paddle_infer.cli.flags import SERVED_ENGINE_FLAGS
@@ -42,8 +42,14 @@ def _built(group: FlagGroup[Built], given: Mapping[str, Any]) -> Built:
 
     values = {}
     for name, value in group.pick(given).items():
+        annotation = group.flags[name].annotation
+        texts = list(map(str, value if isinstance(value, list | tuple) else [value]))
         try:
-            values[name] = TypeAdapter(group.flags[name].annotation).validate_python(str(value))
+            values[name] = TypeAdapter(annotation).validate_python(texts if _is_repeated(annotation) else str(value))
         except ValidationError as error:
             raise RequestError(f"The argument {name} cannot be {str(value)!r}. {error.errors()[0]['msg']}.") from None
     return group.build(**values)
+
+
+def _is_repeated(annotation: object) -> bool:
+    return get_origin(annotation) is list or any(map(_is_repeated, get_args(annotation)))

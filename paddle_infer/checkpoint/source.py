@@ -17,6 +17,7 @@ from paddle_infer.checkpoint.folder import (
     is_adapter,
 )
 from paddle_infer.checkpoint.gguf.files import gguf_parts, has_gguf_suffix, is_gguf, only_gguf
+from paddle_infer.checkpoint.hub_urls import refuse_url
 from paddle_infer.checkpoint.lora_config import read_lora_config
 from paddle_infer.errors import CheckpointError, RequestError
 
@@ -140,6 +141,7 @@ def _local_path(source: Name) -> Path | None:
     if os.path.exists(path):
         return path
     check_links(path)  # Or it could be taken for a Hugging Face name.
+    refuse_url(os.fspath(source))
     if is_hub_name(source):
         return None
     if has_gguf_suffix(path.name):

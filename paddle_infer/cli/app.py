@@ -2,8 +2,10 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Annotated
 
 import typer
 
@@ -14,12 +16,14 @@ from paddle_infer.cli.embed import embed
 from paddle_infer.cli.export import export
 from paddle_infer.cli.generate import generate
 from paddle_infer.cli.info import info
+from paddle_infer.cli.notes import NotingCommand
 from paddle_infer.cli.rerank import rerank
 from paddle_infer.cli.serve import serve
 from paddle_infer.cli.standard_streams import checked_stdout, print_last_error
 from paddle_infer.cli.verify import verify
 from paddle_infer.errors import PaddleInferError
 from paddle_infer.jobs.outputs.write_errors import ReaderGoneError
+from paddle_infer.version import __version__
 
 NOTHING_DONE = 2
 READER_GONE = 141  # What a shell reports for a program that SIGPIPE ended.
@@ -32,7 +36,22 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (generate, classify, caption, embed, rerank, chat, serve, export, verify, info):
-    app.command()(command)
+    app.command(cls=NotingCommand)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"paddle-infer {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_flags(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -41,6 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # Without a line of our source.
     with reported_errors():
         app(arguments, prog_name="paddle-infer")
 

@@ -10,10 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from paddle_infer.cli.flag_groups import with_flag_groups
-from paddle_infer.cli.flags import CAPTION_ENGINE_FLAGS, SAMPLING_FLAGS, WORKER_FLAGS
+from paddle_infer.cli.flags import CAPTION_GENERATION_FLAGS, WORKER_FLAGS, Generation
+from paddle_infer.cli.output_flags import STDOUT, TableFlag, output_option
 from paddle_infer.cli.reports import exit_if_any_failed, report_totals, under_label
-from paddle_infer.cli.table_flag import TableFlag
-from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.jobs.inputs.pages import DEFAULT_DPI, MOST_DPI, PageRanges, page_label
@@ -34,8 +33,7 @@ _TASK_TOKENS = 4096  # As PaddleOCR's pipeline allows. A page's text is far long
 @with_flag_groups
 def caption(
     context: typer.Context,
-    factory: Annotated[EngineFactory, CAPTION_ENGINE_FLAGS],
-    params: Annotated[SamplingParams, SAMPLING_FLAGS],
+    generation: Annotated[Generation, CAPTION_GENERATION_FLAGS],
     workers: Annotated[Workers | None, WORKER_FLAGS],
     sources: Annotated[
         list[str],
@@ -49,8 +47,8 @@ def caption(
             help=f"Use a document model's own prompt. It implies --pages all and --max-new-tokens {_TASK_TOKENS}.",
         ),
     ] = None,
-    output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file, or continue it.")] = None,
-    html: Annotated[Path | None, typer.Option(help="Also write a self-contained gallery to this file.")] = None,
+    output: Annotated[Path | None, output_option("Write JSON Lines to this file, or continue it.")] = None,
+    html: Annotated[Path | None, output_option("Also write a self-contained gallery to this file.")] = None,
     table: TableFlag = None,
     pages: Annotated[
         str | None, typer.Option(help="The pages of each PDF and TIFF, such as 1-3,7,10- or `all`. Each is a row.")
@@ -60,6 +58,7 @@ def caption(
     ] = None,
 ) -> None:
     """Caption images and the pages of documents, or ask one question about each."""
+    factory, params = generation
     if dpi is not None:
         check_integer("--dpi", dpi, 1, MOST_DPI)
     if task is not None:
@@ -78,9 +77,10 @@ def caption(
             raise RequestError(f"--html would overwrite the output {output}. Name another file.")
     is_one_row = len(sources) == len(worklist.pages()) == 1 and not os.path.isdir(sources[0])
     job = Job(CaptionTask(params, prompt, factory.model, dpi or DEFAULT_DPI, task), factory, workers)
+    on_stdout = not worklist.destination and html != STDOUT
     with worklist.opened(job), closing(job.run(worklist)) as results:
         for _, record in results:
-            _show(record, params, on_stdout=not worklist.destination, labelled=not is_one_row or params.n > 1)
+            _show(record, params, on_stdout, labelled=not is_one_row or params.n > 1)
         summaries = worklist.summaries()
         failed = sum("error" in each for each in summaries)
         if failed == len(summaries):

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paddle_infer.cli.flag_groups import with_flag_groups
-from paddle_infer.cli.flags import SAMPLING_FLAGS, TEXT_ENGINE_FLAGS
-from paddle_infer.engine.factory import EngineFactory
+from paddle_infer.cli.flags import TEXT_GENERATION_FLAGS, Generation
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.generation.params import SamplingParams
 
@@ -20,11 +19,11 @@ _HELP = "Type a message. /reset starts again, Ctrl-C stops an answer, and /exit 
 
 @with_flag_groups
 def chat(
-    factory: Annotated[EngineFactory, TEXT_ENGINE_FLAGS],
-    params: Annotated[SamplingParams, SAMPLING_FLAGS],
+    generation: Annotated[Generation, TEXT_GENERATION_FLAGS],
     system: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
 ) -> None:
     """Talk with an instruction-tuned model."""
+    factory, params = generation
     if params.n > 1 or params.logprobs or params.top_logprobs:
         raise RequestError("A chat shows one answer as text. For --n and log-probabilities, use `generate --chat`.")
     engine = factory.load()

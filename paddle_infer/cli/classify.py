@@ -1,16 +1,16 @@
 """`paddle-infer classify`."""
 
 from contextlib import closing
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from paddle_infer.cli.flag_groups import with_flag_groups
 from paddle_infer.cli.flags import INPUT_FLAGS, TEXT_ENGINE_FLAGS, WORKER_FLAGS
+from paddle_infer.cli.notes import note_arguments
+from paddle_infer.cli.output_flags import OutputFlag, TableFlag
 from paddle_infer.cli.prompt_flags import PROMPTING_FLAGS
 from paddle_infer.cli.reports import exit_if_any_failed, report_prompt_error, report_totals, shown_prompt, under_label
-from paddle_infer.cli.table_flag import TableFlag
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.labels import checked_labels
@@ -36,7 +36,7 @@ def classify(
     labels: Annotated[
         list[str] | None, typer.Option(help="The labels, separated by commas. Or repeat the flag, once for each.")
     ] = None,
-    output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file. A killed run resumes.")] = None,
+    output: OutputFlag = None,
     table: TableFlag = None,
 ) -> None:
     """Choose the label that is likeliest to follow each prompt."""
@@ -44,6 +44,7 @@ def classify(
     if not prompts and not file:
         raise RequestError('There is no prompt. Give one, as in `paddle-infer classify "The film was"`, or --input.')
     worklist = PromptWorklist(prompting.rows(prompts), prompting.file(file), output, Table(table) if table else None)
+    note_arguments(prompts, file)
     job = Job(task, factory, workers)
     with worklist.opened(job), closing(job.run(worklist)) as results:
         for row, record in results:

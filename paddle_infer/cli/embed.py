@@ -10,9 +10,10 @@ import typer
 
 from paddle_infer.cli.flag_groups import FlagGroup, with_flag_groups
 from paddle_infer.cli.flags import EMBEDDER_FLAGS, INPUT_FLAGS, WORKER_FLAGS
+from paddle_infer.cli.notes import note_arguments
+from paddle_infer.cli.output_flags import TableFlag, output_option
 from paddle_infer.cli.prompt_flags import TEMPLATE_FLAGS, TruncateFlag
 from paddle_infer.cli.reports import exit_if_any_failed, report_prompt_error, report_totals
-from paddle_infer.cli.table_flag import TableFlag
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs.inputs.source import PromptFile
@@ -49,7 +50,7 @@ def embed(
     workers: Annotated[Workers | None, WORKER_FLAGS],
     texts: Annotated[list[str] | None, typer.Argument(help="The texts to embed.", show_default=False)] = None,
     output: Annotated[
-        Path | None, typer.Option(help="Write JSON Lines, or an array if the name ends in .npy. A killed run resumes.")
+        Path | None, output_option("Write JSON Lines, or an array if the name ends in .npy. A killed run resumes.")
     ] = None,
     table: TableFlag = None,
 ) -> None:
@@ -59,6 +60,7 @@ def embed(
     check_vector_output(output)
     file = file and replace(file, notes_blanks=is_npy(output))
     worklist = PromptWorklist(prompting.rows(texts), prompting.file(file), output, Table(table) if table else None)
+    note_arguments(texts, file, "text")
     job = Job(EmbedTask(options, prompting), factory, workers)
     with worklist.opened(job), closing(job.run(worklist)) as results:
         for _, record in results:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass
 from inspect import Parameter
@@ -10,8 +9,6 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin
 
 from typer import Option
-
-from paddle_infer.errors import RequestError
 
 Built = TypeVar("Built")
 
@@ -72,10 +69,3 @@ def field_flag(field: Field[Any], default: Any) -> Parameter:
 
 def flag_name(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-def parse_bytes(flag: str, text: str) -> int:
-    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.strip().upper())
-    if not size:
-        raise RequestError(f"{flag} must be a size such as 512M or 2G, not {text!r}.")
-    return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))

@@ -1,19 +1,21 @@
 """The groups of flags that commands share. The engine's and the sampler's are derived from their dataclasses."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
-from paddle_infer.cli.flag_groups import FlagGroup, field_flag, flag, flag_name, parse_bytes
+from paddle_infer.cli.flag_groups import FlagGroup, field_flag, flag, flag_name
 from paddle_infer.cli.grammar_flags import PARSED_FLAGS
+from paddle_infer.cli.notes import note_unused_sampling
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
-from paddle_infer.generation.params import SamplingParams, constraint_names
+from paddle_infer.generation.params import SamplingParams, constraint_names, merged_params
 from paddle_infer.jobs.inputs.source import PromptFile
 from paddle_infer.jobs.workers import Workers
 from paddle_infer.options import EngineOptions
+from paddle_infer.validation import check_size
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CAPTION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -31,7 +33,7 @@ def _option_flags(scopes: Collection[str]) -> FlagGroup[EngineOptions]:
 
     def build(**values: Any) -> EngineOptions:
         for name in sizes & values.keys():
-            values[name] = parse_bytes(flag_name(name), values[name])
+            values[name] = check_size(flag_name(name), values[name])
         return EngineOptions(**values)
 
     return FlagGroup({each.name: field_flag(each, each.default) for each in options}, build)
@@ -63,16 +65,39 @@ def _sampling_flags() -> FlagGroup[SamplingParams]:
             flags[each.name] = field_flag(each, each.default if keeps_default else None)
     sampler = flag("sampler", str, None, 'Such as greedy, "temperature(0.7)" or "nucleus(0.9, t=0.8)".')
 
-    def build(**values: Any) -> SamplingParams:
-        values |= {name: parsed.parse(values[name]) for name, parsed in PARSED_FLAGS.items() if values.get(name)}
-        params = SamplingParams.from_sampler(**values) if "sampler" in values else SamplingParams(**values)
-        if constraint_names(params):
-            from paddle_infer.generation.grammars.compiler import check_grammar  # Too slow an import for --help.
+    return FlagGroup({"sampler": sampler, **flags}, lambda **values: _sampling_params(values, {}))
 
-            check_grammar(params)
-        return params
 
-    return FlagGroup({"sampler": sampler, **flags}, build)
+def _sampling_params(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
+    values = {**given, **{name: each.parse(given[name]) for name, each in PARSED_FLAGS.items() if given.get(name)}}
+    params = merged_params(values.pop("sampler", None), values, defaults)
+    if constraint_names(params):
+        from paddle_infer.generation.grammars.compiler import check_grammar  # Too slow an import for --help.
+
+        check_grammar(params)
+    return params
+
+
+class Generation(NamedTuple):
+    factory: EngineFactory
+    params: SamplingParams
+
+
+def _generation_flags(engine: FlagGroup[EngineFactory]) -> FlagGroup[Generation]:
+    """One group, as --generation-config decides which sampling flags agree, and what a resumed run must match."""
+
+    def build(**values: Any) -> Generation:
+        factory, given, defaults = engine.build(**engine.pick(values)), SAMPLING_FLAGS.pick(values), {}
+        if factory.options.generation_config:
+            source = factory.source()
+            from paddle_infer.engine.generation_config import read_generation_config, sampling_defaults
+
+            defaults = sampling_defaults(read_generation_config(source))
+        params = _sampling_params(given, defaults)
+        note_unused_sampling(params, given)
+        return Generation(factory.with_options(generation_config=False), params)  # The params have it all now.
+
+    return FlagGroup({**engine.flags, **SAMPLING_FLAGS.flags}, build)
 
 
 def _prompt_file(
@@ -122,10 +147,11 @@ def _refuse_any(reason: str, **values: object) -> None:
 MODEL_OPTION_FLAGS = _option_flags({"model"})
 MODEL_FLAGS = _engine_flags(DEFAULT_TEXT_MODEL, {"model"})
 TEXT_ENGINE_FLAGS = _engine_flags(DEFAULT_TEXT_MODEL, {"model", "engine"})
-CAPTION_ENGINE_FLAGS = _engine_flags(DEFAULT_CAPTION_MODEL, {"model", "engine", "images"})
 EMBEDDER_FLAGS = _engine_flags(DEFAULT_EMBEDDER, {"model", "engine"})
 RERANKER_FLAGS = _engine_flags(DEFAULT_RERANKER, {"model", "engine"})
 SERVED_ENGINE_FLAGS = _engine_flags(DEFAULT_TEXT_MODEL, {"model", "engine", "images"})
 SAMPLING_FLAGS = _sampling_flags()
+TEXT_GENERATION_FLAGS = _generation_flags(TEXT_ENGINE_FLAGS)
+CAPTION_GENERATION_FLAGS = _generation_flags(_engine_flags(DEFAULT_CAPTION_MODEL, {"model", "engine", "images"}))
 INPUT_FLAGS = FlagGroup.of(_prompt_file)
 WORKER_FLAGS = FlagGroup.of(_workers)

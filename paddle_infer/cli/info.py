@@ -1,5 +1,11 @@
 """`paddle-infer info`."""
 
+import os
+import platform
+import re
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,9 +14,20 @@ from paddle_infer.cli.flag_groups import with_flag_groups
 from paddle_infer.cli.flags import MODEL_OPTION_FLAGS
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.engine.startup import import_paddle_quietly
-from paddle_infer.machine import checked_threads, threads_of_a_rank
+from paddle_infer.machine import checked_threads, memory_bytes, threads_of_a_rank
 from paddle_infer.options import EngineOptions
 from paddle_infer.version import __version__
+
+_PACKAGES = ("numpy", "tokenizers", "safetensors", "huggingface_hub", "jinja2", "llguidance", "pillow", "typer")
+_OPTIONAL_PACKAGES = ("fastapi", "uvicorn", "ray", "pypdfium2", "pi-heif")
+# By name, as others with the same prefixes hold keys and private addresses, and this is pasted in public.
+_VARIABLES = (
+    "PADDLE_INFER_ISA",
+    "PADDLE_INFER_CUDA_GRAPHS",
+    "CUDA_VISIBLE_DEVICES",
+    "OMP_NUM_THREADS",
+    "HF_HUB_OFFLINE",
+)
 
 
 @with_flag_groups
@@ -18,7 +35,8 @@ def info(
     options: Annotated[EngineOptions, MODEL_OPTION_FLAGS],
     model: Annotated[str | None, typer.Option(help="Also load this model, and describe it.")] = None,
 ) -> None:
-    """Show the backend, the device, the instruction set and the threads that would be used."""
+    """Show what a bug report needs: the versions, the machine, and the backend and threads that would be used."""
+    variables = " ".join(f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ)  # Paddle sets some.
     import_paddle_quietly()
     import paddle
 
@@ -31,6 +49,14 @@ def info(
     facts: dict[str, object] = {
         "paddle-infer": __version__,
         "paddle": paddle.__version__,
+        "paddle build": f"CUDA {paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "CPU only",
+        "python": platform.python_version(),
+        "packages": ", ".join(map(_with_version, _PACKAGES)),
+        "extras": ", ".join(map(_with_version, _OPTIONAL_PACKAGES)),
+        "system": platform.platform(),
+        "processor": _processor(),
+        "memory": f"{memory_bytes() / 2**30:.1f} GiB",
+        "environment": variables or "nothing set",
         "backend": selected.name,
         "device": gpu.describe(selected.place),
     }
@@ -60,3 +86,18 @@ def info(
         facts["context"] = f"{loaded.context_length} tokens"
     for name, value in facts.items():
         print(f"{name + ':':<17}{value}")
+
+
+def _with_version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"no {package}"
+
+
+def _processor() -> str:
+    """On Linux, `platform` knows only the architecture."""
+    with suppress(OSError):
+        if named := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return named[1]
+    return platform.processor() or platform.machine()

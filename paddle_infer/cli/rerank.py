@@ -1,16 +1,16 @@
 """`paddle-infer rerank`."""
 
 from contextlib import closing
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from paddle_infer.cli.flag_groups import with_flag_groups
 from paddle_infer.cli.flags import INPUT_FLAGS, RERANKER_FLAGS, WORKER_FLAGS
+from paddle_infer.cli.notes import note_arguments
+from paddle_infer.cli.output_flags import OutputFlag, TableFlag
 from paddle_infer.cli.prompt_flags import TEMPLATE_FLAGS, TruncateFlag, check_unicode_flag
 from paddle_infer.cli.reports import exit_if_any_failed, report_prompt_error, report_totals
-from paddle_infer.cli.table_flag import TableFlag
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs.inputs.source import PromptFile
@@ -34,7 +34,7 @@ def rerank(
     query: Annotated[str | None, typer.Option(help="What every document is scored against.")] = None,
     query_column: Annotated[str | None, typer.Option(help="Or the column or field with each row's own query.")] = None,
     truncate: TruncateFlag = False,
-    output: Annotated[Path | None, typer.Option(help="Write JSON Lines to this file. A killed run resumes.")] = None,
+    output: OutputFlag = None,
     table: TableFlag = None,
 ) -> None:
     """Score how well each document answers a query."""
@@ -49,6 +49,7 @@ def rerank(
     worklist = PromptWorklist(prompting.rows(documents), prompting.file(file), output, Table(table) if table else None)
     if query_column is not None and worklist.first and not worklist.first.error:
         task.check_query_column(worklist.first)
+    note_arguments(documents, file, "document")
     job, scored = Job(task, factory, workers), []
     with worklist.opened(job), closing(job.run(worklist)) as results:
         for row, record in results:

@@ -7,11 +7,12 @@ from typing import Annotated
 
 from typer import Option
 
-from paddle_infer.cli.flag_groups import FlagGroup, parse_bytes, with_flag_groups
+from paddle_infer.cli.flag_groups import FlagGroup, with_flag_groups
 from paddle_infer.cli.flags import SERVED_ENGINE_FLAGS, RayAddress
 from paddle_infer.engine.factory import EngineFactory
 from paddle_infer.errors import RequestError
 from paddle_infer.serving.settings import ServerSettings
+from paddle_infer.validation import check_size
 
 API_KEY_VARIABLE = "PADDLE_INFER_API_KEY"
 
@@ -42,11 +43,20 @@ class ServerFlags:
     shutdown_timeout: Annotated[float, Option(help="Seconds that requests in flight may take after SIGTERM.")] = (
         ServerSettings.shutdown_timeout
     )
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ORIGIN",
+            help="Let web pages from this origin, such as http://localhost:3000, call the server (CORS). * allows "
+            "every page. By default, none is allowed. May be repeated.",
+        ),
+    ] = None
 
     def settings(self, model: str) -> ServerSettings:
         values = asdict(self)
         name = values.pop("served_model_name")
-        values["max_body_bytes"] = parse_bytes("--max-body-bytes", self.max_body_bytes)
+        values["allow_origins"] = values.pop("allow_origin") or ()
+        values["max_body_bytes"] = check_size("--max-body-bytes", self.max_body_bytes)
         # Not Typer's `envvar`, which takes an empty variable for none, and so would leave the server open.
         values["api_key"] = os.environ.get(API_KEY_VARIABLE) if self.api_key is None else self.api_key
         return ServerSettings(model if name is None else name, **values)

@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import re
+import reprlib
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +13,7 @@ from paddle_infer.errors import RequestError
 from paddle_infer.processing.call_formats import SPELT_OUT
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.conversation import ConversationWriter
-from paddle_infer.processing.messages import plain_data
+from paddle_infer.processing.messages import ROLES, plain_data
 from paddle_infer.processing.replies import ReplyFormat
 from paddle_infer.processing.template_sources import find_template
 from paddle_infer.processing.tokenizer import Tokenizer
@@ -58,6 +61,7 @@ class ChatWriter:
         self, messages: Sequence[Message], options: ChatOptions, quoted: Collection[str], quote_controls: bool
     ) -> tuple[str, ReplyFormat]:
         """Takes what `read_messages` gives. With `quote_controls`, no message, tool or option can frame a turn."""
+        self._warn_of_unknown_role(messages)
         writer, calls, variables = self.plain, SPELT_OUT, dict(options.variables or {})
         shown = options.tools if options.choice.callable_tools else ()
         markers: tuple[str, ...] = ()
@@ -74,6 +78,18 @@ class ChatWriter:
             quoted = {*quoted, *writer.control_tokens, *tokens}
         text = writer.write(messages, quoted, variables)
         return text, ReplyFormat.after(text, self._tokenizer, options.choice, calls)
+
+    def _warn_of_unknown_role(self, messages: Sequence[Message]) -> None:
+        """Most templates skip such a message, or write a turn that the model has never seen. Some have more roles."""
+        template = str(self._tokenizer.chat_template)
+        for role in sorted({message["role"] for message in messages}.difference(ROLES)):
+            if not re.search(f"[\"']{re.escape(role)}[\"']", template):
+                warnings.warn(
+                    f"A message has the role {reprlib.repr(role)}, which the model's chat template does not know, so "
+                    f"it may be skipped or misread. Use one of {', '.join(ROLES)}.",
+                    stacklevel=6,
+                )
+                return
 
     @functools.cached_property
     def _tool_writer(self) -> ConversationWriter:

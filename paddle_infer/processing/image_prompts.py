@@ -10,7 +10,7 @@ from paddle_infer.batch import Array
 from paddle_infer.card import ModelCard, VisionCard
 from paddle_infer.checkpoint.folder import is_export
 from paddle_infer.checkpoint.settings import Settings
-from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.errors import CheckpointError, ImageError, RequestError
 from paddle_infer.files import PROCESSOR_FILES, parse_json, read_bytes
 from paddle_infer.preprocessing import IMAGE
 from paddle_infer.processing.images import as_array, load_image
@@ -70,7 +70,7 @@ class ImageProcessor:
             try:
                 yield patcher(image, label)
             except RequestError as error:
-                raise RequestError(f"{label}{error}") from None
+                raise ImageError(f"{label}{error}") from None
 
     def prepare(self, images: Sequence[object]) -> list[Tiles]:
         """Ready-made features count as one tile."""
@@ -80,7 +80,7 @@ class ImageProcessor:
                 features = self._features(image)
                 prepared.append(self.tiles(image) if features is None else Tiles(features))
         except RequestError as error:
-            raise RequestError(f"Image {len(prepared)}: {error}" if len(images) > 1 else str(error)) from None
+            raise ImageError(f"Image {len(prepared)}: {error}" if len(images) > 1 else str(error)) from None
         return prepared
 
     def encode_text(self, tokenizer: Tokenizer, text: str, images: int) -> list[int]:

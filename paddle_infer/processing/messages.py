@@ -10,6 +10,8 @@ from paddle_infer.errors import RequestError
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.tokenizer import check_unicode
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
 _IMAGE_KEYS = ("images", "image", "image_url")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 

@@ -15,7 +15,7 @@ from PIL import Image
 from paddle_infer.batch import Array
 from paddle_infer.card import PatchCard
 from paddle_infer.checkpoint.settings import Settings
-from paddle_infer.errors import CheckpointError, RequestError
+from paddle_infer.errors import CheckpointError, ImageError, RequestError
 from paddle_infer.preprocessing import PatchingSpec, PixelSpec
 from paddle_infer.processing.images import load_file_content, load_image, upright_size
 from paddle_infer.processing.pixel_settings import named_processor, read_levels, read_resample, with_defaults
@@ -62,7 +62,7 @@ class PatchImage:
                 )
             return self._patcher.cut(image, self.rows, self.columns)
         except RequestError as error:
-            raise RequestError(f"{self.label}{error}") from None
+            raise ImageError(f"{self.label}{error}") from None
 
 
 @dataclass(frozen=True)

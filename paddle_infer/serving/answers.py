@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 
 from paddle_infer.generation.continuation import Progress
 from paddle_infer.processing.reply_parser import ReplyParser
+from paddle_infer.processing.token_texts import TokenTexts
 from paddle_infer.serving.fields import ChatFields, CompletionFields, Fields, StreamOptions
-from paddle_infer.serving.logprobs import Offsets, Scored, Vocabulary, chat_logprobs, completion_logprobs
+from paddle_infer.serving.logprobs import Offsets, Scored, chat_logprobs, completion_logprobs
 from paddle_infer.serving.replies import Json, stream_deltas, whole_message
 from paddle_infer.serving.submissions import Submission, SubmittedPrompt
 
@@ -20,9 +21,9 @@ class _Choice(ABC):
     """Remembers how much of one continuation the client has been given."""
 
     def __init__(
-        self, index: int, prompt: SubmittedPrompt, sample: int, fields: Fields, vocabulary: Vocabulary
+        self, index: int, prompt: SubmittedPrompt, sample: int, fields: Fields, token_texts: TokenTexts
     ) -> None:
-        self._index, self._prompt, self._sample, self._vocabulary = index, prompt, sample, vocabulary
+        self._index, self._prompt, self._sample, self._token_texts = index, prompt, sample, token_texts
         self._wants_logprobs, self._wants_ids = fields.top_count is not None, fields.return_token_ids
         self._characters = self._tokens = 0
         self._started = self._finished = False
@@ -69,9 +70,9 @@ class _Choice(ABC):
 
 class _ChatChoice(_Choice):
     def __init__(
-        self, index: int, prompt: SubmittedPrompt, sample: int, fields: Fields, vocabulary: Vocabulary
+        self, index: int, prompt: SubmittedPrompt, sample: int, fields: Fields, token_texts: TokenTexts
     ) -> None:
-        super().__init__(index, prompt, sample, fields, vocabulary)
+        super().__init__(index, prompt, sample, fields, token_texts)
         self._parser = ReplyParser(prompt.reply)
         self._may_call = isinstance(fields, ChatFields) and bool(fields.tools)
         self._has_called = False
@@ -82,7 +83,7 @@ class _ChatChoice(_Choice):
         return scored[:-1] if progress.ends_in_stop_token else scored
 
     def _write(self, text: str, scored: list[Scored] | None, progress: Progress, streamed: bool) -> list[Json]:
-        logprobs = None if scored is None else chat_logprobs(scored, self._vocabulary)
+        logprobs = None if scored is None else chat_logprobs(scored, self._token_texts)
         new = self._parser.feed(text, final=progress.finish_reason is not None)
         finish = self._parser.finish_reason(progress.finish_reason)
         if not streamed:
@@ -105,13 +106,13 @@ class _ChatChoice(_Choice):
 
 class _CompletionChoice(_Choice):
     def __init__(
-        self, index: int, prompt: SubmittedPrompt, sample: int, fields: Fields, vocabulary: Vocabulary
+        self, index: int, prompt: SubmittedPrompt, sample: int, fields: Fields, token_texts: TokenTexts
     ) -> None:
-        super().__init__(index, prompt, sample, fields, vocabulary)
+        super().__init__(index, prompt, sample, fields, token_texts)
         self._echo = isinstance(fields, CompletionFields) and fields.echo
         self._skips_special_tokens = fields.skip_special_tokens
         self._offsets: Offsets | None = None
-        tokenizer = vocabulary.tokenizer
+        tokenizer = token_texts.tokenizer
         # A constrained text does not depend on the prompt, and keeps any space at its start.
         before = tokenizer.some_word if tokenizer and fields.constraint else prompt.token_ids
         self._before = () if prompt.opens_turn else before
@@ -120,7 +121,7 @@ class _CompletionChoice(_Choice):
         prompt, echo, logprobs = self._prompt, self._echo and not self._started, None
         if scored is not None:
             self._offsets = self._offsets or Offsets(
-                self._vocabulary,
+                self._token_texts,
                 self._before,
                 len(prompt.text),
                 echoed=self._echo,
@@ -129,9 +130,9 @@ class _CompletionChoice(_Choice):
             stop_at = len(scored) - 1 if progress.ends_in_stop_token else None
             offsets = [self._offsets.of(each.token, at == stop_at) for at, each in enumerate(scored)]
             if echo:
-                in_prompt = Offsets(self._vocabulary, [], 0, prompt.text)
+                in_prompt = Offsets(self._token_texts, [], 0, prompt.text)
                 scored, offsets = self._scored_prompt() + scored, [*map(in_prompt.of, prompt.token_ids), *offsets]
-            logprobs = completion_logprobs(scored, offsets, self._vocabulary)
+            logprobs = completion_logprobs(scored, offsets, self._token_texts)
         text = prompt.text + text if echo else text
         return [{"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": progress.finish_reason}]
 
@@ -146,7 +147,7 @@ class _CompletionChoice(_Choice):
 
 
 class Answer:
-    def __init__(self, submission: Submission, fields: Fields, vocabulary: Vocabulary) -> None:
+    def __init__(self, submission: Submission, fields: Fields, token_texts: TokenTexts) -> None:
         self._submission, self._fields, is_chat = submission, fields, isinstance(fields, ChatFields)
         kind = _ChatChoice if is_chat else _CompletionChoice
         self._choices = [
@@ -156,7 +157,7 @@ class Answer:
                 prompt,
                 sample if prompt.generation and not fields.repeats_one_answer else 0,
                 fields,
-                vocabulary,
+                token_texts,
             )
             for number, prompt in enumerate(submission.prompts)
             for sample in range(fields.n)

@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from paddle_infer.engine.engine import Engine
 from paddle_infer.serving.endpoints import GenerationExchange, TextExchange
@@ -39,6 +40,15 @@ def create_app(engine: Engine, settings: ServerSettings) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     app.state.service = service
     app.add_middleware(Gate, api_key=settings.api_key, metrics=service.metrics)
+    if settings.allow_origins:
+        # Added last, so it runs before the gate: a preflight carries no key, and a page must be able to read a 401.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allow_origins,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],  # OpenAI's clients send many of their own.
+            expose_headers=["Retry-After"],
+        )
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
 

@@ -31,7 +31,8 @@ def read_data_url(url: object, param: str) -> bytes:
 
 def _not_a_data_url(param: str) -> ApiError:
     return ApiError(
-        f"{param} must be a data URL, data:image/png;base64,... This server fetches no URL and opens no file.",
+        f"{param} must be a data URL, data:image/png;base64,... This server fetches no URL and opens no file, "
+        "so read the image yourself and send its bytes in base64.",
         param,
         code="invalid_image_url",
     )

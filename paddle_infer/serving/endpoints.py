@@ -33,6 +33,7 @@ class GenerationExchange(Exchange):
     async def _prepare(self, body: bytes) -> tuple[Submission, Respond]:
         service, workers, lane = self._service, self._service.workers, self._lane(len(body))
         fields = await self._read(self._kind, body)
+        fields.take_defaults(service.core.sampling_defaults)
         images = (
             await workers.run(lane, partial(count_images, fields.messages)) if isinstance(fields, ChatFields) else 0
         )
@@ -41,7 +42,7 @@ class GenerationExchange(Exchange):
         submission = await workers.run(lane, partial(prepare, fields, service.core, service.settings))
         if isinstance(fields, ChatFields):
             fields.messages = None
-        answer = Answer(submission, fields, service.vocabulary)
+        answer = Answer(submission, fields, service.token_texts)
         if submission.streamed:
             return submission, partial(self._stream, submission, answer)
         return submission, partial(self._send_whole, submission, partial(self._written, answer, answer.whole))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from fastapi import Response
 
-from paddle_infer.errors import CheckpointError, NumericalError, RequestError
+from paddle_infer.errors import CheckpointError, ImageError, NumericalError, RequestError
 
 logger = logging.getLogger("paddle_infer.serving")
 
@@ -52,6 +52,8 @@ def as_api_error(error: Exception) -> ApiError:
     """The details of the server's own faults go to its log, not to the client."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, ImageError):  # Its header was sound, and its pixels were decoded later.
+        return ApiError(str(error), "messages", code="invalid_image")
     if isinstance(error, RequestError | CheckpointError):  # The second: a model that cannot take such a prompt.
         return ApiError(str(error))
     if isinstance(error, NumericalError):

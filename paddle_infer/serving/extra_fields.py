@@ -1,5 +1,8 @@
 """Fields that clients send and this server does not implement. Each passes only if it cannot change the answer."""
 
+import difflib
+from collections.abc import Collection
+
 from paddle_infer.serving.errors import ApiError, unsupported
 
 EMPTY: tuple[object, ...] = ([], {}, "")  # PHP and Lua write an empty list and an empty object alike.
@@ -48,6 +51,28 @@ _REMEDIES = {
 } | dict.fromkeys(
     ("chat_template_kwargs", "mm_processor_kwargs", "tool_choice", "tools"), "Only /v1/chat/completions takes it."
 )
+# Other libraries' names for fields that exist here.
+_OUR_NAMES = {
+    "max_completion_tokens": "max_tokens",
+    "max_gen_len": "max_tokens",
+    "max_length": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "n_predict": "max_tokens",
+    "num_predict": "max_tokens",
+    "num_return_sequences": "n",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+}
+# For a field that is out of place, and one that tells which endpoint got it.
+_MISPLACED = {
+    ("messages", "prompt"): "Send messages to /v1/chat/completions, or give this endpoint a prompt.",
+    ("prompt", "messages"): "Send a prompt to /v1/completions, or give this endpoint messages.",
+    ("system", "messages"): 'Make it the first of the messages, as {"role": "system", "content": ...}.',
+    ("do_sample", "temperature"): "Set temperature: 0 is greedy, and anything above it samples.",
+}
+_LONGEST_NAME = 64  # A longer one is no misspelling, and comparing it would be slow.
 _WITHOUT_EFFECT = frozenset(
     (
         "cache_prompt",
@@ -72,12 +97,23 @@ _NOTES_ON_A_MESSAGE = frozenset(
 )
 
 
-def check_extra_field(name: str, value: object) -> None:
+def check_extra_field(name: str, value: object, known: Collection[str]) -> None:
+    """`known` has the endpoint's own fields."""
     if name in _NEUTRAL_VALUES:
         if value not in _NEUTRAL_VALUES[name]:
             raise unsupported(name, _REMEDIES.get(name, "Leave it out."))
     elif name not in _WITHOUT_EFFECT:
-        raise ApiError(f"This endpoint has no field {name!r}. Leave it out.", name, code="unknown_parameter")
+        raise ApiError(f"This endpoint has no field {name!r}. {_remedy(name, known)}", name, code="unknown_parameter")
+
+
+def _remedy(name: str, known: Collection[str]) -> str:
+    for (misplaced, own), remedy in _MISPLACED.items():
+        if misplaced == name and own in known:
+            return remedy
+    if (ours := _OUR_NAMES.get(name)) and ours in known:
+        return f"Use {ours}."
+    nearest = difflib.get_close_matches(name.lower(), known, 1, 0.8) if len(name) <= _LONGEST_NAME else []
+    return f"Did you mean {nearest[0]}?" if nearest else "Leave it out."
 
 
 def check_extra_message_key(key: str, value: object, param: str) -> None:

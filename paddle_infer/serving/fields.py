@@ -1,10 +1,11 @@
 """How a body's fields are read, and those that generate: OpenAI's defaults and ranges, as SamplingParams."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
-from paddle_infer.generation.params import SamplingParams
+from paddle_infer.generation.params import SamplingParams, applicable_defaults
 from paddle_infer.serving.constraints import CONSTRAINT_FIELDS, Constraint, read_constraint
 from paddle_infer.serving.errors import ApiError
 from paddle_infer.serving.extra_fields import EMPTY, check_extra_field
@@ -73,7 +74,7 @@ class BodyFields(BaseModel):
         }
         for name, value in given.items():
             if name not in cls.model_fields and (name, value) != ("add_special_tokens", cls.adds_special_tokens):
-                check_extra_field(name, value)
+                check_extra_field(name, value, cls.model_fields)
         try:
             fields: B = cls.model_validate(given)
         except ValidationError as error:
@@ -143,6 +144,12 @@ class Fields(BodyFields):
         if self.stream and (self.num_beams > 1 or (self.best_of or 1) > self.n):
             name = "num_beams" if self.num_beams > 1 else "best_of"
             raise ApiError(f"With {name} the winner is known only at the end, so it cannot be streamed.", name)
+
+    def take_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """A checkpoint's sampling settings replace OpenAI's defaults, but not what the request gives."""
+        for name, value in applicable_defaults(defaults, self.num_beams).items():
+            if name not in self.model_fields_set:
+                setattr(self, name, value)
 
     @property
     def top_count(self) -> int | None:

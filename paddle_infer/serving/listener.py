@@ -17,6 +17,7 @@ from fastapi import FastAPI
 
 from paddle_infer.errors import BackendError, RequestError
 from paddle_infer.serving.connections import Connection, ListeningSocket
+from paddle_infer.serving.origins import ANY_ORIGIN
 from paddle_infer.serving.settings import ServerSettings
 from paddle_infer.validation import check_integer
 
@@ -114,5 +115,7 @@ def _explained(host: str, port: int) -> Iterator[None]:
 def announce(host: str, port: int, settings: ServerSettings) -> None:
     if settings.api_key is None and host not in ("localhost", "::1") and not host.startswith("127."):
         print("warning: Anyone who can reach this address can use the server. Set --api-key.", file=sys.stderr)
+    if settings.api_key is None and ANY_ORIGIN in settings.allow_origins:
+        print("warning: Any web page can use the server. Name the origins, or set --api-key.", file=sys.stderr)
     host = f"[{host}]" if ":" in host else host
     print(f"Serving {settings.model_name} at http://{host}:{port}/v1", file=sys.stderr, flush=True)

@@ -9,12 +9,12 @@ from typing import Any
 from paddle_infer.errors import RequestError
 from paddle_infer.processing.chat import Message
 from paddle_infer.processing.images import image_size, load_image
+from paddle_infer.processing.messages import ROLES
 from paddle_infer.serving.data_urls import read_data_url
 from paddle_infer.serving.errors import ApiError
 from paddle_infer.serving.extra_fields import check_extra_message_key
 from paddle_infer.serving.settings import ServerSettings
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_KEYS = ("name", "reasoning", "reasoning_content", "tool_call_id")  # A template may read them.
 _DETAILS = (None, "auto", "low", "high", "original")
 _LOW_DETAIL_SIZE = (512, 512)
@@ -43,8 +43,8 @@ def _message(message: object, param: str, settings: ServerSettings) -> Message:
     if not isinstance(message, dict):
         raise ApiError(f"{param} must be an object with a role and a content.", param)
     role, content = message.get("role"), message.get("content")
-    if role not in _ROLES:
-        raise ApiError(f"{param}.role must be one of {', '.join(_ROLES)}, not {role!r}.", f"{param}.role")
+    if role not in ROLES:
+        raise ApiError(f"{param}.role must be one of {', '.join(ROLES)}, not {role!r}.", f"{param}.role")
     for key, value in message.items():
         if key in _TEXT_KEYS:
             if not isinstance(value, str | None):

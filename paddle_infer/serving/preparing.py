@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 from paddle_infer.batch import BLOCK_TOKENS, blocks_for
 from paddle_infer.engine.core import EngineCore
-from paddle_infer.errors import RequestError
+from paddle_infer.errors import ImageError, RequestError, TooLongError
 from paddle_infer.generation.tool_grammar import with_tool_grammar
 from paddle_infer.processing.detokenizer import Detokenizer
-from paddle_infer.processing.prompt import TooLongError
-from paddle_infer.serving.errors import ApiError, unsupported
+from paddle_infer.serving.errors import ApiError, as_api_error, unsupported
 from paddle_infer.serving.fields import ChatFields, CompletionFields, Fields
 from paddle_infer.serving.messages import read_messages
 from paddle_infer.serving.settings import ServerSettings
@@ -124,6 +123,8 @@ def _blaming_a_field(fields: Fields, otherwise: str | None = None) -> Iterator[N
         yield
     except TooLongError as error:
         raise _too_long(str(error), otherwise) from None
+    except ImageError as error:
+        raise as_api_error(error) from None
     except RequestError as error:
         field_of = dict(_FIELD_OF_PARAMETER)
         if constraint := fields.constraint:

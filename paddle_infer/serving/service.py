@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from paddle_infer.engine.engine import Engine, core_of
 from paddle_infer.errors import BackendError
+from paddle_infer.processing.token_texts import TokenTexts
 from paddle_infer.serving import paddleocr
 from paddle_infer.serving.engine_thread import EngineThread
 from paddle_infer.serving.errors import ApiError, engine_failed
-from paddle_infer.serving.logprobs import Vocabulary
 from paddle_infer.serving.metrics import Metrics
 from paddle_infer.serving.settings import ServerSettings
 from paddle_infer.serving.workers import Workers
@@ -27,7 +27,7 @@ class Service:
         self._check_alive = engine.check_alive
         self._in_flight = 0
         self.metrics = Metrics(self.core, lambda: self._in_flight)
-        self.vocabulary = Vocabulary(self.core.tokenizer)
+        self.token_texts = TokenTexts(self.core.tokenizer)
         self.workers = Workers()
         self.thread = EngineThread(self.core, self.workers, self.metrics)
 

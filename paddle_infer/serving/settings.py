@@ -1,8 +1,10 @@
 """A server's name, key and limits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from paddle_infer.errors import RequestError
+from paddle_infer.serving.origins import checked_origins
 from paddle_infer.validation import check_integer, check_number
 
 
@@ -21,6 +23,7 @@ class ServerSettings:
     client_timeout: float = 60.0
     shutdown_timeout: float = 300.0
     max_texts: int = 2048
+    allow_origins: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.model_name, str) or not self.model_name or not self.model_name.isprintable():
@@ -33,3 +36,4 @@ class ServerSettings:
             check_integer(name, getattr(self, name), 1)
         for name in ("client_timeout", "shutdown_timeout"):
             check_number(name, getattr(self, name), "a number of seconds above 0", lambda seconds: seconds > 0)
+        object.__setattr__(self, "allow_origins", checked_origins(self.allow_origins))

@@ -10,9 +10,8 @@ from pydantic_core import to_json
 
 from paddle_infer.engine.core import EngineCore
 from paddle_infer.engine.requests.base import Request
-from paddle_infer.errors import RequestError
+from paddle_infer.errors import RequestError, TooLongError
 from paddle_infer.processing.texts import EncodedText, TextEncoder
-from paddle_infer.processing.tokenizer import TooLongError
 from paddle_infer.serving.errors import ApiError
 from paddle_infer.serving.fields import BodyFields
 from paddle_infer.serving.replies import Json

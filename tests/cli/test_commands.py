@@ -38,7 +38,7 @@ def test_the_default_model_answers():
 
 def test_several_prompts_are_labelled(run, engine):
     one, two = engine.generate(["One", "Two é"], SHORT)
-    assert run("generate", "One", "Two é") == (0, f">>> One\n{one.text}\n\n>>> Two é\n{two.text}\n\n", "")
+    assert run("generate", "One", "Two é")[:2] == (0, f">>> One\n{one.text}\n\n>>> Two é\n{two.text}\n\n")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,9 @@ def test_several_prompts_are_labelled(run, engine):
 )
 def test_flags(run, engine, flags, fields):
     [expected] = engine.generate(["Once upon a time"], SamplingParams(max_new_tokens=6, **fields))
-    assert run("generate", "Once upon a time", *flags.split()) == (0, expected.text + "\n", "")
+    code, out, err = run("generate", "Once upon a time", *flags.split())
+    assert (code, out) == (0, expected.text + "\n")
+    assert err.count("\n") == ("cut off" in err) == (expected.finish_reason == "length" and "ignore_eos" not in fields)
 
 
 def test_logprobs_and_candidates_come_as_json(run, engine):
@@ -172,7 +174,7 @@ def test_chat_outlives_bad_lines(run, engine):
 
 def test_info(model):
     def facts(*flags):
-        return dict(map(str.strip, line.split(":")) for line in run_command("info", *flags).out.splitlines())
+        return dict(map(str.strip, line.split(":", 1)) for line in run_command("info", *flags).out.splitlines())
 
     plain = facts("--threads", 3)
     assert (plain["backend"], plain["threads"]) == ("cpu", "3")

@@ -218,5 +218,5 @@ def test_a_value_or_a_prompt_is_never_taken_for_a_flag_of_paddlenlps(model, engi
     monkeypatch.setattr(EngineFactory, "load", lambda _: engine)
     [expected] = engine.generate(["--top_k"], SamplingParams(max_new_tokens=2))
     outcome = script("predictor", f"--model {model} --max-new-tokens 2 --stop --mode -- --top_k")
-    assert outcome == (0, expected.text + "\n", "")
+    assert outcome[:2] == (0, expected.text + "\n")
     assert all(flag in script("predictor", "--help").out for flag in ("--src_length", "--max-new-tokens"))

@@ -19,6 +19,7 @@ from tests.support.ray_processes import PATIENCE, public_listeners, started, wai
 from tests.support.vision import random_image
 
 KEY = "sesame"
+PAGE = "http://localhost:3000"
 TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0123456789abcdef" * 4}
 GREEDY = {"model": "tiny", "temperature": 0}
 
@@ -26,6 +27,7 @@ GREEDY = {"model": "tiny", "temperature": 0}
 @pytest.fixture(scope="module")
 def server(captioner, loopback_only):
     flags = ["--model", captioner, "--served-model-name", "tiny", "--api-key", KEY, "--port", 0, "--threads", 1]
+    flags += ["--allow-origin", PAGE]
     with started("serve", "--replicas", 2, *flags, RAY_OVERRIDE_RESOURCES='{"CPU": 3}', **TOKEN) as command:
         command.url = command.wait_for(lambda: re.search(r"(http://127\.0\.0\.1:\d+)/v1", command.err))[1]
         yield command
@@ -60,6 +62,16 @@ def test_the_key_is_required_and_all_ports_are_on_loopback(client):
         client.with_options(api_key="other").models.list()
 
 
+def test_an_allowed_page_passes_the_preflight_and_reads_the_answer(server, client):
+    headers = {"Origin": PAGE, "Access-Control-Request-Method": "POST"}
+    preflight = urllib.request.Request(f"{server.url}/v1/completions", headers=headers, method="OPTIONS")
+    with urllib.request.urlopen(preflight) as response:
+        assert response.headers["access-control-allow-origin"] == PAGE
+    raw = client.completions.with_raw_response
+    answer = raw.create(prompt="a", max_tokens=1, extra_headers={"Origin": PAGE}, **GREEDY)
+    assert answer.headers["access-control-allow-origin"] == PAGE
+
+
 def test_a_client_that_leaves_frees_its_blocks(server, client):
     def has_left():
         request = urllib.request.Request(f"{server.url}/metrics", headers={"Authorization": f"Bearer {KEY}"})
@@ -79,6 +91,9 @@ def test_the_builder_takes_flags_as_strings():
     deployment = app._bound_deployment
     assert (deployment.num_replicas, deployment.ray_actor_options) == (3, {"num_cpus": 2, "num_gpus": 1})
     assert (deployment.init_args[1].max_queue, deployment.init_args[1].api_key) == (7, "1234")
+    for origins in (f"{PAGE},https://a.example", [PAGE, "https://a.example"]):
+        settings = build_app({"allow-origin": origins})._bound_deployment.init_args[1]
+        assert settings.allow_origins == (PAGE, "https://a.example")
     for name, value in (("replicas", "0"), ("threads", "many"), ("modle", "x")):
         with pytest.raises(RequestError, match=name):
             build_app({name: value})

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from paddle_infer import Engine, SamplingParams
-from paddle_infer.serving.logprobs import Vocabulary
+from paddle_infer.processing.token_texts import TokenTexts
 from tests.generation.byte_tokenizers import TOKENIZERS, VOCAB_SIZE
 from tests.support.oracle import random_prompts, reference_greedy, reference_logits
 from tests.support.server import CHAT, COMPLETIONS, MODEL, Brake, LocalServer, assert_error, events_of, user
@@ -119,13 +119,13 @@ def test_choices_are_numbered_prompt_by_prompt_and_all_are_counted(complete):
 
 def test_chat_logprobs_are_the_oracles(chat, reference):
     choice = chat(messages=user("ab"), max_tokens=40, seed=1, logprobs=True, top_logprobs=3).choices[0]
-    prompt, vocabulary = TOKENIZER.encode("<s>user:ab\n<s>assistant:"), Vocabulary(TOKENIZER)
+    prompt, token_texts = TOKENIZER.encode("<s>user:ab\n<s>assistant:"), TokenTexts(TOKENIZER)
     rows = true_logprobs(reference, prompt + choice.token_ids[:-1])[len(prompt) - 1 :]
     for entry, token, row in zip(choice.logprobs.content, choice.token_ids, rows, strict=True):
         best = np.argsort(-row)[:3].tolist()
         assert [each.logprob for each in (entry, *entry.top_logprobs)] == pytest.approx(row[[token, *best]], abs=1e-4)
         assert [bytes(each.bytes) for each in (entry, *entry.top_logprobs)] == [
-            *map(vocabulary.bytes_of, [token, *best])
+            *map(token_texts.bytes_of, [token, *best])
         ]
     spelt = b"".join(
         bytes(each.bytes) for each, token in zip(choice.logprobs.content, choice.token_ids, strict=True) if token > 2
@@ -137,9 +137,9 @@ def test_chat_logprobs_are_the_oracles(chat, reference):
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_the_bytes_of_tokens_join_to_their_text(name):
     tokenizer, text = TOKENIZERS[name], "<s>" + "".join(map(chr, range(1, 700))) + " a 日本🙂\ufffd"
-    vocabulary = Vocabulary(tokenizer)
-    assert b"".join(map(vocabulary.bytes_of, tokenizer.encode(text))) == text.encode()
-    assert vocabulary.name(9999) == "token_id:9999"
+    token_texts = TokenTexts(tokenizer)
+    assert b"".join(map(token_texts.bytes_of, tokenizer.encode(text))) == text.encode()
+    assert token_texts.name(9999) == "token_id:9999"
 
 
 @pytest.mark.parametrize("new_tokens", [0, 6])

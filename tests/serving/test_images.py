@@ -138,8 +138,9 @@ def test_bad_images_and_too_many_are_refused(vision, server):
         ([image_part(good.replace(",", ",b'") + "'")], "not valid base64"),
         ([image_part(good.replace(";base64", ""))], "data:image/png;base64,"),
         ([image_part("data:image/png;base64,")], "damaged"),
-        ([image_part(good[: good.index(",") + 201])], "cut off"),
         ([image_part(good, detail="fine")], "detail"),
     ):
         assert_error(vision[0].ask(CHAT, {"messages": user(parts)}), 400, words)
+    behind_its_header = [image_part(good[: good.index(",") + 201])]
+    assert_error(vision[0].ask(CHAT, {"messages": user(behind_its_header)}), 400, "cut off", code="invalid_image")
     assert_error(server.ask(CHAT, {"messages": user([image_part(good)])}), 400, "takes no images")

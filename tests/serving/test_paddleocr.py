@@ -141,7 +141,7 @@ def test_bad_pixels_behind_a_good_header_cost_only_their_own_request(reader, ocr
     good, bad = (region_request(region(seed, 600, 200)) for seed in (300, 301))
     image_url(bad)["url"] = "data:image/jpeg;base64," + base64.b64encode(file_of(bad)[:-900]).decode()
     refused, answered = ocr.start(CHAT, bad), ocr.start(CHAT, good)
-    assert_error(reply_on(refused), 400, "cut off or damaged")
+    assert_error(reply_on(refused), 400, "cut off or damaged", code="invalid_image")
     assert answer_of(reply_on(answered)) == expected_answer(reader, good)
 
 

@@ -223,3 +223,19 @@ def test_no_body_fails_the_server_or_harms_a_neighbour(server):
                 assert events_of(content)[-1] == "[DONE]", body
         assert json.loads(reply_on(running)[1])["choices"] == alone
     assert min(statuses.count(200), statuses.count(400)) > 50
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "remedy"),
+    [
+        (COMPLETIONS, {"messages": user("Hi")}, "Send messages to /v1/chat/completions"),
+        (CHAT, {"prompt": "Hi"}, "Send a prompt to /v1/completions"),
+        (CHAT, {"max_new_tokens": 3, "messages": user("Hi")}, "Use max_tokens."),
+        (COMPLETIONS, {"max_new_tokens": 3, "prompt": "Hi"}, "Use max_tokens."),
+        (CHAT, {"system": "Be brief.", "messages": user("Hi")}, "first of the messages"),
+        (CHAT, {"temprature": 1, "messages": user("Hi")}, "Did you mean temperature?"),
+        (CHAT, {"colour": 1, "messages": user("Hi")}, "Leave it out."),
+    ],
+)
+def test_a_field_in_the_wrong_place_gets_its_remedy(server, path, body, remedy):
+    assert_error(server.ask(path, body), 400, remedy, param=next(iter(body)), code="unknown_parameter")

@@ -31,7 +31,7 @@ def predict(theirs: Mapping[str, Any], ours: Collection[str], given: Mapping[str
     """`ours` are those of `generate`'s flags that were given too, and `given` is the parameters that they set."""
     if "--output_path" in theirs:
         raise RequestError("--output_path belongs to export_model.py. Give --output_file for the results.")
-    for flag in ("--template", "--system", "--table"):
+    for flag in ("--template", "--system", "--table", "--generation-config"):
         if flag in ours:
             raise RequestError(f"{flag} does not work beside PaddleNLP's flags. Use `paddle-infer generate`.")
     refuse_overlaps(theirs, ours, {"--data_file": "--input", "--output_file": "--output", "--chat_template": "--chat"})

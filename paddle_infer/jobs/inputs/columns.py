@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paddle_infer.jobs.inputs.conversations import MESSAGES, conversation_row, is_conversation
-from paddle_infer.jobs.inputs.row import Row, matching, named_like, quoted
+from paddle_infer.jobs.inputs.row import Row, matching, named_like, nearest_name, quoted
 from paddle_infer.jobs.inputs.template import Template
 
 
@@ -74,4 +74,5 @@ class PromptColumns:
             fix = f'Give --chat if "{MESSAGES}" is a conversation, or name a field with --prompt-column'
         elif any(isinstance(each, list) for each in fields.values()):
             fix += ", or if a list in it holds the rows, save that list by itself"
-        return f'{place} has no "{self.required[0]}" among its fields ({quoted(fields)}). {fix}.'
+        [column] = self.required
+        return f'{place} has no "{column}" among its fields ({quoted(fields)}).{nearest_name(column, fields)} {fix}.'

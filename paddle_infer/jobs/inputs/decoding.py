@@ -3,10 +3,12 @@
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from paddle_infer.errors import RequestError
+from paddle_infer.jobs.inputs.row import UNDECODED
 
 _HEAD = 1 << 16
 _NOT_TEXT = {
@@ -15,9 +17,15 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed. Unpack it, or pipe it into `--input -`",
     b"\x28\xb5\x2f\xfd": "compressed. Unpack it, or pipe it into `--input -`",
     b"PAR1\x15": "a Parquet file. Save it as JSON Lines or CSV",
-    b"%PDF-": "a PDF. Save its prompts as text",
+    b"%PDF-": "a PDF. Save its prompts as text, or read its pages with `paddle-infer caption`",
     b"{\\rtf": "rich text. Save it as plain text",
-}
+    b"\xfd7zXZ\0": "compressed. Unpack it, or pipe it into `--input -`",
+    b"SQLite format 3\0": "a database. Save its rows as JSON Lines or CSV",
+    b"ARROW1\0": "an Arrow file. Save it as JSON Lines or CSV",
+    b"\x93NUMPY": "a NumPy array. Save its rows as JSON Lines",
+    b"GGUF\x03\0": "a model. Give it as --model",
+} | dict.fromkeys((b"\x89PNG\r\n", b"\xff\xd8\xff", b"II*\0", b"MM\0*"), "an image. Give it to `paddle-infer caption`")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # Without white space, and without a terminal's escape.
 
 
 class Text:
@@ -36,6 +44,11 @@ class Text:
         except (LookupError, ValueError):
             raise RequestError(f"--input-encoding {encoding!r} is not known. Name one such as cp1252.") from None
         self.head = self._rest.read(_HEAD).lstrip("\ufeff")
+        if _is_binary(self.head):
+            raise RequestError(
+                f"{name} is a binary file. Give text, JSON Lines, JSON, CSV or TSV. If it is text in UTF-16 or "
+                "UTF-32, name that with --input-encoding, such as utf-16-le."
+            )
 
     def lines(self) -> Iterator[str]:
         """With their newlines, but without the marks that joined files and DOS leave between them."""
@@ -45,6 +58,14 @@ class Text:
     def after_head(self) -> Iterator[str]:
         """In pieces, for a file that may be one long line."""
         return iter(lambda: self._rest.read(_HEAD), "")
+
+
+def _is_binary(head: str) -> bool:
+    """Text may have a damaged line, a run of NULs from a crash, or a control character between its cells."""
+    controls = _CONTROL.findall(head)
+    lines = [line for line in head.split("\n") if line.strip()]
+    damaged = sum("\0" in line or UNDECODED.search(line) is not None for line in lines)
+    return len(controls) > len(head) / 50 and len(set(controls)) >= 4 and damaged > len(lines) / 2
 
 
 class _Rejoined(io.RawIOBase):

@@ -1,5 +1,6 @@
 """One row of a prompt file, whatever its format."""
 
+import difflib
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -11,8 +12,8 @@ MOST_ROW_CHARACTERS = 1 << 25
 MOST_DEPTH = 100  # Of a prompt's JSON, which can nest deeper than pickle can.
 # The line that a table or JSON has before and after it when it is copied from a chat.
 FENCE = r"[ \t]*```\w*[ \t]*"
+UNDECODED = re.compile("[\udc80-\udcff]")  # A byte that the encoding does not have.
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
 _PADDING = re.compile(r"^[\s\ufeff\u200b]+|[\s\ufeff\u200b]+$")
 
 
@@ -53,12 +54,19 @@ def matching(column: str, fields: dict[str, Any]) -> list[str]:
     return [column] if column in fields else [names[place] for place in named_like(column, names)]
 
 
+def nearest_name(column: str, names: Iterable[str]) -> str:
+    """A question for an error, with a space before it. It is empty if no name is close to the column's."""
+    spelling = {_folded(name): name for name in names if len(name) < 1000}
+    nearest = difflib.get_close_matches(_folded(column), spelling, 1)
+    return f" Did you mean {unpadded(spelling[nearest[0]])!r}?" if nearest else ""
+
+
 def encoding_error(text: str, place: str) -> str | None:
     if "\0" in text:
         return f"{place} has NUL bytes. Save the file as UTF-8 text, or name its encoding with --input-encoding."
     if "\u0a00" in text:  # No character has this code. It is a line end with its two bytes swapped.
         return f"{place} is UTF-16 in the other byte order. Give --input-encoding utf-16-le or utf-16-be."
-    if undecoded := _UNDECODED.search(text):
+    if undecoded := UNDECODED.search(text):
         return (
             f"{place} is not Unicode text: it has the byte 0x{ord(undecoded[0]) & 0xFF:02X}. Save the file as UTF-8, "
             "or name its encoding with --input-encoding, such as cp1252 or gb18030."

@@ -83,6 +83,10 @@ class PromptFile:
                     blanks.note_before_row()
                     yield row
         except OSError as error:
+            if "://" in self.path:
+                raise RequestError(
+                    f"{self.path} is a URL, and none is fetched. Download the file, or pipe it into `--input -`."
+                ) from None
             raise RequestError(f"Cannot read {self.name}: {error.strerror}. Check the path.") from None
         except UnicodeError:
             raise RequestError(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs.inputs.columns import PromptColumns
 from paddle_infer.jobs.inputs.conversations import MESSAGES
-from paddle_infer.jobs.inputs.row import encoding_error, named_like, quoted, unpadded
+from paddle_infer.jobs.inputs.row import encoding_error, named_like, nearest_name, quoted, unpadded
 from paddle_infer.jobs.inputs.table_records import NO_DELIMITER, Header, RecordReader
 
 _DELIMITERS = ",;\t|"
@@ -112,8 +112,10 @@ def _no_header_error(head: str, name: str, columns: PromptColumns) -> str:
         return error
     if columns.template and (error := columns.template.missing_error(_likeliest_names(head, columns.required), name)):
         return error
+    column = columns.required[0]
+    guess = nearest_name(column, _likeliest_names(head, [column])) or nearest_name(column, [line])
     return (
-        f"{name} has no header with a column {columns.required[0]!r}; it starts with {quoted([line])}. Add a header, "
+        f"{name} has no header with a column {column!r}; it starts with {quoted([line])}.{guess} Add a header, "
         "name the column with --prompt-column or several with --template, or give --input-format text for a prompt "
         "on each line."
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle_infer.errors import RequestError
 from paddle_infer.jobs import exact_json
-from paddle_infer.jobs.inputs.row import Row, matching, named_like, quoted, unpadded
+from paddle_infer.jobs.inputs.row import Row, matching, named_like, nearest_name, quoted, unpadded
 
 # A name may hold any sign but a brace. `str.format` would read its dots, colons and brackets as code.
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
@@ -50,9 +50,8 @@ class Template:
         if not (missing := [column for column in self.columns if not named_like(column, names)]):
             return None
         existing = f"only {quoted(names, 2000)}" if names else "nor any other"
-        return (
-            f"{place} has no column {quoted(missing)} for --template, {existing}. Check the spelling. {_DOUBLE_BRACES}"
-        )
+        guess = "".join(nearest_name(column, names) for column in missing[:3]) or " Check the spelling."
+        return f"{place} has no column {quoted(missing)} for --template, {existing}.{guess} {_DOUBLE_BRACES}"
 
     def row(self, fields: dict[str, Any], place: str) -> Row:
         """The row whose prompt is the filled template. Cells are put in as they are, and never read as a template."""

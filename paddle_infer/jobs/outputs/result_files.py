@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from paddle_infer.generation.params import SamplingParams
@@ -14,13 +15,18 @@ _READ_BY_JOBS = ("error", "finish_reason", "candidates")  # Whatever the task, s
 _OWN_FIELDS = ("token_ids", "logprobs", "top_logprobs")
 
 
+@dataclass(frozen=True)
+class JobResult(Result):
+    """A result with what only the tokenizer can tell, which on Ray is in the worker alone."""
+
+    top_tokens: list[dict[int, str]] | None = None  # The text of each id in `top_logprobs`.
+    has_chat_template: bool = False
+
+
 def result_record(fields: dict[str, Any], outcome: Result | str, answer: str = "text") -> Record:
     """The input's fields and then the result or the error."""
     record = input_fields(fields, (answer, *_OWN_FIELDS))
-    reasoning = "reasoning"
-    while reasoning in record:  # Here ours gives way: most models never reason, and inputs often have such a field.
-        reasoning = f"answer_{reasoning}"
-    return record | ({"error": outcome} if isinstance(outcome, str) else _result_fields(outcome, answer, reasoning))
+    return record | ({"error": outcome} if isinstance(outcome, str) else _result_fields(outcome, answer, record))
 
 
 def input_fields(fields: dict[str, Any], own: Collection[str]) -> Record:
@@ -55,16 +61,25 @@ def print_record(record: Record) -> None:
     print(json_line(record) if is_utf8 else exact_json.dumps(record), flush=True)
 
 
-def _result_fields(result: Result, answer: str, reasoning: str) -> dict[str, Any]:
+def _result_fields(result: Result, answer: str, taken: Collection[str]) -> dict[str, Any]:
     fields: dict[str, Any] = {answer: result.text, "finish_reason": result.finish_reason}
     if result.reasoning is not None:
-        fields[reasoning] = result.reasoning
+        fields[_free_name("reasoning", taken)] = result.reasoning
     if result.logprobs is not None or not result.text:
         fields["token_ids"] = result.token_ids
     if result.logprobs is not None:
         fields["logprobs"] = result.logprobs
     if result.top_logprobs is not None:
         fields["top_logprobs"] = result.top_logprobs
+    if isinstance(result, JobResult) and result.top_tokens is not None:
+        fields[_free_name("top_tokens", taken)] = result.top_tokens
     if result.candidates:
-        fields["candidates"] = [_result_fields(candidate, answer, reasoning) for candidate in result.candidates]
+        fields["candidates"] = [_result_fields(candidate, answer, taken) for candidate in result.candidates]
     return fields
+
+
+def _free_name(name: str, taken: Collection[str]) -> str:
+    """Here ours gives way to an input's field of the same name, as most results have no such field."""
+    while name in taken:
+        name = f"answer_{name}"
+    return name

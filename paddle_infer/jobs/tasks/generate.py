@@ -3,14 +3,14 @@
 import hashlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.params import SamplingParams
 from paddle_infer.generation.results import Result
 from paddle_infer.jobs.inputs.row import Row
-from paddle_infer.jobs.outputs.result_files import Record, result_record
+from paddle_infer.jobs.outputs.result_files import JobResult, Record, result_record
 from paddle_infer.jobs.outputs.run_settings import Settings, answer_settings
 from paddle_infer.jobs.prompting import Prompting
 from paddle_infer.jobs.task import NumberedRow, Task
@@ -18,12 +18,14 @@ from paddle_infer.jobs.task import NumberedRow, Task
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine
     from paddle_infer.processing.prompt import PromptLike
+    from paddle_infer.processing.token_texts import TokenTexts
 
 
 @dataclass
 class GenerateTask(Task[Result]):
     params: SamplingParams
     prompting: Prompting
+    empty_without_chat: int = field(default=0, init=False)  # A chat model's empty answers to plain text, in this run.
 
     activity = "Generating"
 
@@ -37,6 +39,8 @@ class GenerateTask(Task[Result]):
         return continuations(engine, ((number, self._checked_prompt(engine, row)) for number, row in rows), self.params)
 
     def record(self, row: Row, outcome: Result | str) -> Record:
+        if isinstance(outcome, JobResult) and outcome.has_chat_template and not self.prompting.chat:
+            self.empty_without_chat += isinstance(row.prompt, str) and not outcome.text.strip()
         return result_record(row.fields, outcome, self.answer_field)
 
     def token_count(self, answer: Result) -> int:
@@ -61,6 +65,10 @@ def continuations(
     engine: "Engine", prompts: Iterable[tuple[int, "PromptLike | RequestError"]], params: SamplingParams
 ) -> Generator[Result | str, None, None]:
     """Takes each row's number with its prompt, or the reason it has none. Yields its result or its error, in order."""
+    from paddle_infer.engine.engine import core_of  # They import Paddle.
+    from paddle_infer.processing.token_texts import TokenTexts
+
+    texts = TokenTexts(core_of(engine).tokenizer)
     refusals: deque[str | None] = deque()
     latest_number: deque[int] = deque(maxlen=1)
 
@@ -76,7 +84,16 @@ def continuations(
             yield replace(params, seed=row_seed(seed, latest_number.pop()))
 
     for outcome in engine.generate_iter(submitted(), params if params.seed is None else seeded(params.seed)):
-        yield refusals.popleft() or (outcome if isinstance(outcome, Result) else str(outcome))
+        yield refusals.popleft() or (_job_result(outcome, texts) if isinstance(outcome, Result) else str(outcome))
+
+
+def _job_result(result: Result, texts: "TokenTexts") -> JobResult:
+    values: dict[str, Any] = vars(result) | {"candidates": [_job_result(each, texts) for each in result.candidates]}
+    if texts.tokenizer is None:
+        return JobResult(**values)
+    if result.top_logprobs is not None:
+        values["top_tokens"] = [{token: texts.name(token, "bytes:") for token in top} for top in result.top_logprobs]
+    return JobResult(**values, has_chat_template=texts.tokenizer.chat_template is not None)
 
 
 def row_seed(seed: int, number: int) -> int:

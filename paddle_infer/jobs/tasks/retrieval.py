@@ -11,7 +11,7 @@ import numpy as np
 
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.embeddings import Embedding, Relevance
-from paddle_infer.jobs.inputs.row import Row, matching, quoted
+from paddle_infer.jobs.inputs.row import Row, matching, nearest_name, quoted
 from paddle_infer.jobs.outputs.result_files import Record, input_fields
 from paddle_infer.jobs.outputs.run_settings import Settings
 from paddle_infer.jobs.outputs.vectors import VECTOR_FIELD, VectorLayout, stored_vector
@@ -113,9 +113,11 @@ class RerankTask(_TextTask[Relevance]):
 
     def check_query_column(self, row: Row) -> str:
         """Returns its name, as the row spells it."""
-        if len(found := matching(self.query_column or "", row.fields)) != 1:
+        column = self.query_column or ""
+        if len(found := matching(column, row.fields)) != 1:
             raise RequestError(
-                f"--query-column {self.query_column!r} must name one of the row's columns: {quoted(row.fields)}."
+                f"--query-column {column!r} must name one of the row's columns: {quoted(row.fields)}."
+                + ("" if found else nearest_name(column, row.fields))
             )
         return found[0]
 

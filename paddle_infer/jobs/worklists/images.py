@@ -34,6 +34,11 @@ class ImageWorklist:
     ) -> None:
         """Searches the folders among the sources, and refuses what it can before a model is loaded."""
         if not any(map(os.path.lexists, sources)):
+            if sources[0].lower().startswith(("http://", "https://", "data:")):
+                raise RequestError(
+                    f"{sources[0][:200]!r} is a URL, and none is fetched. Download the image, as with `curl -O`, and "
+                    "give the file's path."
+                )
             raise RequestError(f"There is no file or folder {sources[0]!r}. Check the path.")
         if table:
             table.check_apart_from("--output", output)
