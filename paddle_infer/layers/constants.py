@@ -11,6 +11,7 @@ from paddle_infer.batch import Array
 from paddle_infer.checkpoint.remap import Slot
 from paddle_infer.layers.fused import FusedLayer
 from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.elementwise import in_float64
 from paddle_infer.ops.host import as_tensor
 from paddle_infer.quantization import QuantizedMatrix
 
@@ -50,4 +51,5 @@ class RMSNorm(Constants):
         self._epsilon = epsilon
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return hidden * paddle.rsqrt((hidden * hidden).mean(-1, keepdim=True) + self._epsilon) * self.weight
+        mean_square = (hidden * hidden).mean(-1, keepdim=True)
+        return hidden * in_float64(paddle.rsqrt, mean_square + self._epsilon) * self.weight

@@ -148,3 +148,22 @@ def test_a_decoder_gives_its_last_token_s_vector_whole_or_in_slices(family, tmp_
     cache = runner.new_cache(2)
     runner.run([Run(ids[:25], 0, [1, 0], 0, ModelInputs())], cache)
     assert_close(runner.run([Run(ids[25:], 25, [1, 0], 1)], cache).copy(), run_texts(runner, [ids]))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        functools.partial(save_embedder, pooling="mean_sqrt_len_tokens", normalize=False),
+        functools.partial(
+            save_embedder, dense=[{"in_features": WIDTH, "out_features": 5, "activation_function": "torch.nn.SiLU"}]
+        ),
+        functools.partial(save_embedder, family="qwen3", pooling="lasttoken", normalize=False),
+        save_reranker,
+    ],
+    ids=["pooling", "dense and normalise", "decoder", "reranker"],
+)
+def test_batching_changes_no_bit_on_the_cpu_ops(save, tmp_path):
+    runner, random = load_runner(save(tmp_path), "cpu"), np.random.default_rng(0)
+    texts = [random.integers(4, 100, length).tolist() for length in range(1, 41)]
+    alone = np.concatenate([run_texts(runner, [text]) for text in texts])
+    np.testing.assert_array_equal(run_texts(runner, texts), alone)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import paddle
 from paddle import Tensor, geometric
@@ -9,15 +10,16 @@ from paddle import Tensor, geometric
 from paddle_infer.batch import Step
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.elementwise import in_float64
 from paddle_infer.specs import LinearSpec
 
 ACTIVATIONS = {
     "Identity": lambda rows: rows,
     "Tanh": paddle.tanh,
-    "Sigmoid": paddle.nn.functional.sigmoid,
+    "Sigmoid": partial(in_float64, paddle.nn.functional.sigmoid),
     "ReLU": paddle.nn.functional.relu,
     "GELU": paddle.nn.functional.gelu,
-    "SiLU": paddle.nn.functional.silu,
+    "SiLU": partial(in_float64, paddle.nn.functional.silu),
 }
 
 
@@ -49,7 +51,7 @@ class Dense(paddle.nn.Layer):
 
 class Normalize(paddle.nn.Layer):
     def forward(self, rows: Tensor) -> Tensor:
-        return rows / paddle.sqrt((rows * rows).sum(1, keepdim=True)).clip(min=1e-12)
+        return rows / in_float64(paddle.sqrt, (rows * rows).sum(1, keepdim=True)).clip(min=1e-12)
 
 
 class Truncate(paddle.nn.Layer):
@@ -88,7 +90,7 @@ def _pool(mode: str, rows: Tensor, texts: Tensor, step: Step[Tensor]) -> Tensor:
         return geometric.segment_sum(rows * weights, texts) / geometric.segment_sum(weights, texts)
     counts = geometric.segment_sum(paddle.ones_like(texts, "float32").unsqueeze(1), texts)
     if mode in ("mean", "mean_sqrt_len_tokens"):
-        return geometric.segment_sum(rows, texts) / (counts if mode == "mean" else paddle.sqrt(counts))
+        return geometric.segment_sum(rows, texts) / (counts if mode == "mean" else in_float64(paddle.sqrt, counts))
     lengths = counts.flatten().astype("int32")
     ends = lengths.cumsum(0, "int32")
     return paddle.gather(rows, ends - (lengths if mode == "cls" else 1))
