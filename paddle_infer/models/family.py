@@ -121,6 +121,10 @@ def read_heads(config: Settings, default_width: int, tensors: Tensors) -> tuple[
     return width, heads, kv_heads, head_size
 
 
+def read_epsilon(config: Settings, default: float) -> float:
+    return config.number("layer_norm_eps", default, highest=1e-3)  # Paddle's own layer norm takes no more.
+
+
 def read_windows(config: Settings, stack: TransformerSpec, slides: Callable[[int], bool]) -> TransformerSpec:
     """Gives `sliding_window` to the layers that `layer_types` names, or without it to those for which `slides`."""
     kinds = config.values.get("layer_types", [_LAYER_TYPES[not slides(layer)] for layer in range(stack.layers)])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.models.family import ACTIVATIONS, read_layers
+from paddle_infer.models.family import ACTIVATIONS, read_epsilon, read_layers
 from paddle_infer.models.position_bias import position_bias_rule
 from paddle_infer.specs import LayerSpec, NormSpec, TransformerSpec
 
@@ -112,7 +112,7 @@ def _encoder(
         heads,
         heads,
         config.quotient("num_attention_heads", width, heads),
-        NormSpec("layer", config.number("layer_norm_eps", 1e-12, highest=1e-3)),  # Paddle's layer norm takes no more.
+        NormSpec("layer", read_epsilon(config, 1e-12)),
         keeps_cache=False,
     )
     rules = [

@@ -6,9 +6,9 @@ from paddle import Tensor
 from paddle_infer.batch import Array, Step
 from paddle_infer.card import CacheSpec
 from paddle_infer.checkpoint.remap import Slot
-from paddle_infer.layers.constants import LayerNorm, RMSNorm
 from paddle_infer.layers.fused import size_in_bytes
 from paddle_infer.layers.linear import FusedLinear
+from paddle_infer.layers.norms import LayerNorm, norm_layer
 from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.models.causal_lm import CausalLM, at_least_8_bits
 from paddle_infer.models.encoders.bert import EncoderSpec
@@ -80,9 +80,9 @@ class HeadlessDecoder(paddle.nn.Layer):
 
     def __init__(self, spec: DecoderSpec, backend: Backend, weight_format: WeightFormat) -> None:
         super().__init__()
-        self.spec, norm = spec, spec.transformer.norm
+        self.spec = spec
         self.decoder = CausalLM(spec, backend, weight_format, tied=True)  # Its head serves only as the embedding.
-        self.norm = (RMSNorm if norm.kind == "rms" else LayerNorm)(backend, spec.transformer.width, norm.epsilon)
+        self.norm = norm_layer(backend, spec.transformer.width, spec.transformer.norm)
 
     def forward(self, step: Step[Tensor], cache: Tensor) -> Tensor:
         return self.norm(self.decoder.hidden_states(step, cache, None, None))

@@ -6,12 +6,19 @@ from paddle_infer.card import VisionCard
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.models.family import ACTIVATIONS, Blueprint, VisionBlueprint, image_token_id, read_layers
+from paddle_infer.models.family import (
+    ACTIVATIONS,
+    Blueprint,
+    VisionBlueprint,
+    image_token_id,
+    read_epsilon,
+    read_layers,
+)
 from paddle_infer.models.text.opt import opt
 from paddle_infer.models.text.t5 import t5
 from paddle_infer.models.vision.encoder import ImageEncoder
 from paddle_infer.models.vision.qformer import QFormer, QFormerSpec, qformer_rules
-from paddle_infer.models.vision.tower import ROOT, read_epsilon, read_tower, tower_rules
+from paddle_infer.models.vision.tower import ROOT, read_tower, tower_rules
 from paddle_infer.preprocessing import CLIP_MEAN, CLIP_STD, CaptionSpec, PixelSpec, Preprocessing, PromptSpec
 from paddle_infer.specs import CrossAttentionSpec, LinearSpec
 

@@ -9,8 +9,8 @@ from paddle import Tensor
 from paddle_infer.batch import BLOCK_TOKENS, Step
 from paddle_infer.card import PatchCard, VisionCard
 from paddle_infer.checkpoint.remap import Rule
-from paddle_infer.layers.constants import LayerNorm, RMSNorm
 from paddle_infer.layers.linear import FusedLinear
+from paddle_infer.layers.norms import norm_layer
 from paddle_infer.layers.parallel_linear import ColumnParallelLinear, RowParallelLinear
 from paddle_infer.layers.sharding import if_shared
 from paddle_infer.layers.stack import FusedMultiTransformer
@@ -59,10 +59,6 @@ def patch_blueprint(
     )
 
 
-def _norm(spec: NormSpec, width: int, backend: Backend) -> paddle.nn.Layer:
-    return (RMSNorm if spec.kind == "rms" else LayerNorm)(backend, width, spec.epsilon)
-
-
 class PatchTower(paddle.nn.Layer):
     """Its rows are the patches of several images, end to end. Those that the projector merges are neighbours."""
 
@@ -77,8 +73,8 @@ class PatchTower(paddle.nn.Layer):
         merged = width * spec.merge**2
         storage = (backend, weight_format, if_shared(shard, stack.heads, stack.kind.intermediate, merged))
         self.tower = paddle.nn.LayerList([FusedMultiTransformer(each, *storage) for each in stack.split(1)])
-        self.norm = _norm(stack.norm, width, backend) if spec.final_norm else None
-        self.projector_norm = _norm(spec.projector_norm, width, backend)
+        self.norm = norm_layer(backend, width, stack.norm) if spec.final_norm else None
+        self.projector_norm = norm_layer(backend, width, spec.projector_norm)
         self.merged = ColumnParallelLinear(LinearSpec(merged, merged, "gelu"), *storage)
         self.features = RowParallelLinear(merged, spec.feature_width, *storage)
 

@@ -11,9 +11,10 @@ from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.tensors import ArrayTensors
 from paddle_infer.errors import RequestError
 from paddle_infer.layers.branches import CrossAttention, FeedForward, memory_projection
-from paddle_infer.layers.constants import Constants, LayerNorm
+from paddle_infer.layers.constants import Constants
 from paddle_infer.layers.fused import fused_layers
 from paddle_infer.layers.loading import load_layers
+from paddle_infer.layers.norms import LayerNorm
 from paddle_infer.layers.sharding import if_shared
 from paddle_infer.ops.backend import Backend, computing_on
 from paddle_infer.ops.host import CPU

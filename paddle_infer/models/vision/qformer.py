@@ -7,7 +7,8 @@ from paddle import Tensor
 
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.layers.branches import CrossAttention, FeedForward, memory_projection
-from paddle_infer.layers.constants import Constants, LayerNorm
+from paddle_infer.layers.constants import Constants
+from paddle_infer.layers.norms import LayerNorm
 from paddle_infer.layers.sharding import if_shared
 from paddle_infer.ops.backend import Backend
 from paddle_infer.specs import Activation, CrossAttentionSpec, LinearSpec, Shard, WeightFormat

@@ -9,11 +9,12 @@ from paddle_infer.batch import Step, blocks_for
 from paddle_infer.checkpoint.remap import Rule, module
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
-from paddle_infer.layers.constants import Constants, LayerNorm
+from paddle_infer.layers.constants import Constants
 from paddle_infer.layers.linear import FusedLinear
+from paddle_infer.layers.norms import LayerNorm
 from paddle_infer.layers.sharding import if_shared
 from paddle_infer.layers.stack import FusedMultiTransformer
-from paddle_infer.models.family import ACTIVATIONS, read_layers
+from paddle_infer.models.family import ACTIVATIONS, read_epsilon, read_layers
 from paddle_infer.ops.backend import Backend
 from paddle_infer.specs import LayerSpec, LinearSpec, NormSpec, Shard, TransformerSpec, WeightFormat
 
@@ -47,10 +48,6 @@ class TowerSpec:
     @property
     def tokens(self) -> int:
         return self.grid**2 + self.class_token
-
-
-def read_epsilon(config: Settings, default: float) -> float:
-    return config.number("layer_norm_eps", default, highest=1e-3)  # Paddle's own layer norm takes no more.
 
 
 def read_tower(config: Settings, tensors: Tensors, class_token: bool = False, norm_first: bool = False) -> TowerSpec:
