@@ -72,13 +72,16 @@ class CausalLM(paddle.nn.Layer):
         self, step: Step[Tensor], cache: Tensor, memory: Tensor | None, spans: Tensor | None, **extras: Tensor
     ) -> Tensor:
         """The wanted rows after the last layer."""
-        table = self.head if self.embedding is None else self.embedding
-        hidden = table.look_up(step.token_ids, step.embeds)
+        hidden = self.token_table().look_up(step.token_ids, step.embeds)
         if self.project_in is not None:
             hidden = self.project_in(hidden)
         if self.positions is not None:
             hidden = hidden + self.positions.look_up(step.positions)
         return self._run_layers(hidden, step, cache, memory, spans, **extras)
+
+    def token_table(self) -> GatheredLinear:
+        """The layer in which token ids are looked up: the head, if the two are tied."""
+        return self.head if self.embedding is None else self.embedding
 
     def _run_layers(
         self,

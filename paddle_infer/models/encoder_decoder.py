@@ -30,8 +30,7 @@ class EncoderDecoder(CausalLM):
 
     def encode(self, step: Step[Tensor], cache: Tensor) -> Tensor:
         """Fills the step's blocks with what the decoder attends to, and returns the cache. All rows must be wanted."""
-        table = self.head if self.embedding is None else self.embedding
-        encoded = self.encoder(table.look_up(step.token_ids, step.embeds), step, cache)
+        encoded = self.encoder(self.token_table().look_up(step.token_ids, step.embeds), step, cache)
         [decoder] = self.stacks
         for layer, projection in enumerate(self.memories):
             cache = decoder.write_cache(layer, projection(encoded), step, cache)

@@ -50,7 +50,7 @@ def looked_up_tables(runner: DynamicRunner) -> dict[str, FusedLinear]:
         tables = {"": model.words, "token type ": model.token_types, "task type ": model.task_types}
     else:
         model = model.decoder if isinstance(model, HeadlessDecoder) else model
-        tables = {"": model.head if model.embedding is None else model.embedding}
+        tables = {"": model.token_table()}
     tables["position "] = model.positions
     return {f"{kind}embedding": table for kind, table in tables.items() if table is not None}
 
