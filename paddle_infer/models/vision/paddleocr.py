@@ -9,7 +9,7 @@ from paddle_infer.models.family import Blueprint, image_token_id
 from paddle_infer.models.rotary import axial_rotary, with_rotary_sections
 from paddle_infer.models.text.ernie import ernie_as_llama
 from paddle_infer.models.vision.patch_tower import PatchTowerSpec, patch_blueprint
-from paddle_infer.models.vision.tower import ROOT, read_tower
+from paddle_infer.models.vision.tower import ROOT, attention_rules, layer_rules, patch_rules, read_tower
 from paddle_infer.preprocessing import CLIP_MEAN, CLIP_STD, CaptionSpec, PixelSpec, Preprocessing, PromptSpec
 from paddle_infer.specs import NormSpec
 
@@ -93,18 +93,11 @@ def _read_tower(config: Settings, tensors: Tensors, feature_width: int) -> Patch
 
 
 def _tower_rules(spec: PatchTowerSpec) -> list[Rule]:
-    layer, embeddings = ROOT + "encoder.layers.{}.", ROOT + "embeddings."
-    kernel = (spec.transformer.width, 3, spec.patch_size, spec.patch_size)
     return [
-        Rule("patches.matrix.weight", (embeddings + "patch_embedding.weight",), stored_shape=kernel),
-        Rule("patches.matrix.bias", (embeddings + "patch_embedding.bias",)),
-        Rule("table.matrix.weight", (embeddings + "position_embedding.weight",), transposed=True),
-        *module("tower.attention.norm", layer + "layer_norm1"),
-        *module("tower.attention.input", *(f"{layer}self_attn.{x}_proj" for x in "qkv")),
-        *module("tower.attention.output", layer + "self_attn.out_proj"),
-        *module("tower.feed_forward.norm", layer + "layer_norm2"),
-        *module("tower.feed_forward.input", layer + "mlp.fc1"),
-        *module("tower.feed_forward.output", layer + "mlp.fc2"),
+        *patch_rules("patches", spec.transformer.width, spec.patch_size),
+        Rule("table.matrix.weight", (ROOT + "embeddings.position_embedding.weight",), transposed=True),
+        *attention_rules("tower"),
+        *layer_rules("tower"),
         *module("norm", ROOT + "post_layernorm"),
         *module("projector_norm", "mlp_AR.pre_norm"),
         *module("merged.matrix", "mlp_AR.linear_1"),

@@ -19,6 +19,7 @@ from paddle_infer.ops.backend import Backend
 from paddle_infer.specs import LayerSpec, LinearSpec, NormSpec, Shard, TransformerSpec, WeightFormat
 
 ROOT = "vision_model."
+_LAYER = ROOT + "encoder.layers.{}."
 SIGLIP_DEFAULTS = {
     "hidden_size": 768,
     "intermediate_size": 3072,
@@ -55,7 +56,7 @@ def read_tower(config: Settings, tensors: Tensors, class_token: bool = False, no
     if config.size("num_channels", 3) != 3:
         config.refuse("num_channels", "3")
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    layers = read_layers(config, "num_hidden_layers", None, tensors, ROOT + "encoder.layers.{}.")
+    layers = read_layers(config, "num_hidden_layers", None, tensors, _LAYER)
     layer_spec = LayerSpec(
         intermediate=config.size("intermediate_size"),
         activation=config.choice("hidden_act", None, ACTIVATIONS),
@@ -69,29 +70,47 @@ def read_tower(config: Settings, tensors: Tensors, class_token: bool = False, no
     return spec
 
 
-def tower_rules(spec: TowerSpec, patch_bias: bool = True) -> list[Rule]:
-    """What all towers spell alike."""
-    layer, patches = ROOT + "encoder.layers.{}.", ROOT + "embeddings.patch_embedding"
-    kernel = (spec.width, 3, spec.patch_size, spec.patch_size)
+def patch_rules(target: str, width: int, patch_size: int, bias: bool = True) -> list[Rule]:
+    """The convolution that embeds patches, as one matrix."""
+    source, kernel = ROOT + "embeddings.patch_embedding", (width, 3, patch_size, patch_size)
+    weight = Rule(f"{target}.matrix.weight", (f"{source}.weight",), stored_shape=kernel)
+    return [weight, Rule(f"{target}.matrix.bias", (f"{source}.bias",))] if bias else [weight]
+
+
+def layer_rules(stack: str) -> list[Rule]:
+    """The layers' norms and feed-forward, which all towers spell alike."""
     return [
-        Rule("tower.patches.matrix.weight", (f"{patches}.weight",), stored_shape=kernel),
-        *([Rule("tower.patches.matrix.bias", (f"{patches}.bias",))] if patch_bias else []),
+        *module(f"{stack}.attention.norm", _LAYER + "layer_norm1"),
+        *module(f"{stack}.feed_forward.norm", _LAYER + "layer_norm2"),
+        *module(f"{stack}.feed_forward.input", _LAYER + "mlp.fc1"),
+        *module(f"{stack}.feed_forward.output", _LAYER + "mlp.fc2"),
+    ]
+
+
+def attention_rules(stack: str) -> list[Rule]:
+    """The layers' attention, as CLIP and SigLIP spell it."""
+    return [
+        *module(f"{stack}.attention.input", *(f"{_LAYER}self_attn.{x}_proj" for x in "qkv")),
+        *module(f"{stack}.attention.output", _LAYER + "self_attn.out_proj"),
+    ]
+
+
+def tower_rules(spec: TowerSpec, patch_bias: bool = True) -> list[Rule]:
+    """What all towers of tiles spell alike."""
+    return [
+        *patch_rules("tower.patches", spec.width, spec.patch_size, patch_bias),
         *module("tower.norm", ROOT + ("pre_layrnorm" if spec.norm_first else "post_layernorm")),
-        *module("tower.stack.attention.norm", layer + "layer_norm1"),
-        *module("tower.stack.feed_forward.norm", layer + "layer_norm2"),
-        *module("tower.stack.feed_forward.input", layer + "mlp.fc1"),
-        *module("tower.stack.feed_forward.output", layer + "mlp.fc2"),
+        *layer_rules("tower.stack"),
     ]
 
 
 def clip_style_rules(spec: TowerSpec, patch_bias: bool = True) -> list[Rule]:
     """All rules of a SigLIP tower, and all but the class token's of a CLIP one."""
-    attention, positions = ROOT + "encoder.layers.{}.self_attn.", ROOT + "embeddings.position_embedding.weight"
+    positions = ROOT + "embeddings.position_embedding.weight"
     return [
         *tower_rules(spec, patch_bias),
         Rule("tower.constants.positions", (positions,), stored_shape=(spec.tokens, spec.width)),
-        *module("tower.stack.attention.input", *(f"{attention}{x}_proj" for x in "qkv")),
-        *module("tower.stack.attention.output", attention + "out_proj"),
+        *attention_rules("tower.stack"),
     ]
 
 
