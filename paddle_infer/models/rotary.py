@@ -41,7 +41,7 @@ def read_rotary(
     `fraction` is the family's default share of a head to rotate; None if it always rotates all of it.
     `scalings` are those that the family knows, if not the usual ones.
     """
-    rope = _rope_section(config)
+    rope = rope_section(config)
     for key, value in rope.values.items():
         if isinstance(value, dict):
             rope.refuse(key, "absent: all layers share one rotary embedding")
@@ -71,7 +71,7 @@ def read_rotary(
 
 def with_rotary_sections(spec: DecoderSpec, config: Settings, default: tuple[int, ...]) -> DecoderSpec:
     """Gives consecutive runs of the frequencies to an image token's time, row and column, as `mrope_section` says."""
-    rope, rotary = _rope_section(config), spec.transformer.kind.rotary
+    rope, rotary = rope_section(config), spec.transformer.kind.rotary
     assert rotary is not None
     rope.forbid("mrope_interleaved")
     sections, count = rope.values.get("mrope_section", list(default)), len(rotary.frequencies)
@@ -96,7 +96,7 @@ def _powers(theta: float, size: int) -> Array:
     return powers
 
 
-def _rope_section(config: Settings) -> Settings:
+def rope_section(config: Settings) -> Settings:
     if config.values.get("rope_scaling") == {}:
         return config.section("rope_parameters")
     return config.section(config.spelling("rope_scaling", "rope_parameters"))

@@ -6,6 +6,7 @@ from paddle_infer.checkpoint.remap import Rule
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.models.family import Blueprint, head_norm_rules, optional_prefix, read_windows
+from paddle_infer.models.rotary import rope_section
 from paddle_infer.models.text.llama import llama
 
 _DEFAULTS = {
@@ -43,7 +44,7 @@ def _qwen(config: Settings, tensors: Tensors) -> Blueprint:
 
 def _yarn_context(config: Settings) -> int:
     """Qwen's users turn YaRN on by adding its section, and leave max_position_embeddings as it was."""
-    rope = config.section(config.spelling("rope_scaling", "rope_parameters"))
+    rope = rope_section(config)
     original = "original_max_position_embeddings"
     if rope.values.get(rope.spelling("rope_type", "type")) != "yarn" or original not in rope.values:
         return 0
