@@ -6,6 +6,7 @@ from paddle_infer.errors import RequestError
 from paddle_infer.preprocessing import Preprocessing
 
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+ONE_ROW_POOLINGS = (("cls",), ("lasttoken",))
 
 
 @dataclass(frozen=True)

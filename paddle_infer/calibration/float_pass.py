@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from paddle import Tensor
 
-from paddle_infer.batch import Array, Run, Step, blocks_for, pack_images, pack_rotary_positions, pack_spans, pack_step
+from paddle_infer.batch import Array, Run, Step, blocks_for, pack_step
 from paddle_infer.calibration.threads import Threads
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.remap import Remapped, Rule, check_tensors, remap
@@ -22,6 +22,7 @@ from paddle_infer.ops.backend import TransformerOp, Weights, computing_on
 from paddle_infer.ops.host import CPU, as_array, as_tensor
 from paddle_infer.ops.portable.backend import PortableBackend
 from paddle_infer.ops.portable.weights import PlainWeights
+from paddle_infer.runtime.packing import pack_images, pack_rotary_positions, pack_spans
 from paddle_infer.specs import AllReduce, TransformerSpec, WeightFormat
 
 # Takes a matrix in float32, and its inputs.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from paddle_infer.batch import ONE_ROW_POOLINGS, Step
-from paddle_infer.card import ModelCard, VisionCard
+from paddle_infer.batch import Step
+from paddle_infer.card import ONE_ROW_POOLINGS, ModelCard, VisionCard
 from paddle_infer.models.causal_lm import CausalLM
 from paddle_infer.models.encoder_decoder import EncoderDecoder
 from paddle_infer.models.encoders.pooling import PooledModel

@@ -7,18 +7,7 @@ from itertools import accumulate, pairwise, repeat
 import numpy as np
 from paddle import Tensor
 
-from paddle_infer.batch import (
-    Array,
-    Run,
-    Step,
-    pack_images,
-    pack_pooled_rows,
-    pack_rotary_positions,
-    pack_spans,
-    pack_step,
-    pack_tables,
-    pack_token_types,
-)
+from paddle_infer.batch import Array, Run, Step, pack_step, pack_tables
 from paddle_infer.card import ModelCard, PatchCard
 from paddle_infer.layers.cache import KVCache, block_bytes
 from paddle_infer.ops import gpu, transfers
@@ -27,6 +16,13 @@ from paddle_infer.ops.host import CPU, ReusedTensor, as_array
 from paddle_infer.ops.readout.device import DeviceReadout
 from paddle_infer.ops.readout.host import answer_on_host, draw_edited
 from paddle_infer.query import Answers, Query
+from paddle_infer.runtime.packing import (
+    pack_images,
+    pack_pooled_rows,
+    pack_rotary_positions,
+    pack_spans,
+    pack_token_types,
+)
 from paddle_infer.runtime.patches import TowerPass, pack_patches
 
 

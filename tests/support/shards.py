@@ -8,12 +8,13 @@ from unittest import mock
 
 import numpy as np
 
-from paddle_infer.batch import ModelInputs, Run, Step, pack_images, pack_spans, pack_step
+from paddle_infer.batch import ModelInputs, Run, Step, pack_step
 from paddle_infer.checkpoint.contents import read_checkpoint
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.models.loader import load_model
 from paddle_infer.ops import gpu
 from paddle_infer.ops.host import as_tensor
+from paddle_infer.runtime.packing import pack_images, pack_spans
 from paddle_infer.specs import Shard
 
 PROMPT = np.random.default_rng(0).permutation(200)[:37].tolist()
