@@ -13,10 +13,10 @@ import paddle
 
 from paddle_infer.batch import Array
 from paddle_infer.checkpoint.folder import check_file
-from paddle_infer.checkpoint.paddle_file import open_paddle_file
+from paddle_infer.checkpoint.pickles.paddle_file import open_paddle_file
+from paddle_infer.checkpoint.pickles.torch_file import open_torch_file
 from paddle_infer.checkpoint.safetensors_file import open_safetensors_file
 from paddle_infer.checkpoint.stored import TYPE_NAMES, NotWeightsError, StoredTensor, Window, reading
-from paddle_infer.checkpoint.torch_file import open_torch_file
 from paddle_infer.checkpoint.weight_files import PADDLE_FILE, SAFETENSORS_FILE, indexed_tensors, weight_files
 from paddle_infer.checkpoint.wrappers import unwrapped_keys
 from paddle_infer.errors import TensorError, some_of

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_infer import CheckpointError
-from paddle_infer.checkpoint import unpickle
+from paddle_infer.checkpoint.pickles import unpickle
 from paddle_infer.checkpoint.tensors import Tensors
 
 TORCH, PADDLE = "pytorch_model.bin", "model_state.pdparams"

@@ -11,7 +11,8 @@ from typing import IO, Any
 import numpy as np
 
 from paddle_infer.batch import Array
-from paddle_infer.checkpoint.archive import ZIP_MAGIC, Archive, Record
+from paddle_infer.checkpoint.pickles.archive import ZIP_MAGIC, Archive, Record
+from paddle_infer.checkpoint.pickles.unpickle import ordered_dict, unpickle
 from paddle_infer.checkpoint.stored import (
     TYPE_NAMES,
     MalformedError,
@@ -26,7 +27,6 @@ from paddle_infer.checkpoint.stored import (
     item_size,
     read_range,
 )
-from paddle_infer.checkpoint.unpickle import ordered_dict, unpickle
 
 _LEGACY_MAGIC, _LEGACY_VERSION = 0x1950A86A20F9469CFC6C, 1001
 _LARGEST_PICKLE = 32 << 20

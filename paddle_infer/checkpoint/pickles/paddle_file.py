@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from paddle_infer.batch import Array
+from paddle_infer.checkpoint.pickles.unpickle import Span, Stateful, ordered_dict, unpickle
 from paddle_infer.checkpoint.stored import (
     MalformedError,
     NotWeightsError,
@@ -21,7 +22,6 @@ from paddle_infer.checkpoint.stored import (
     item_size,
     read_range,
 )
-from paddle_infer.checkpoint.unpickle import Span, Stateful, ordered_dict, unpickle
 
 # Protocols 2 and 3 cannot hold 4 GiB in one piece, so Paddle stores large arrays as flat slices.
 _SLICED = "UnpackBigParamInfor@@"

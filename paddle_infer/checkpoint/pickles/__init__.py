@@ -1,0 +1,1 @@
+"""Reads the weight files of Torch and Paddle, which are pickles, without running them."""
