@@ -14,7 +14,7 @@ from paddle import Tensor
 from paddle_infer.batch import Array, Run, Step, blocks_for, pack_step
 from paddle_infer.calibration.threads import Threads
 from paddle_infer.checkpoint.contents import Checkpoint
-from paddle_infer.checkpoint.remap import Remapped, Rule, check_tensors, remap
+from paddle_infer.checkpoint.remap import Remapped, Rule, check_tensors, remap_layer
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.loading import load_layers, slots_by_target
 from paddle_infer.models.loader import plan_model
@@ -107,7 +107,6 @@ class FloatPass:
 
     def _read(self, rule: Rule, layer: int) -> tuple[Remapped, Array]:
         """The matrix, and its floats. A quantised checkpoint is refused before it gets here."""
-        one_layer = {rule.target: replace(self.slots[rule.target], layers=1)}
-        [matrix] = remap(self.plan.checkpoint.tensors, [replace(rule, first_layer=rule.first_layer + layer)], one_layer)
+        matrix = remap_layer(self.plan.checkpoint.tensors, rule, self.slots[rule.target], layer)
         assert isinstance(matrix.values, np.ndarray)
-        return replace(matrix, layer=layer), matrix.values
+        return matrix, matrix.values

@@ -111,15 +111,11 @@ def check_tensors(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, S
             )
 
 
-def remap(tensors: Tensors, rules: Sequence[Rule], slots: Mapping[str, Slot]) -> Iterator[Remapped]:
-    """Yields vectors, and matrices as [outputs, inputs], reading no more than one at a time."""
-    for rule in rules:
-        for layer in range(slots[rule.target].layers):
-            yield remap_layer(tensors, rule, slots[rule.target], layer)
-
-
 def remap_layer(tensors: Tensors, rule: Rule, slot: Slot, layer: int, keep_levels: bool = False) -> Remapped:
-    """With `keep_levels`, a matrix that is stored quantised stays so, unless its rule needs floats."""
+    """One layer's vector, or its matrix as [outputs, inputs].
+
+    With `keep_levels`, a matrix that is stored quantised stays so, unless its rule needs floats.
+    """
     read = partial(_read, tensors, rule, keep_levels and not (rule.transform or rule.stored_shape))
     keys = rule.keys(layer)
     values = _assemble_share(tensors, read, rule, slot, keys) if slot.share else _assemble(read, rule, slot, keys)

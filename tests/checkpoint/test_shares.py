@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
-from paddle_infer.checkpoint.remap import Rule, Slot, remap
+from paddle_infer.checkpoint.remap import Rule, Slot, remap_layer
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import ArrayTensors, Tensors
 from paddle_infer.layers.sharding import column_slots, part_of, row_slots
@@ -24,7 +24,7 @@ def shards(size):
 
 
 def assembled(tensors, rule, slots):
-    (tensor,) = remap(tensors, [rule], slots)
+    tensor = remap_layer(tensors, rule, slots[rule.target], 0)
     assert tensor.values.size == slots[rule.target].held_values
     return tensor.values
 

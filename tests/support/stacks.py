@@ -3,7 +3,7 @@
 import numpy as np
 
 from paddle_infer.batch import ModelInputs, Run, Step, blocks_for, pack_step
-from paddle_infer.checkpoint.remap import Rule, remap
+from paddle_infer.checkpoint.remap import Rule, remap_layer
 from paddle_infer.checkpoint.tensors import ArrayTensors
 from paddle_infer.layers.cache import KVCache
 from paddle_infer.layers.stack import FusedMultiTransformer
@@ -24,8 +24,9 @@ def random_stack(spec, backend, weight_format, vectors, seed=0, shard=WHOLE):
         shape = (spec.layers, sum(slot.parts), slot.inputs) if slot.inputs else (spec.layers, sum(slot.parts))
         spread = (0, slot.inputs**-0.5) if slot.inputs else (name.endswith("weight"), 0.2)
         whole = {str(layer): values for layer, values in enumerate(random.normal(*spread, shape).astype(np.float32))}
-        for tensor in remap(ArrayTensors(whole), [Rule(name, ("{}",))], {name: slot}):
-            stack.store(name, tensor.layer, tensor.values, slot)
+        tensors, rule = ArrayTensors(whole), Rule(name, ("{}",))
+        for layer in range(slot.layers):
+            stack.store(name, layer, remap_layer(tensors, rule, slot, layer).values, slot)
     stack.bind()
     return stack
 
