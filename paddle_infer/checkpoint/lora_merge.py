@@ -28,7 +28,7 @@ _SAMPLED_MATRICES = 4
 
 
 @dataclass(frozen=True)
-class Layout:
+class BaseLayout:
     """What merging needs to know of the base's family. Keys are those that the base's tensors have now."""
 
     stored_names: Mapping[str, str]  # From each key to the name that it had before the family renamed it.
@@ -53,7 +53,7 @@ class _Merge:
 class MergedTensors(Tensors):
     """A tensor that the adapter updates is read as float32, so that it is rounded only once, when it is packed."""
 
-    def __init__(self, base: Tensors, adapter: Adapter, layout: Layout) -> None:
+    def __init__(self, base: Tensors, adapter: Adapter, layout: BaseLayout) -> None:
         self._base, self._layout = base, layout
         self._advice = _wrong_base_advice(adapter)
         self.float_format = base.stored_format()

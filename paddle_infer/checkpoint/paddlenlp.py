@@ -119,7 +119,7 @@ def is_paddlenlp_object(value: object, base_class: str) -> bool:
 
 
 @dataclass(frozen=True)
-class _Share:
+class _FusedPart:
     """A fused tensor's outputs are `groups` runs of `units` equal units. A part has the same units of each run."""
 
     first: int = 0
@@ -133,7 +133,7 @@ class _Share:
         return runs[..., self.first : self.first + self.count, :].reshape(*leading, -1)
 
 
-def _parts(name: str, config: Settings) -> Iterator[tuple[str, _Share]]:
+def _parts(name: str, config: Settings) -> Iterator[tuple[str, _FusedPart]]:
     if ".qkv_proj." in name:
         decoder = config.section("text_config") if "text_config" in config.values else config
         heads = decoder.size("num_attention_heads", 32)
@@ -144,10 +144,10 @@ def _parts(name: str, config: Settings) -> Iterator[tuple[str, _Share]]:
             config.forbid("fuse_attention_qkv")
             groups = 1
         for part, first, count in (("q", 0, queries), ("k", queries, 1), ("v", queries + 1, 1)):
-            yield name.replace("qkv_proj", f"{part}_proj"), _Share(first, count, queries + 2, groups)
+            yield name.replace("qkv_proj", f"{part}_proj"), _FusedPart(first, count, queries + 2, groups)
     elif ".gate_up_fused_proj." in name:
         for first, part in enumerate(("gate", "up")):
-            yield name.replace("gate_up_fused", part), _Share(first, units=2)
+            yield name.replace("gate_up_fused", part), _FusedPart(first, units=2)
 
 
 class _TranslatedTensors(Tensors):
@@ -155,7 +155,7 @@ class _TranslatedTensors(Tensors):
 
     def __init__(self, source: Tensors, names: dict[str, str], config: Settings) -> None:
         self._source = source
-        self._origins: dict[str, tuple[str, _Share | None, bool]] = {}  # By stored key, which outlasts renaming.
+        self._origins: dict[str, tuple[str, _FusedPart | None, bool]] = {}  # By stored key, which outlasts renaming.
         self._tables = (*_TABLES, _HEAD) if _head_is_a_table(config, source) else _TABLES
         self.entries = {}
         for key, entry in source.entries.items():
@@ -174,7 +174,7 @@ class _TranslatedTensors(Tensors):
                 shape = (*entry.shape[:-1], entry.shape[-1] // share.units * share.count)
                 self._add(part, key, f"{entry.stored_key} (its {part.split('.')[-2]})", shape, share)
 
-    def _add(self, name: str, key: str, label: str, shape: tuple[int, ...], share: _Share | None) -> None:
+    def _add(self, name: str, key: str, label: str, shape: tuple[int, ...], share: _FusedPart | None) -> None:
         if name in self.entries:
             raise TensorError(
                 f"The tensors {self.entries[name].stored_key} and {label} are two spellings of one. "

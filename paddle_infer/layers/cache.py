@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from paddle_infer.card import CacheSpec
-from paddle_infer.ops.gpu import device_zeros, on_device, part_of
+from paddle_infer.ops.gpu import device_zeros, on_device, view_at
 from paddle_infer.ops.host import CPU, LazyMemory, as_tensor
 from paddle_infer.ops.paddle_internals import Place
 
@@ -48,4 +48,4 @@ class KVCache:
         # Queued copies of bytes. Paddle's indexing may do arithmetic, and a float16 cache may hold bfloat16's bits.
         with on_device(self._place):
             for layer in range(self._layers):
-                part_of(self.tensor, layer, target).copy_(part_of(self.tensor, layer, source), False)
+                view_at(self.tensor, layer, target).copy_(view_at(self.tensor, layer, source), False)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from paddle_infer.checkpoint.contents import Checkpoint
 from paddle_infer.checkpoint.lora import read_adapter
-from paddle_infer.checkpoint.lora_merge import Layout, MergedTensors
+from paddle_infer.checkpoint.lora_merge import BaseLayout, MergedTensors
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.errors import TensorError
@@ -27,7 +27,7 @@ def with_adapter(checkpoint: Checkpoint, folder: Path, weight_format: WeightForm
     blueprint = find_family(config)(config, tensors)  # It may rename the tensors.
     transposed = [re.escape(key) for rule in blueprint.rules if rule.transposed for key in rule.sources]
     pattern = re.compile("|".join(transposed).replace(r"\{\}", r"\d+"))
-    layout = Layout(
+    layout = BaseLayout(
         stored_names={key: names[entry.stored_key] for key, entry in tensors.entries.items()},
         vocabulary=[(it.embedding_key, it.head_key) for it in (blueprint, blueprint.added_vocabulary) if it],
         tied=blueprint.tied,

@@ -145,13 +145,13 @@ def plan_model(
     else:
         model = CausalLM(blueprint.spec, backend, weight_format, tied, shard)
     layers, rules = fused_layers(model), decoder_rules(blueprint, model, tensors, embedding_keys, head_keys)
-    vision, encoder = blueprint.vision, None
+    vision, image_encoder = blueprint.vision, None
     if vision:
-        encoder = vision.build(backend, at_least_8_bits(weight_format), shard)
-        layers, rules = layers | fused_layers(encoder), rules + vision.rules
+        image_encoder = vision.build(backend, at_least_8_bits(weight_format), shard)
+        layers, rules = layers | fused_layers(image_encoder), rules + vision.rules
     spare_heads = [blueprint.head_key, *([blueprint.added_vocabulary.head_key] if blueprint.added_vocabulary else [])]
     ignored = "|".join([blueprint.ignored, *map(re.escape, spare_heads)])
-    return ModelPlan(checkpoint, blueprint, weight_format, model, encoder, layers, rules, ignored)
+    return ModelPlan(checkpoint, blueprint, weight_format, model, image_encoder, layers, rules, ignored)
 
 
 def load_model(
@@ -163,7 +163,7 @@ def load_model(
 ) -> LoadedModel:
     """The card's cache and bytes are the shard's own."""
     plan = plan_model(checkpoint, backend, weight_format, shard)
-    checkpoint, blueprint, weight_format, model, encoder, layers, rules, ignored = plan
+    checkpoint, blueprint, weight_format, model, image_encoder, layers, rules, ignored = plan
     quantization = load_layers(layers, checkpoint.tensors, rules, ignored, calibrated)
 
     spec, vision = blueprint.spec, blueprint.vision
@@ -176,7 +176,7 @@ def load_model(
         embedding_width=spec.embedding_width,
         eos_token_ids=tuple(token for token in _eos_ids(checkpoint, blueprint) if 0 <= token < spec.vocab_size),
         cache=model.cache_spec(),
-        weight_bytes=size_in_bytes(model) + (0 if encoder is None else size_in_bytes(encoder)),
+        weight_bytes=size_in_bytes(model) + (0 if image_encoder is None else size_in_bytes(image_encoder)),
         streamed_bytes=model.streamed_bytes(),
         vision=vision.card if vision else None,
         other_formats=other_formats(layers.values()),
@@ -186,7 +186,7 @@ def load_model(
         quantization=quantization,
         encoder=EncoderCard(spec.context_length, _start_id(checkpoint, blueprint)) if blueprint.encoder else None,
     )
-    return LoadedModel(card, model, encoder)
+    return LoadedModel(card, model, image_encoder)
 
 
 def choose_format(tensors: Tensors, backend: Backend, asked: WeightFormat | None) -> WeightFormat:

@@ -141,7 +141,7 @@ def device_zeros(shape: Sequence[int], dtype: str, place: Place, purpose: str, r
     return zeros
 
 
-def part_of(tensor: Tensor, *index: int) -> Tensor:
+def view_at(tensor: Tensor, *index: int) -> Tensor:
     """A view of a contiguous tensor at these leading indices, whose axes stay with a size of 1.
 
     Not `Tensor._slice`, which returns a copy if the tensor is not on the default device.

@@ -84,9 +84,8 @@ def _stock_last_tokens(
     row_lengths = seq_lens.astype("int64").reshape([-1])
     ends = paddle.arange(batch, dtype="int64") * width - padding_offset.astype("int64").reshape([-1]) + row_lengths
     # With a row of zeros put first, a row's end is the index of its last token, and an empty row can point at zeros.
-    dtype = (
-        "float32" if paddle_internals.dtype_name(tmp_out) == "float16" else tmp_out.dtype
-    )  # No float16 gather on the CPU.
+    # The CPU has no float16 gather.
+    dtype = "float32" if paddle_internals.dtype_name(tmp_out) == "float16" else tmp_out.dtype
     rows = paddle.concat([paddle.zeros([1, paddle.shape(tmp_out)[1]], dtype), tmp_out.astype(dtype)])
     return paddle.gather(rows, ends * (row_lengths > 0).astype("int64")).astype(tmp_out.dtype)
 

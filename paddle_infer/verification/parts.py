@@ -6,7 +6,7 @@ from paddle_infer.layers.fused import FusedLayer, fused_layers
 from paddle_infer.layers.linear import FusedLinear
 from paddle_infer.layers.stack import FusedMultiTransformer
 from paddle_infer.models.causal_lm import CausalLM
-from paddle_infer.models.encoders.bodies import HeadlessDecoder, TextEncoder
+from paddle_infer.models.encoders.bodies import BidirectionalEncoder, HeadlessDecoder
 from paddle_infer.runtime.dynamic import DynamicRunner
 
 # By path, in the order in which they compute.
@@ -46,7 +46,7 @@ def has_tied_head(runner: DynamicRunner) -> bool:
 
 def looked_up_tables(runner: DynamicRunner) -> dict[str, FusedLinear]:
     model = runner.network if isinstance(runner.network, CausalLM) else runner.network.body
-    if isinstance(model, TextEncoder):
+    if isinstance(model, BidirectionalEncoder):
         tables = {"": model.words, "token type ": model.token_types, "task type ": model.task_types}
     else:
         model = model.decoder if isinstance(model, HeadlessDecoder) else model

@@ -35,7 +35,7 @@ class EncoderSpec:
 @dataclass(frozen=True)
 class EncoderBlueprint:
     spec: EncoderSpec
-    rules: list[Rule]  # They fill a TextEncoder.
+    rules: list[Rule]  # They fill a BidirectionalEncoder.
     classifier: tuple[str, str] = ("pooler.dense", "classifier")  # A cross-encoder's matrices, with tanh between.
 
 

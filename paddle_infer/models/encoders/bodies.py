@@ -36,7 +36,7 @@ class _EncoderStack(FusedMultiTransformer):
         super().store(name, layer, values, slot)
 
 
-class TextEncoder(paddle.nn.Layer):
+class BidirectionalEncoder(paddle.nn.Layer):
     """Each text is whole in the step. The cache is one layer of scratch."""
 
     def __init__(self, spec: EncoderSpec, backend: Backend, weight_format: WeightFormat) -> None:

@@ -19,7 +19,7 @@ from paddle_infer.errors import CheckpointError
 from paddle_infer.layers.fused import fused_layers, other_formats, size_in_bytes
 from paddle_infer.layers.loading import load_layers
 from paddle_infer.models.encoders.bert import ENCODERS, UNUSED_KEYS, EncoderBlueprint
-from paddle_infer.models.encoders.bodies import HeadlessDecoder, TextEncoder
+from paddle_infer.models.encoders.bodies import BidirectionalEncoder, HeadlessDecoder
 from paddle_infer.models.encoders.pipeline import Pipeline
 from paddle_infer.models.encoders.pooling import Dense, DenseSpec, PooledModel
 from paddle_infer.models.loader import choose_format, decoder_rules, read_blueprint
@@ -75,7 +75,7 @@ def load_pooled_model(
 def _plan_encoder(checkpoint: Checkpoint, pipeline: Pipeline, backend: Backend, weight_format: WeightFormat) -> _Plan:
     config, tensors = checkpoint.config, checkpoint.tensors
     blueprint = config.choice("model_type", None, ENCODERS)(config, tensors)
-    spec, body = blueprint.spec, TextEncoder(blueprint.spec, backend, weight_format)
+    spec, body = blueprint.spec, BidirectionalEncoder(blueprint.spec, backend, weight_format)
     rules = [replace(rule, target=f"body.{rule.target}") for rule in blueprint.rules]
     if pipeline.pools or not _classifies(config, tensors):
         embedding, head = pipeline.embedder(spec.transformer.width, backend)

@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle_infer.batch import Array
 from paddle_infer.errors import RequestError
 from paddle_infer.ops.backend import TransformerOp, UnfitWeightsError, Weights
-from paddle_infer.ops.gpu import Place, device_zeros, on_device, part_of
+from paddle_infer.ops.gpu import Place, device_zeros, on_device, view_at
 from paddle_infer.ops.host import as_array, as_tensor, float_type, lazy_zeros
 from paddle_infer.ops.library import require_cuda_ops
 from paddle_infer.ops.native.backend import CpuBackend
@@ -45,7 +45,7 @@ class DeviceWeights(PackedWeights):
 
     def _write(self, stack: Tensor, layer: int, values: Array) -> None:
         with on_device(self._place):
-            part_of(stack, layer).copy_(as_tensor(np.ascontiguousarray(values[None])), True)
+            view_at(stack, layer).copy_(as_tensor(np.ascontiguousarray(values[None])), True)
 
     @contextlib.contextmanager
     def _writing(self, stack: Tensor, layer: int) -> Iterator[Array]:
@@ -55,7 +55,7 @@ class DeviceWeights(PackedWeights):
 
     def _read(self, stack: Tensor, layer: int) -> Array:
         with on_device(self._place):
-            return np.asarray(as_array(part_of(stack, layer))[0])
+            return np.asarray(as_array(view_at(stack, layer))[0])
 
     def add_tensor(self, name: str, values: Array) -> None:
         self.hold(name, as_tensor(np.ascontiguousarray(values), self._place))

@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle_infer.batch import Array
 from paddle_infer.ops import paddle_internals
 from paddle_infer.ops.backend import UnfitWeightsError, Weights
-from paddle_infer.ops.gpu import part_of
+from paddle_infer.ops.gpu import view_at
 from paddle_infer.ops.host import as_array, as_tensor, lazy_zeros, release_pages
 from paddle_infer.ops.native.tiles import lay_out, packed_shape
 from paddle_infer.quantization import MatrixFormat, QuantizedMatrix
@@ -102,7 +102,7 @@ class PackedWeights(Weights):
             held = whole.held_layers.get(name, range(whole.layers))
             if layer not in held:
                 continue
-            part = part_of(whole.tensors[name], held.index(layer))
+            part = view_at(whole.tensors[name], held.index(layer))
             matrix = name.rpartition(".")[0] if name in whole.held_layers else name
             if matrix in whole.formats:
                 self._stacks[matrix, whole.formats[matrix][layer]] = part

@@ -27,7 +27,9 @@ from paddle_infer.specs import Shard, WeightFormat
 _DEFAULT_RING, _SUM = 0, 0
 
 
-class Source(NamedTuple):
+class RankSource(NamedTuple):
+    """What each rank loads, and how."""
+
     model: ModelSource
     exported: bool
     weight_format: WeightFormat | None
@@ -56,9 +58,8 @@ class _HeldCache(NamedTuple):
 def all_reduce(partial: Tensor) -> Tensor:
     """Takes float32: over gloo, float16 sums to infinity. It may overwrite `partial`."""
     if not paddle.in_dynamic_mode():
-        return paddle_internals.traced_all_reduce(
-            partial, _DEFAULT_RING, _SUM
-        )  # A saved program loses `dist.all_reduce`.
+        # A saved program loses `dist.all_reduce`.
+        return paddle_internals.traced_all_reduce(partial, _DEFAULT_RING, _SUM)
     # Not the raw op: run eagerly under paddlepaddle-gpu, it casts the gloo communicator of CPU ranks to NCCL's.
     paddle.distributed.all_reduce(partial)
     return partial
@@ -78,7 +79,7 @@ def join(rank: Rank, on_gpus: bool) -> None:
         raise BackendError(f"a sum of {rank.size} ones over the ranks gave {total}")
 
 
-def load(rank: Rank, key: int, source: Source) -> ModelCard:
+def load(rank: Rank, key: int, source: RankSource) -> ModelCard:
     device = "cpu" if source.first_gpu is None else f"gpu:{source.first_gpu + rank.index}"
     backend, shard = select_backend(source.backend, device), Shard(rank.index, rank.size, all_reduce)
     rank.held[key] = runner = (

@@ -21,7 +21,7 @@ from paddle_infer.ops.host import CPU
 from paddle_infer.progress import progress_bar
 from paddle_infer.query import Answers, Query
 from paddle_infer.runtime.parallel import commands
-from paddle_infer.runtime.parallel.commands import ArrayKey, SentStep, Source
+from paddle_infer.runtime.parallel.commands import ArrayKey, RankSource, SentStep
 from paddle_infer.runtime.parallel.group import RankGroup
 from paddle_infer.specs import WeightFormat
 
@@ -65,7 +65,7 @@ class ShardedPass:
 class ParallelRunner:
     """`backend` is like rank 0's. No op runs in this process."""
 
-    def __init__(self, group: RankGroup, source: Source, backend: Backend) -> None:
+    def __init__(self, group: RankGroup, source: RankSource, backend: Backend) -> None:
         self._group, self._source, self._key = group, source, group.new_key(self)
         cards = group.call(commands.load, self._key, source)
         self.card = cards[0]
@@ -156,7 +156,7 @@ def start_runner(
 ) -> ParallelRunner:
     """Its ranks end when it is closed or dropped, and with this process. They share the `threads`."""
     first_gpu = first_rank_gpu(backend, ranks)
-    source = Source(
+    source = RankSource(
         model.absolute(),
         model.exported,
         weight_format,
