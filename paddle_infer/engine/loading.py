@@ -24,7 +24,7 @@ from paddle_infer.options import EngineOptions
 from paddle_infer.processing.image_prompts import ImageProcessor, load_image_processor
 from paddle_infer.processing.paddlenlp_objects import save_preprocessing
 from paddle_infer.processing.tokenizer import Tokenizer, load_tokenizer
-from paddle_infer.processing.wordpiece import check_frames_texts
+from paddle_infer.processing.vocabularies.wordpiece import check_frames_texts
 from paddle_infer.runtime.dynamic import DynamicRunner
 from paddle_infer.runtime.export.manifest import read_manifest
 from paddle_infer.runtime.export.predictor import PredictorRunner, open_export

@@ -11,7 +11,7 @@ from paddle_infer.card import ModelCard
 from paddle_infer.errors import RequestError, TooLongError, some_of
 from paddle_infer.processing.prompt import PromptEncoder
 from paddle_infer.processing.tokenizer import check_unicode
-from paddle_infer.processing.tokenizer_settings import TokenizerSettings
+from paddle_infer.processing.vocabularies.settings import TokenizerSettings
 from paddle_infer.validation import check_flag
 
 _BATCH = 128  # Texts in one call to the tokenizer, which spreads them over its threads.

@@ -15,19 +15,19 @@ from paddle_infer.checkpoint.gguf.files import is_gguf
 from paddle_infer.errors import CheckpointError, PaddleInferError, RequestError, TooLongError
 from paddle_infer.files import TOKENIZER_FILES, read_bytes
 from paddle_infer.preprocessing import IMAGE
-from paddle_infer.processing.byte_level import from_vocab_and_merges
-from paddle_infer.processing.paddlenlp_tokenizer import (
+from paddle_infer.processing.quoting import AliasTokenizer, unquote, with_aliases
+from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE, class_tokens, find_template, named_tokens
+from paddle_infer.processing.vocabularies.byte_level import from_vocab_and_merges
+from paddle_infer.processing.vocabularies.paddlenlp import (
     SENTENCEPIECE_FILE,
     from_ranks,
     paddlenlp_class,
     stripping_tokens,
 )
-from paddle_infer.processing.quoting import AliasTokenizer, unquote, with_aliases
-from paddle_infer.processing.sentencepiece_model import from_sentencepiece
-from paddle_infer.processing.t5_tokenizer import T5_FILE, from_unigram, is_t5_vocabulary
-from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE, class_tokens, find_template, named_tokens
-from paddle_infer.processing.tokenizer_settings import TokenizerSettings, frame
-from paddle_infer.processing.wordpiece import WORDPIECE_FILE, from_wordpiece
+from paddle_infer.processing.vocabularies.sentencepiece import from_sentencepiece
+from paddle_infer.processing.vocabularies.settings import TokenizerSettings, frame
+from paddle_infer.processing.vocabularies.t5 import T5_FILE, from_unigram, is_t5_vocabulary
+from paddle_infer.processing.vocabularies.wordpiece import WORDPIECE_FILE, from_wordpiece
 
 _LONG_TEXT = 10_000  # Characters, which take a few milliseconds.
 _MOST_PADDING = 64  # Of a small vocabulary.
@@ -286,7 +286,7 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def _load_from_gguf(file: Path) -> Tokenizer | None:
-    from paddle_infer.processing.gguf_tokenizer import tokenizer_files  # The gguf package is slow to import.
+    from paddle_infer.processing.vocabularies.gguf import tokenizer_files  # The gguf package is slow to import.
 
     files = tokenizer_files(file)
     with _failing_as(CheckpointError, f"The tokenizer in {file} is damaged", "Download or copy it again."):

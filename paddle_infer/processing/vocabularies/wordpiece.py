@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.errors import CheckpointError
-from paddle_infer.processing.tokenizer_settings import TokenizerSettings
+from paddle_infer.processing.vocabularies.settings import TokenizerSettings
 
 WORDPIECE_FILE = "vocab.txt"
 _BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}

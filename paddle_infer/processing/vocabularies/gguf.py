@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from paddle_infer.checkpoint.gguf.header import read_header
 from paddle_infer.checkpoint.gguf.vocabulary import Vocabulary, read_vocabulary, refuse
 from paddle_infer.errors import CheckpointError
-from paddle_infer.processing.byte_level import word_splitter
-from paddle_infer.processing.sentencepiece_model import piece_merges
-from paddle_infer.processing.tokenizer_settings import SPACE, frame, piece_decoder
+from paddle_infer.processing.vocabularies.byte_level import word_splitter
+from paddle_infer.processing.vocabularies.sentencepiece import piece_merges
+from paddle_infer.processing.vocabularies.settings import SPACE, frame, piece_decoder
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)

@@ -6,8 +6,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.errors import CheckpointError
-from paddle_infer.processing.sentencepiece_model import parse_model
-from paddle_infer.processing.tokenizer_settings import SPACE, TokenizerSettings, t5_pre_tokenizer
+from paddle_infer.processing.vocabularies.sentencepiece import parse_model
+from paddle_infer.processing.vocabularies.settings import SPACE, TokenizerSettings, t5_pre_tokenizer
 
 T5_FILE = "spiece.model"
 _MOST_SENTINELS = 2**16

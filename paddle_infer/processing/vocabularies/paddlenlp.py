@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
-from paddle_infer.processing.byte_level import word_splitter
-from paddle_infer.processing.tokenizer_settings import TokenizerSettings
+from paddle_infer.processing.vocabularies.byte_level import word_splitter
+from paddle_infer.processing.vocabularies.settings import TokenizerSettings
 
 SENTENCEPIECE_FILE = "sentencepiece.bpe.model"
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from paddle_infer.files import parse_json
-from paddle_infer.processing.tokenizer_settings import TokenizerSettings
+from paddle_infer.processing.vocabularies.settings import TokenizerSettings
 
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEADER = r"[^\r\n\p{L}\p{N}]?"  # A space or a sign goes with the word that follows it.

@@ -8,8 +8,8 @@ from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from paddle_infer.errors import CheckpointError
-from paddle_infer.processing.paddlenlp_tokenizer import SENTENCEPIECE_FILE
-from paddle_infer.processing.tokenizer_settings import SPACE, TokenizerSettings, piece_decoder
+from paddle_infer.processing.vocabularies.paddlenlp import SENTENCEPIECE_FILE
+from paddle_infer.processing.vocabularies.settings import SPACE, TokenizerSettings, piece_decoder
 
 
 def from_sentencepiece(files: Mapping[str, bytes], name: str, settings: TokenizerSettings) -> Tokenizer:
