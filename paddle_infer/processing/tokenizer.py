@@ -17,7 +17,7 @@ from paddle_infer.files import TOKENIZER_FILES, read_bytes
 from paddle_infer.preprocessing import IMAGE
 from paddle_infer.processing.quoting import AliasTokenizer, unquote, with_aliases
 from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE, class_tokens, find_template, named_tokens
-from paddle_infer.processing.vocabularies.byte_level import from_vocab_and_merges
+from paddle_infer.processing.vocabularies.byte_level import BYTE_OF, from_vocab_and_merges
 from paddle_infer.processing.vocabularies.paddlenlp import (
     SENTENCEPIECE_FILE,
     from_ranks,
@@ -35,11 +35,6 @@ _LONGEST_WORD = 256  # Characters that a cut can turn from one token into as man
 _NOT_SPACE = re.compile(r"\S")
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# A byte-level vocabulary spells a visible byte as itself, and the others with the characters from 256 on.
-_VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
-    chr(code): byte for code, byte in enumerate(sorted(set(range(256)).difference(_VISIBLE_BYTES)), 256)
-}
 
 
 @contextlib.contextmanager
@@ -224,8 +219,8 @@ class Tokenizer:
             if "\ufffd" in self.decode([token_id]):
                 if byte := _BYTE_TOKEN.fullmatch(piece):
                     spelt = bytes.fromhex(byte[1])
-                elif all(letter in _BYTE_OF for letter in piece):
-                    spelt = bytes(_BYTE_OF[letter] for letter in piece)
+                elif all(letter in BYTE_OF for letter in piece):
+                    spelt = bytes(BYTE_OF[letter] for letter in piece)
             self._split_bytes[token_id] = spelt
         return self._split_bytes[token_id]
 

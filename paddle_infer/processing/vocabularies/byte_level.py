@@ -20,6 +20,11 @@ _WORDS = {
     "gpt4o": (*(f"{word}{_ENDING}?" for word in _CASED_WORDS), r"\p{N}{1,3}", _SIGNS + r"[\r\n/]*", *_WHITESPACE),
     "tekken": (*_CASED_WORDS, r"\p{N}", _SIGNS + r"[\r\n/]*", *_WHITESPACE),
 }
+# A byte-level vocabulary spells a visible byte as itself, and the others with the characters from 256 on.
+_VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+BYTE_OF = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)).difference(_VISIBLE_BYTES)), 256)
+}
 
 
 def word_splitter(words: str, add_prefix_space: bool = False) -> pre_tokenizers.PreTokenizer:

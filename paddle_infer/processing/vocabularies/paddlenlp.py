@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
-from paddle_infer.processing.vocabularies.byte_level import word_splitter
+from paddle_infer.processing.vocabularies.byte_level import BYTE_OF, word_splitter
 from paddle_infer.processing.vocabularies.settings import TokenizerSettings
 
 SENTENCEPIECE_FILE = "sentencepiece.bpe.model"
@@ -44,9 +44,7 @@ def stripping_tokens(settings: TokenizerSettings) -> list[AddedToken]:
 
 def from_ranks(content: bytes) -> Tokenizer:
     """Llama 3's file, of which each line is a token in Base64 and its rank."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    letters = {byte: 256 + index for index, byte in enumerate(others)}  # How byte-level BPE spells them.
+    letters = {byte: letter for letter, byte in BYTE_OF.items()}
     ranks = {
         base64.b64decode(token, validate=True).decode("latin-1").translate(letters): int(rank)
         for token, rank in map(bytes.split, content.strip().splitlines())
