@@ -68,6 +68,10 @@ def test_yarn_lengthens_qwens_context(tmp_path):
     engine = load(tmp_path)
     assert engine.info.context_length == 64 > len(PROMPT) > 16
     assert error_of(engine, load_reference(tmp_path)) < TOLERANCE
+    edit_json(
+        tmp_path / "config.json", rope_scaling={}, rope_parameters=YARN | {"original_max_position_embeddings": 16}
+    )
+    assert load(tmp_path).info.context_length == 64
 
 
 @pytest.mark.parametrize(
