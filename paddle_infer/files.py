@@ -21,6 +21,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+NAMED_DEFAULT_FILE = "additional_chat_templates/default.jinja"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 GENERATION_FILE = "generation_config.json"
 

@@ -8,7 +8,7 @@ from paddle_infer.checkpoint.quantized.tensors import open_tensors
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.checkpoint.tensors import Tensors
 from paddle_infer.errors import CheckpointError
-from paddle_infer.files import read_json
+from paddle_infer.files import GENERATION_FILE, read_json
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,6 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         from paddle_infer.checkpoint.gguf.model import read_gguf
 
         return Checkpoint(*read_gguf(folder))
-    config, generation = read_config(folder), folder / "generation_config.json"
+    config, generation = read_config(folder), folder / GENERATION_FILE
     values = read_json(generation) if generation.exists() else {}
     return Checkpoint(config, open_tensors(folder, config), Settings(values, f"{generation.name}: "), folder)

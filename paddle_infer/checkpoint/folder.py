@@ -8,7 +8,7 @@ from pathlib import Path
 from paddle_infer.checkpoint.modules import SENTENCE_FILES
 from paddle_infer.checkpoint.weight_files import INDEX_SUFFIX, leading_file, shard_names
 from paddle_infer.errors import CheckpointError
-from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
+from paddle_infer.files import GENERATION_FILE, NAMED_DEFAULT_FILE, PROCESSOR_FILES, TOKENIZER_FILES
 
 CONFIG_FILES = ("config.json", "model_config.json")
 PEFT_CONFIG, PADDLE_ADAPTER_CONFIG = "adapter_config.json", "lora_config.json"
@@ -18,10 +18,10 @@ ADAPTER_WEIGHTS = {  # For each kind of adapter's config, in order of preference
 }
 SMALL_FILES = (
     *CONFIG_FILES,
-    "generation_config.json",
+    GENERATION_FILE,
     *ADAPTER_WEIGHTS,
     *TOKENIZER_FILES,
-    "additional_chat_templates/default.jinja",
+    NAMED_DEFAULT_FILE,
     *PROCESSOR_FILES,
     *SENTENCE_FILES,
 )

@@ -11,7 +11,7 @@ from paddle_infer.checkpoint.lora_merge import BaseLayout, MergedTensors
 from paddle_infer.checkpoint.paddlenlp import in_transformers_spelling
 from paddle_infer.checkpoint.settings import Settings
 from paddle_infer.errors import TensorError
-from paddle_infer.files import read_json
+from paddle_infer.files import GENERATION_FILE, read_json
 from paddle_infer.models.family import Blueprint
 from paddle_infer.models.loader import find_family
 from paddle_infer.specs import WeightFormat
@@ -36,7 +36,7 @@ def with_adapter(checkpoint: Checkpoint, folder: Path, weight_format: WeightForm
     merged = MergedTensors(tensors, read_adapter(folder, config), layout)
     _guard_against_rounding(merged, weight_format)
     generation = base.generation
-    if (own := folder / "generation_config.json").exists():
+    if (own := folder / GENERATION_FILE).exists():
         generation = generation.with_values({}, **read_json(own))
     return replace(base, config=_with_vocabulary(base, blueprint, merged), tensors=merged, generation=generation)
 

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 from paddle_infer.files import parse_json
 
-NAMED_DEFAULT_FILE = "additional_chat_templates/default.jinja"
-
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _CLASS_TOKENS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},

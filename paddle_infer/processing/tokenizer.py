@@ -13,10 +13,10 @@ import tokenizers
 from paddle_infer.checkpoint.folder import VOCABULARY_FILES, is_export
 from paddle_infer.checkpoint.gguf.files import is_gguf
 from paddle_infer.errors import CheckpointError, PaddleInferError, RequestError, TooLongError
-from paddle_infer.files import TOKENIZER_FILES, read_bytes
+from paddle_infer.files import NAMED_DEFAULT_FILE, TOKENIZER_FILES, read_bytes
 from paddle_infer.preprocessing import IMAGE
 from paddle_infer.processing.quoting import AliasTokenizer, unquote, with_aliases
-from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE, class_tokens, find_template, named_tokens
+from paddle_infer.processing.template_sources import class_tokens, find_template, named_tokens
 from paddle_infer.processing.vocabularies.byte_level import BYTE_OF, from_vocab_and_merges
 from paddle_infer.processing.vocabularies.paddlenlp import (
     SENTENCEPIECE_FILE,

@@ -8,8 +8,7 @@ from typing import Literal
 
 from paddle_infer.checkpoint.folder import MANIFEST_FILE
 from paddle_infer.errors import CheckpointError
-from paddle_infer.files import PROCESSOR_FILES, TOKENIZER_FILES
-from paddle_infer.processing.template_sources import NAMED_DEFAULT_FILE
+from paddle_infer.files import NAMED_DEFAULT_FILE, PROCESSOR_FILES, TOKENIZER_FILES
 from paddle_infer.runtime.export.bundle import is_bundled_file
 from paddle_infer.runtime.export.manifest import Manifest, file_checksum, is_program_file
 from paddle_infer.specs import WHOLE, Shard
