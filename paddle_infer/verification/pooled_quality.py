@@ -6,12 +6,12 @@ import numpy as np
 
 from paddle_infer.batch import Array, ModelInputs, Run, blocks_for
 from paddle_infer.card import ModelCard
-from paddle_infer.errors import CheckpointError, NumericalError
+from paddle_infer.errors import NumericalError
 from paddle_infer.runtime.runner import Runner
 from paddle_infer.specs import WeightFormat
-from paddle_infer.verification.findings import Finding, Status
+from paddle_infer.verification.findings import Finding
 from paddle_infer.verification.passage import Passage
-from paddle_infer.verification.quality import CHECK
+from paddle_infer.verification.quality import CHECK, rows_by_format
 
 _TEXT_TOKENS = 48
 _QUERY_TOKENS = 8
@@ -50,21 +50,15 @@ def measure_formats(
     load: Callable[[WeightFormat], Runner], formats: Sequence[WeightFormat], passage: Passage, card: ModelCard
 ) -> Finding:
     runs = _runs(passage, card)
+    outputs: dict[WeightFormat, Array] = {}
+
+    def columns(name: WeightFormat) -> str:
+        outputs[name], size = _outputs(load(name), runs)
+        change = "" if name == "float32" else _mean_and_worst(outputs[name], outputs["float32"], card)
+        return f"{size / 1e6:>8.1f}{change}"
+
+    status, rows = rows_by_format(formats, columns)
     mean, worst = ("mean change", "largest") if card.reranker else ("mean cosine", "lowest")
-    rows = [f"{'weights':<9}{'MB':>8}{mean:>14}{worst:>10}"]
-    status: Status = "measured"
-    in_order: list[WeightFormat] = ["float32", *(each for each in formats if each != "float32")]
-    for name in in_order:
-        try:
-            outputs, size = _outputs(load(name), runs)
-        except (CheckpointError, NumericalError) as error:
-            rows.append(f"{name:<9}{error}")
-            status = "FAILED"
-            if name == "float32":
-                break
-            continue
-        if name == "float32":
-            reference = outputs
-        rows.append(f"{name:<9}{size / 1e6:>8.1f}{_mean_and_worst(outputs, reference, card) * (name != 'float32')}")
+    rows.insert(0, f"{'weights':<9}{'MB':>8}{mean:>14}{worst:>10}")
     what = "scores" if card.reranker else "vectors"
     return Finding(CHECK, status, f"{len(runs)} {what} against float32, on {passage.description}", rows)

@@ -69,33 +69,43 @@ def _measure(runner: Runner, passage: Passage, reference: IO[bytes]) -> tuple[Ta
     return tally, runner.card.weight_bytes
 
 
+def rows_by_format(formats: Sequence[WeightFormat], columns: Callable[[WeightFormat], str]) -> tuple[Status, list[str]]:
+    """A row for float32, and then for each other format. If float32 fails, there is nothing to compare them with."""
+    status: Status = "measured"
+    rows = []
+    in_order: list[WeightFormat] = ["float32", *(each for each in formats if each != "float32")]
+    for name in in_order:
+        try:
+            rows.append(f"{name:<9}{columns(name)}".rstrip())
+        except (CheckpointError, NumericalError) as error:
+            rows.append(f"{name:<9}{error}")
+            status = "FAILED"
+            if name == "float32":
+                break
+    return status, rows
+
+
 def measure_formats(
     load: Callable[[WeightFormat], Runner], formats: Sequence[WeightFormat], passage: Passage, card: ModelCard
 ) -> Finding:
-    rows = [f"{'weights':<9}{'MB':>8}{'mean KL':>11}" + f"{'perplexity':>12}" * passage.is_text]
-    status: Status = "measured"
-    in_order: list[WeightFormat] = ["float32", *(each for each in formats if each != "float32")]
+    perplexities: dict[WeightFormat, float] = {}
+
+    def columns(name: WeightFormat) -> str:
+        tally, size = _measure(load(name), passage, reference)
+        perplexities[name], divergence, change = tally.perplexity, "", ""
+        if name != "float32":
+            divergence, change = f"{tally.mean_kl:.3g}", f" ({tally.perplexity / perplexities['float32'] - 1:+.1%})"
+        perplexity = f"{tally.perplexity:>12.2f}{change}" if passage.is_text else ""
+        return f"{size / 1e6:>8.1f}{divergence:>11}{perplexity}"
+
     try:
         with tempfile.TemporaryFile() as reference:
-            for name in in_order:
-                try:
-                    tally, size = _measure(load(name), passage, reference)
-                except (CheckpointError, NumericalError) as error:
-                    rows.append(f"{name:<9}{error}")
-                    status = "FAILED"
-                    if name == "float32":
-                        break
-                    continue
-                if name == "float32":
-                    baseline, divergence, change = tally.perplexity, "", ""
-                else:
-                    divergence, change = f"{tally.mean_kl:.3g}", f" ({tally.perplexity / baseline - 1:+.1%})"
-                perplexity = f"{tally.perplexity:>12.2f}{change}" if passage.is_text else ""
-                rows.append(f"{name:<9}{size / 1e6:>8.1f}{divergence:>11}{perplexity}".rstrip())
+            status, rows = rows_by_format(formats, columns)
     except OSError as error:
         raise RequestError(
             f"Cannot keep the float32 logits in a temporary file: {error.strerror}. Lower --tokens, or set TMPDIR."
         ) from None
+    rows.insert(0, f"{'weights':<9}{'MB':>8}{'mean KL':>11}" + f"{'perplexity':>12}" * passage.is_text)
     rows += [_NO_TOKENIZER] * (not passage.is_text) + [_HALVES] * bool(card.encoder)
     rows += ["on text alone: the image encoder takes no part"] * bool(card.vision)
     return Finding(CHECK, status, f"against float32, on {passage.description}", rows)
