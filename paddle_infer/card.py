@@ -134,6 +134,11 @@ class ModelCard:
             raise RequestError(f"This {self.family} model cannot {job}: it can {able}. Load a model made to {job}.")
 
     @property
+    def patches(self) -> PatchCard | None:
+        """The tower, if the model takes images of any size."""
+        return self.vision.patches if self.vision else None
+
+    @property
     def output_width(self) -> int:
         """Of a row that the step gives."""
         return self.embedding.width if self.embedding else 1 if self.reranker else self.vocab_size

@@ -39,7 +39,7 @@ def new_scheduler(runner: RunnerLike, options: EngineOptions) -> Scheduler:
     if cache_bytes is None:
         context = card.context_length + (card.encoder.context_length if card.encoder else 0)
         blocks = min(blocks, _MOST_FULL_CONTEXTS * blocks_for(context))
-        if card.vision and card.vision.patches and runner.backend.place is CPU:
+        if card.patches and runner.backend.place is CPU:
             blocks = min(blocks, max(_PAGE_CACHE_BYTES // runner.block_bytes, blocks_for(_PAGE_CACHE_TOKENS)))
     if blocks == 0:
         raise RequestError(f"cache_bytes must be at least {runner.block_bytes}, which holds {BLOCK_TOKENS} tokens.")

@@ -159,8 +159,8 @@ class Runner(ABC):
 
     @property
     def _tower(self) -> PatchCard:
-        assert self.card.vision and self.card.vision.patches
-        return self.card.vision.patches
+        assert self.card.patches
+        return self.card.patches
 
     def free_gpu_bytes(self) -> int:
         return gpu.free_bytes(self.backend.place)

@@ -57,7 +57,7 @@ class Probe:
             self._sequences.append(Run(ids, 0, blocks, 1, inputs) if is_pooled else Run(ids, 0, blocks, len(ids)))
         if card.rotary_switch:  # The step takes either table at any length.
             self._sequences[0] = self._sequences[0]._replace(inputs=ModelInputs(long_rotary=True))
-        self._pixels, self._takes_patches = None, bool(card.vision and card.vision.patches)
+        self._pixels, self._takes_patches = None, card.patches is not None
         if vision := card.vision:
             self._pixels = random.uniform(-1, 1, (3, vision.image_size, vision.image_size)).astype(np.float32)
             # Not the encoder's own features, so that a fault in it is not blamed on the decoder as well.

@@ -29,8 +29,8 @@ class PatchEncoder:
     """
 
     def __init__(self, runner: RunnerLike, scheduler: Scheduler, decoder: ImageDecoder) -> None:
-        assert runner.card.vision and runner.card.vision.patches
-        self._tower, self._scheduler, self._decoder = runner.card.vision.patches, scheduler, decoder
+        assert runner.card.patches
+        self._tower, self._scheduler, self._decoder = runner.card.patches, scheduler, decoder
         self._pack_patches = _PACK_PATCHES * scheduler.step_tokens
         self._recent = RecentFeatures()
         self._lanes = [Lane(runner, scheduler, decoder, self._recent, self._pack_patches) for _ in range(2)]

@@ -30,11 +30,11 @@ class Lane:
     def __init__(
         self, runner: RunnerLike, scheduler: Scheduler, decoder: ImageDecoder, recent: RecentFeatures, pack_patches: int
     ) -> None:
-        assert runner.card.vision and runner.card.vision.patches
+        assert runner.card.patches
         self.requests: dict[BaseRequest[Any], Group] = {}
         self.images_encoded = 0
         self._runner, self._scheduler, self._decoder, self._recent = runner, scheduler, decoder, recent
-        self._tower: PatchCard = runner.card.vision.patches
+        self._tower: PatchCard = runner.card.patches
         self._pack_patches = pack_patches
         self._pack: list[PromptImage] = []  # The images that are in the tower.
         self._state: Any = None
