@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tools.benchmark import texts
 from tools.benchmark.adapters.padded import PaddedEmbedder
 from tools.benchmark.encoders.contenders import EMBEDDERS
-from tools.benchmark.encoders.race import Entrant, fastest_rival
 from tools.benchmark.encoders.workloads import Embeddings, Summaries
+from tools.benchmark.race import Entrant, fastest_rival
 
 WORDS = "abcdef"
 TABLE = np.random.default_rng(0).normal(size=(len(WORDS), 4)).astype(np.float32)

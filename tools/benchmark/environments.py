@@ -84,9 +84,9 @@ ONNX_RUNTIME = Environment("onnxruntime", (TORCH, "optimum-onnx[onnxruntime]"))
 # Compiled here, because prebuilt copies may leave out this processor's instructions.
 LLAMACPP = Environment(
     "llamacpp",
-    ("gguf", "safetensors", "ml_dtypes", "llama-cpp-python"),
+    ("gguf", "safetensors", "ml_dtypes", "pillow", "llama-cpp-python"),
     build_variables={
-        "CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF",
+        "CMAKE_ARGS": "-DGGML_NATIVE=ON",
         "SKBUILD_CMAKE_DEFINE": f"CMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('llamacpp.cmake')}",
     },
 )

@@ -45,6 +45,10 @@ class Worker:
             self.close()
             raise
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def call(self, method: str, **arguments: Any) -> Any:
         """Runs a method of `worker_main.Handlers`. A failure ends the worker and raises `EngineError`."""
         self._send(method, arguments)

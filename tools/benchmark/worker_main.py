@@ -39,6 +39,11 @@ class Handlers:
         vectors = self._adapter.embed(texts)
         return time.perf_counter() - start, vectors.tolist()
 
+    def time_reading(self, image: str, new_tokens: int) -> tuple[float, int, Tokens]:
+        start = time.perf_counter()
+        prompt_tokens, output = self._adapter.read(image, new_tokens)
+        return time.perf_counter() - start, prompt_tokens, output
+
     def save_logits(self, tokens: Tokens, path: str) -> None:
         np.save(path, self._adapter.logits(tokens))
 

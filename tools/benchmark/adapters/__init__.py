@@ -22,6 +22,12 @@ class BaseEmbedder(Described):
         """[texts, width], in the order of the texts."""
 
 
+class BaseReader(Described):
+    @abstractmethod
+    def read(self, image: str, new_tokens: int) -> tuple[int, Tokens]:
+        """The length of the prompt for an image file, and its greedy continuation, with EOS ignored."""
+
+
 class BaseGenerator(Described):
     def reserve(self, prompts: list[Tokens], new_tokens: int) -> None:
         """Untimed set-up for the next `generate`, for an engine that a server would size at start-up."""

@@ -86,8 +86,7 @@ class Adapter(BaseAdapter):
             batch.logits[index] = entry.wants_logits
         if status := llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
-        return [
-            np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, index), (self._vocabulary,))
-            for index, entry in enumerate(entries)
-            if entry.wants_logits
-        ]
+        return [self._logits_of(index) for index, entry in enumerate(entries) if entry.wants_logits]
+
+    def _logits_of(self, entry: int) -> np.ndarray:
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, entry), (self._vocabulary,))

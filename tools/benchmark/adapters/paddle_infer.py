@@ -7,10 +7,10 @@ import numpy as np
 
 import paddle_infer
 
-from . import BaseAdapter, BaseEmbedder, Tokens
+from . import BaseAdapter, BaseEmbedder, BaseReader, Tokens
 
 
-class Adapter(BaseAdapter, BaseEmbedder):
+class Adapter(BaseAdapter, BaseEmbedder, BaseReader):
     def __init__(self, path: str, threads: int, **options: Any) -> None:
         self._engine = paddle_infer.Engine.from_pretrained(path, threads=threads, device="cpu", **options)
 
@@ -20,6 +20,14 @@ class Adapter(BaseAdapter, BaseEmbedder):
 
     def embed(self, texts: list[str]) -> np.ndarray:
         return self._engine.embed(texts)
+
+    def read(self, image: str, new_tokens: int) -> tuple[int, Tokens]:
+        engine, encoded = self._engine, self._engine.info.tiles_encoded
+        params = paddle_infer.SamplingParams(max_new_tokens=new_tokens, ignore_eos=True)
+        [result] = engine.generate([engine.caption_prompt(image, task="ocr")], params)
+        if engine.info.tiles_encoded == encoded:
+            raise RuntimeError("the engine remembered the image, so the tower was not timed")
+        return result.prompt_tokens, result.token_ids
 
     def logits(self, tokens: Tokens) -> np.ndarray:
         return self._engine.logits([tokens])[0]

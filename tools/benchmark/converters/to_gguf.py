@@ -18,8 +18,7 @@ HALF_TYPES = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 def write_hyperparameters(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     rope = config.get("rope_parameters") or config
-    head_size = config["hidden_size"] // config["num_attention_heads"]
-    writer.add_tokenizer_model("none")  # the benchmark passes token ids
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])
@@ -41,12 +40,20 @@ def interleave_rotary_halves(weight: np.ndarray, head_size: int) -> np.ndarray:
     return halves.swapaxes(1, 2).reshape(weight.shape)
 
 
+def finish(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_16_bit(checkpoint: Path, file_type: str, output: Path) -> None:
     config = json.loads((checkpoint / "config.json").read_text())
     architecture = ARCHITECTURES[config["model_type"]]
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     matrix_type = gguf.GGMLQuantizationType[file_type]
     writer = gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_tokenizer_model("none")  # the benchmark passes token ids
     write_hyperparameters(writer, config)
     with safe_open(checkpoint / "model.safetensors", "numpy") as tensors:
         for key in tensors.keys():  # noqa: SIM118 (not a dict)
@@ -60,10 +67,7 @@ def write_16_bit(checkpoint: Path, file_type: str, output: Path) -> None:
             else:
                 stored = tensor.astype(HALF_TYPES[file_type], copy=False).view(np.uint8)
                 writer.add_tensor(name, stored, raw_dtype=matrix_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
 
 
 def quantize(source: Path, file_type: str, output: Path) -> None:

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from ..measuring import Repeats, Threads, publish
+from ..race import Entrant, race
 from ..storage import scratch_folder
-from .race import Entrant, race, render
+from .table import render
 from .workloads import Embeddings, Summaries
 
 

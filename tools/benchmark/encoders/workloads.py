@@ -10,6 +10,7 @@ import numpy as np
 from ..adapters import Tokens
 from ..contenders import Contender
 from ..models import download
+from ..race import shared_start
 from ..texts import load_tokenizer, split_paragraphs, summary_prompts
 from ..worker import Worker
 from .contenders import EMBEDDERS, SUMMARIZERS
@@ -25,6 +26,10 @@ class Workload(ABC):
     unit: str
     quality_headings: tuple[str, ...]
     lengths: list[int]  # of the inputs, in tokens
+
+    @property
+    def inputs(self) -> int:
+        return len(self.lengths)
 
     def checkpoint(self) -> Path:
         return download(self.hub_name)
@@ -70,7 +75,7 @@ class Summaries(Workload):
     def quality_cells(outputs: list[Tokens], reference: list[Tokens]) -> list[str]:
         """What follows the reference's EOS is timed, but is no part of its summary."""
         summaries = [tokens[: tokens.index(T5_EOS) + 1] if T5_EOS in tokens else tokens for tokens in reference]
-        shared = np.array([_shared_start(*pair) for pair in zip(outputs, summaries, strict=True)])
+        shared = np.array([shared_start(*pair) for pair in zip(outputs, summaries, strict=True)])
         lengths = np.array([len(summary) for summary in summaries])
         return [f"{(shared == lengths).sum()} of {len(lengths)}", f"{shared.sum() / lengths.sum():.0%}"]
 
@@ -95,7 +100,3 @@ class Embeddings(Workload):
         actual, expected = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in (outputs, reference))
         cosines = (actual * expected).sum(axis=1)
         return [f"{cosines.mean():.4f}", f"{cosines.min():.4f}"]
-
-
-def _shared_start(tokens: Tokens, summary: Tokens) -> int:
-    return next((place for place, token in enumerate(summary) if tokens[place] != token), len(summary))

@@ -1,4 +1,4 @@
-"""Times a workload's contenders in turns, and writes their table."""
+"""Times a workload's contenders in turns."""
 
 import random
 import statistics
@@ -7,15 +7,26 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from ..contenders import Contender
-from ..measuring import format_speed, markdown_table, yes_or_no
-from ..worker import Worker
-from .workloads import Workload
+from .contenders import Contender
+from .models import HasCheckpoint
+from .worker import Worker
 
-TARGET = 1.3
 FAR_BEHIND = 2  # a peer that another outruns by this factor is not timed again
+
+
+class Course(HasCheckpoint, Protocol):
+    """What a race needs of a workload."""
+
+    @property
+    def inputs(self) -> int:
+        """How many a run gets through."""
+
+    def warm_up(self, worker: Worker) -> None: ...
+
+    def run(self, worker: Worker) -> tuple[float, Any]:
+        """The seconds, and the outputs."""
 
 
 @dataclass
@@ -32,7 +43,7 @@ class Entrant:
         return statistics.median(self.speeds)
 
 
-def race(workload: Workload, entrants: Sequence[Entrant], threads: int, repeats: int, exports: Path) -> None:
+def race(workload: Course, entrants: Sequence[Entrant], threads: int, repeats: int, exports: Path) -> None:
     """Fills in the entrants. All are in memory together, and nobody always goes first."""
     rng = random.Random(0)
     with ExitStack() as stack:
@@ -47,7 +58,7 @@ def race(workload: Workload, entrants: Sequence[Entrant], threads: int, repeats:
                 if repeat > 1 and _is_outclassed(entrant, entrants):
                     continue
                 seconds, entrant.outputs = workload.run(worker)
-                entrant.speeds.append(len(workload.lengths) / seconds)
+                entrant.speeds.append(workload.inputs / seconds)
                 print(f"{repeat}/{repeats}  {entrant.contender.label:<32}{seconds:6.2f} s", file=sys.stderr)
         for entrant, worker in runners:
             entrant.details, entrant.peak_memory = worker.call("describe"), worker.call("peak_memory")
@@ -66,29 +77,11 @@ def _is_outclassed(entrant: Entrant, entrants: Sequence[Entrant]) -> bool:
     return is_peer and max(entrant.speeds) * FAR_BEHIND < fastest_rival(entrant, entrants).speed
 
 
-def render(workload: Workload, entrants: Sequence[Entrant]) -> str:
-    headings = ("Engine", workload.unit, "Range", "To the fastest peer", f"At least {TARGET}")
-    rows = []
-    for entrant in entrants:
-        is_ours, label = entrant.contender.engine.is_ours, entrant.contender.label
-        ratio = entrant.speed / fastest_rival(entrant, entrants).speed
-        extremes = min(entrant.speeds), max(entrant.speeds)
-        rows.append(
-            [
-                f"**{label}**" if is_ours else label,
-                format_speed(entrant.speed),
-                " to ".join(map(format_speed, extremes)) if len(entrant.speeds) > 1 else "One run",
-                f"{ratio:.2f}",
-                yes_or_no(ratio >= TARGET) if is_ours else "",
-                *workload.quality_cells(entrant.outputs, entrants[0].outputs),
-                f"{entrant.peak_memory / 1e6:,.0f}",
-            ]
-        )
-    table = markdown_table((*headings, *workload.quality_headings, "Peak memory (MB)"), rows, text_columns=(0, 4))
-    products = [
-        f"{each.contender.label}: {each.details['products']}" for each in entrants if "products" in each.details
-    ]
+def peer_versions(entrants: Sequence[Entrant]) -> str:
     peers = (each for each in entrants if not each.contender.engine.is_ours)
-    versions = dict.fromkeys(f"{each.contender.engine.name} {each.details['version']}" for each in peers)
-    notes = f"Arithmetic, as each reports it: {'; '.join(products)}. Versions: {', '.join(versions)}."
-    return "\n\n".join([workload.describe(), table, notes])
+    return ", ".join(dict.fromkeys(f"{each.contender.engine.name} {each.details['version']}" for each in peers))
+
+
+def shared_start(tokens: Sequence[int], reference: Sequence[int]) -> int:
+    """How many of the reference's tokens come before the first difference."""
+    return next((place for place, token in enumerate(reference) if tokens[place] != token), len(reference))

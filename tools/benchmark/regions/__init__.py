@@ -1,0 +1,1 @@
+"""Times PaddleOCR-VL on regions of a page: `python -m tools.benchmark.regions`."""
