@@ -36,7 +36,7 @@ def seconds_by_part(samples: Path) -> Counter[str]:
     seconds: Counter[str] = Counter()
     for line in run_checked(["perf", "script", "--input", samples, "--fields", "period,ip,sym"]).splitlines():
         part = next(name for name, pattern in PARTS.items() if re.search(pattern, line))
-        seconds[part] += int(line.split()[0]) / 1e9
+        seconds[part] += int(line.split()[0]) / 1e9  # cpu-clock counts nanoseconds
     return seconds
 
 
