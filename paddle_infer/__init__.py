@@ -1,7 +1,6 @@
 """Fused-transformer inference for PaddlePaddle."""
 
 import importlib
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from paddle_infer.errors import (
@@ -14,6 +13,7 @@ from paddle_infer.errors import (
     RequestError,
     TooLongError,
 )
+from paddle_infer.paddle_import import import_paddle as _import_paddle
 from paddle_infer.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -71,11 +71,14 @@ _MODULES = {
     "rebuild_padding": "ops.padding",
 }
 
-# Paddle gives this advice on import. It is about compiling at run time, which this package never does.
-warnings.filterwarnings("ignore", message="No ccache found")
-
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _MODULES[name].startswith(("engine.engine", "models.", "nn.")):
+        _import_paddle()
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

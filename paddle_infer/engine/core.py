@@ -1,6 +1,7 @@
 """The engine's core, which takes requests and runs steps. `Engine` and the server are its clients."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enum lookups that cost 20 times the call
+import gc
 import os
 import signal
 import threading
@@ -8,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -21,14 +23,16 @@ from paddle_infer.engine.sequence import Group
 from paddle_infer.engine.stepper import Stepper
 from paddle_infer.engine.tower.decoding import ImageDecoder
 from paddle_infer.engine.tower.encoder import PatchEncoder
-from paddle_infer.errors import PaddleInferError
+from paddle_infer.errors import BackendError, PaddleInferError
 from paddle_infer.forking import fork_safe_lock
 from paddle_infer.ops.gpu import device_name
+from paddle_infer.ops.memory import release_idle_memory
 from paddle_infer.ops.products import product_type
 from paddle_infer.processing.prompt import PromptEncoder
 from paddle_infer.processing.tokenizer import Tokenizer
 from paddle_infer.runtime.interface import RunnerLike
 
+_CLOSED = "The engine is closed. Load the model again."
 _cores: "weakref.WeakSet[EngineCore]" = weakref.WeakSet()
 
 
@@ -44,6 +48,12 @@ class EngineCore:
         self.requests = RequestFactory(runner, tokenizer, prompts, scheduler.blocks.capacity)
         self.stepper = Stepper(runner, scheduler)
         self._runner = runner
+        # Paddle Inference keeps the GIL for a whole step, so all else happens only when it is waited for.
+        self.steps_hold_gil = runner.exported and runner.ranks == 1
+        self.closed = False
+        self._last_info: EngineInfo | None = None  # Set when it is closed.
+        self._is_released = False
+        self._turn_holder: int | None = None
         self._decoder = ImageDecoder()
         self.takes_patches = bool(self.card.vision and self.card.vision.patches)
         self._images = (
@@ -59,24 +69,50 @@ class EngineCore:
 
     def submit(self, requests: Iterable[BaseRequest[Any]], group: Group | None = None) -> None:
         """The requests are one group, which shares the engine with the others. They may join an earlier `group`."""
+        self.check_open()
         listed = list(requests)
         self._submitted.update(listed)
         self._arrivals.append((listed, group or Group()))
 
     def cancel(self, requests: Iterable[BaseRequest[Any]]) -> None:
         """Never waits: the collector may drop a stream in the middle of a step, on the stepping thread."""
-        self._cancellations.extend(request for request in requests if request.outcome is None)
-        while self._cancellations and self._take_turn(lambda: True):
+        self.cancel_at_next_turn(requests)
+        while (self._cancellations or self.closed != self._is_released) and self._take_turn(lambda: True):
             pass
+
+    def cancel_at_next_turn(self, requests: Iterable[BaseRequest[Any]]) -> None:
+        """Leaves even the freeing of their blocks to the thread that steps next."""
+        self._cancellations.extend([request for request in requests if request.outcome is None])
 
     def run_until(self, is_ready: Callable[[], bool]) -> None:
         """Whichever waiting thread is free runs the next step, for everyone's requests."""
         while not is_ready():
-            if not self._take_turn(is_ready):
-                with self._turn_ended:
-                    if self._turn.locked() and not is_ready():
-                        self._turn_ended.wait()
+            self.advance(is_ready)
         self.cancel(())
+
+    def advance(self, is_ready: Callable[[], bool]) -> None:
+        """Unless `is_ready`, runs one step, or waits for the one that another thread is running."""
+        if not self._take_turn(is_ready):
+            with self._turn_ended:
+                if self._turn.locked() and not is_ready():
+                    self._turn_ended.wait()
+
+    def close(self) -> None:
+        """Waits for the step that is running. From within a step, as in a signal handler, it takes effect after it."""
+        if not self.closed:
+            self._last_info = replace(self.info, cache_blocks_held=0)
+            self.closed = True
+        if self._turn_holder != threading.get_ident():
+            self.run_until(lambda: self._is_released)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise BackendError(_CLOSED)
+
+    @property
+    def runner(self) -> RunnerLike:
+        self.check_open()
+        return self._runner
 
     def step(self, afterwards: Callable[[], None]) -> None:
         """Runs a tile or a slice of the tower, and then a step. Calls `afterwards` before the next can begin."""
@@ -101,6 +137,8 @@ class EngineCore:
 
     @property
     def info(self) -> EngineInfo:
+        if self._last_info:
+            return self._last_info
         runner, card, scheduler = self._runner, self._runner.card, self.scheduler
         return EngineInfo(
             family=card.family,
@@ -141,16 +179,21 @@ class EngineCore:
             if not self._turn.acquire(blocking=False):
                 return False
             try:
+                self._turn_holder = threading.get_ident()
                 with self._no_fork:
                     self._update_scheduler()
                     if not is_ready():
                         self._step()
             finally:
+                self._turn_holder = None
                 self._turn.release()
                 self._announce_end_of_turn()
         return True
 
     def _update_scheduler(self) -> None:
+        if self.closed:
+            self._release()
+            return
         scheduler = self.scheduler
         if self._cancellations:
             while self._cancellations:
@@ -161,13 +204,33 @@ class EngineCore:
             for request in requests:
                 self._images.add(request, group)
 
+    def _release(self) -> None:
+        """Lets go of all that holds the weights or the cache. Requests yet to start fail when they are waited for."""
+        self._arrivals.clear()
+        self._cancellations.clear()
+        if self._is_released:
+            return
+        for request in {sequence.owner for sequence in self.scheduler.sequences() if sequence.owner}:
+            request.finish(BackendError(_CLOSED), self.scheduler)
+        place = self._runner.backend.place
+        self._runner.close()
+        del self._runner, self.stepper, self._images
+        try:
+            gc.collect()  # Paddle's layers are in reference cycles.
+            release_idle_memory(place)
+        finally:
+            self._is_released = True  # Only now, as `close` may be waiting on another thread.
+
     def _step(self) -> None:
+        self.check_open()
         self._images.step()
         self.stepper.step()
 
     def _start_afresh(self) -> None:
         """In a forked child, which has none of the threads that held the turn or waited for requests."""
-        self._turn, self._turn_ended = threading.Lock(), threading.Condition()
+        self._turn, self._turn_ended, self._turn_holder = threading.Lock(), threading.Condition(), None
+        if self.closed:
+            return
         error = PaddleInferError("The request belongs to the process that was forked. Send it again in this one.")
         for request in list(self._submitted):
             request.finish(error, self.scheduler)

@@ -1,29 +1,28 @@
 """The package's front door."""
 
+import asyncio
 import os
 import warnings
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any, TypeVar, cast, overload
+from typing import Any, overload
 
 import numpy as np
 
 from paddle_infer.batch import Array
+from paddle_infer.engine import async_calls, calls
 from paddle_infer.engine.arguments import ParamsReader, as_conversations, as_list, each_named, each_prompt, one_each
+from paddle_infer.engine.background import BackgroundStepper
 from paddle_infer.engine.core import EngineCore
 from paddle_infer.engine.gathering import gather
 from paddle_infer.engine.generation_config import sampling_defaults
 from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.loading import Loader
-from paddle_infer.engine.requests.base import BaseRequest, ImagesRequest, Request
-from paddle_infer.engine.requests.generation import GenerationRequest, SamplingRequest
+from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.scheduler import Scheduler
-from paddle_infer.engine.sequence import Group
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.files import GENERATION_FILE
-from paddle_infer.generation.chat_results import ChunkParser, parsed_result
 from paddle_infer.generation.embeddings import Embedding, Relevance
 from paddle_infer.generation.label_spelling import LabelSpeller
 from paddle_infer.generation.labels import Classification
@@ -42,19 +41,14 @@ from paddle_infer.runtime.export.writing import export_model
 from paddle_infer.runtime.interface import RunnerLike
 from paddle_infer.validation import check_flag, check_integer
 
-T = TypeVar("T")
 ParamsLike = SamplingParams | str | None
 Prompts = Iterable[PromptLike] | PromptLike
 TextLike = str | Sequence[int] | Array
 Outcome = Result | RequestError | NumericalError
 
-_READ_AHEAD = 512
-_TILES_AHEAD = 6  # A tile is slow to encode, and holds back the results before it.
-_PATCH_PROMPTS_AHEAD = 32  # These wait as files or in 8 bits, and their long answers gain from being batched.
-
 
 class Engine:
-    """A model with its cache. Calls may come from several threads, and are batched together."""
+    """A model with its cache. Calls may come from several threads and coroutines, and are batched together."""
 
     def __init__(
         self,
@@ -68,9 +62,9 @@ class Engine:
         """Not for direct use: see `from_pretrained`."""
         if tokenizer and (shortfall := tokenizer.shortfall(runner.card.vocab_size)):
             warnings.warn(shortfall, stacklevel=3)
-        self._runner = runner
         prompts = PromptEncoder(runner.card, tokenizer, image_processor, options.special_tokens_in_messages)
         self._core = EngineCore(runner, scheduler, tokenizer, prompts)
+        self._background = BackgroundStepper(self._core)
         self._side_files = {
             name: content for part in (tokenizer, image_processor) if part for name, content in part.files.items()
         }
@@ -92,25 +86,49 @@ class Engine:
         return cls(*Loader(options_from(arguments, keywords)).from_model(model, tokenizer))
 
     def generate(
-        self, prompts: Prompts, params: ParamsLike | Sequence[ParamsLike] = None, **fields: Any
+        self,
+        prompts: Prompts,
+        params: ParamsLike | Sequence[ParamsLike] = None,
+        *,
+        progress: bool | None = None,
+        **fields: Any,
     ) -> list[Result]:
         """One result for each prompt, in order. All prompts are checked before any is continued.
 
         Any field of SamplingParams can be a keyword, as in `max_new_tokens=8`. A keyword wins over `params`.
+        A long batch shows a progress bar on a terminal or in a notebook, unless `progress` says always or never.
         """
         reader, listed = self._params_reader(fields), as_list(prompts)
-        return self._run(self._generation_request, listed, reader.for_each(listed, params))
+        return calls.run_batch(
+            self._core, self._generation_request, listed, reader.for_each(listed, params), progress=progress
+        )
 
     def generate_iter(
         self, prompts: Prompts, params: ParamsLike | Iterable[ParamsLike] = None, **fields: Any
     ) -> Generator[Outcome, None, None]:
         """Like `generate`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
         pairs = self._params_reader(fields).paired(each_prompt(prompts), params)
-        return self._run_iter(self._generation_request, pairs)
+        return calls.run_lazily(self._core, self._generation_request, pairs)
 
     def stream(self, prompt: PromptLike, params: ParamsLike = None, **fields: Any) -> Generator[Chunk, None, None]:
         """Yields the text as it is generated. Closing or dropping the stream cancels the request."""
-        return self._stream(self._generation_request(prompt, self._stream_params(params, fields), streamed=True))
+        return calls.stream_chunks(
+            self._core, self._generation_request(prompt, self._stream_params(params, fields), streamed=True)
+        )
+
+    async def agenerate(
+        self, prompts: Prompts, params: ParamsLike | Sequence[ParamsLike] = None, **fields: Any
+    ) -> list[Result]:
+        """Like `generate`, but it leaves the event loop free. Cancelling it frees its blocks."""
+        reader = self._params_reader(fields)
+        listed = await asyncio.to_thread(as_list, prompts)
+        each = await asyncio.to_thread(reader.for_each, listed, params)
+        return await async_calls.run_batch(self._background, self._generation_request, listed, each)
+
+    def astream(self, prompt: PromptLike, params: ParamsLike = None, **fields: Any) -> AsyncGenerator[Chunk, None]:
+        """Like `stream`, for `async for`. An error in the prompt is raised in place of the first chunk."""
+        new_request = partial(self._generation_request, prompt, self._stream_params(params, fields), streamed=True)
+        return async_calls.stream_chunks(self._background, new_request)
 
     @overload
     def chat(self, messages: Sequence[Message], params: ParamsLike = None, **keywords: Any) -> Result: ...
@@ -156,7 +174,7 @@ class Engine:
         template_options: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """The conversation in the model's chat template, for `generate` or `stream`."""
-        self._core.card.check_job("generate")
+        self._check_job("generate")
         return self._core.prompts.chat_prompt(
             messages,
             tools=tools,
@@ -171,7 +189,7 @@ class Engine:
         In place of a question, a model of documents takes a `task`, such as "ocr", "table", "formula" or "chart".
         """
         if "generate" not in self._core.card.jobs:  # One that does is told that it takes no images.
-            self._core.card.check_job("caption")
+            self._check_job("caption")
         return self._core.prompts.caption_prompt(image, question, task)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -197,34 +215,42 @@ class Engine:
         """Float32 [images, tower width]: for each image, the mean of the tower's tokens."""
         if not isinstance(images, list | tuple) or not images:
             raise RequestError("images must be a list of at least one image.")
-        encoded = (self._run_alone(self._core.requests.image(image))[0] for image in images)
+        encoded = (calls.run_alone(self._core, self._core.requests.image(image))[0] for image in images)
         return np.stack([np.mean(image.features.mean_tokens, axis=0) for image in encoded])
 
-    def logits(self, prompts: Prompts) -> list[Array]:
+    def logits(self, prompts: Prompts, *, progress: bool | None = None) -> list[Array]:
         """One float32 array [positions, vocabulary] for each prompt."""
-        self._core.card.check_job("score")
-        return self._run(self._core.requests.logits, as_list(prompts))
+        self._check_job("score")
+        return calls.run_batch(self._core, self._core.requests.logits, as_list(prompts), progress=progress)
 
-    def score(self, prompts: Prompts, continuations: Iterable[str | Sequence[int]] | str) -> list[list[float]]:
+    def score(
+        self, prompts: Prompts, continuations: Iterable[str | Sequence[int]] | str, *, progress: bool | None = None
+    ) -> list[list[float]]:
         """For each prompt, the log-probability of each token of its continuation."""
-        self._core.card.check_job("score")
+        self._check_job("score")
         listed = as_list(prompts)
         each = one_each("continuations", as_list(continuations, "continuations"), listed)
-        return self._run(self._core.requests.score, listed, each)
+        return calls.run_batch(self._core, self._core.requests.score, listed, each, progress=progress)
 
-    def classify(self, prompts: Prompts, labels: Iterable[str]) -> list[Classification]:
+    def classify(
+        self, prompts: Prompts, labels: Iterable[str], *, progress: bool | None = None
+    ) -> list[Classification]:
         """For each prompt, the label that is likeliest to follow it, and each label's probability."""
-        self._core.card.check_job("classify")
+        self._check_job("classify")
         speller, listed = LabelSpeller(labels, self._core.prompts), as_list(prompts)
-        return self._run(self._core.requests.classification, listed, [speller] * len(listed))
+        return calls.run_batch(
+            self._core, self._core.requests.classification, listed, [speller] * len(listed), progress=progress
+        )
 
     def classify_iter(
         self, prompts: Prompts, labels: Iterable[str]
     ) -> Generator[Classification | RequestError | NumericalError, None, None]:
         """Like `classify`, for any number of prompts in bounded memory. A prompt that fails yields its error."""
-        self._core.card.check_job("classify")
+        self._check_job("classify")
         speller = LabelSpeller(labels, self._core.prompts)
-        return self._run_iter(self._core.requests.classification, ((each, speller) for each in each_prompt(prompts)))
+        return calls.run_lazily(
+            self._core, self._core.requests.classification, ((each, speller) for each in each_prompt(prompts))
+        )
 
     def embed(
         self,
@@ -234,13 +260,17 @@ class Engine:
         prompt_name: str | None = None,
         dimensions: int | None = None,
         truncate: bool = False,
+        progress: bool | None = None,
     ) -> Array:
         """Float32 [texts, width], pooled and normalised as the checkpoint says. docs/python.md has the options."""
+        texts = each_prompt(texts, "texts")
         outcomes = self.embed_iter(
             texts, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
         )
         card = self._core.card
-        return gather(outcomes, lambda each: each.vector, (dimensions or card.output_width,), "Text", card)
+        return gather(
+            outcomes, lambda each: each.vector, (dimensions or card.output_width,), "Text", card, texts, progress
+        )
 
     def embed_iter(
         self,
@@ -259,22 +289,27 @@ class Engine:
         if dimensions is not None:
             dimensions = check_integer("dimensions", dimensions, 1, core.card.output_width)
         encoded = encoder.encode(each_prompt(texts, "texts"))
-        return self._run_iter(core.requests.embedding, zip(encoded, repeat(dimensions)))
+        return calls.run_lazily(self._core, core.requests.embedding, zip(encoded, repeat(dimensions)))
 
-    def rerank(self, query: str, documents: Iterable[str] | str, *, truncate: bool = False) -> Array:
+    def rerank(
+        self, query: str, documents: Iterable[str] | str, *, truncate: bool = False, progress: bool | None = None
+    ) -> Array:
         """Float32 [documents]: how well each answers the query, in the order given. Higher is better."""
-        self._core.card.check_job("rerank")
+        self._check_job("rerank")
         if not isinstance(query, str):
             raise RequestError(f"The query must be a string, not {type(query).__name__}.")
-        outcomes = self.rerank_iter(zip(repeat(query), each_prompt(documents, "documents")), truncate=truncate)
-        return gather(outcomes, lambda each: each.score, (), "Document", self._core.card)
+        documents = each_prompt(documents, "documents")
+        outcomes = self.rerank_iter(zip(repeat(query), documents), truncate=truncate)
+        return gather(outcomes, lambda each: each.score, (), "Document", self._core.card, documents, progress)
 
     def rerank_iter(
         self, pairs: Iterable[tuple[str, str]], *, truncate: bool = False
     ) -> Generator[Relevance | RequestError | NumericalError, None, None]:
         """Scores any number of (query, document) pairs in bounded memory. A pair that fails yields its error."""
         encoder = TextEncoder(self._core.card, self._core.prompts, "rerank", truncate=truncate)
-        return self._run_iter(self._core.requests.relevance, zip(encoder.encode(each_prompt(pairs, "pairs"))))
+        return calls.run_lazily(
+            self._core, self._core.requests.relevance, zip(encoder.encode(each_prompt(pairs, "pairs")))
+        )
 
     def export(self, folder: str | os.PathLike[str], *, loop: bool = False, bundle_ops: bool = False) -> None:
         """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
@@ -294,12 +329,46 @@ class Engine:
     def info(self) -> EngineInfo:
         return self._core.info
 
+    def close(self) -> None:
+        """Gives back the weights, the cache and any ranks. Calls that are running, and later ones, raise BackendError.
+
+        `info`, `tokenize` and `detokenize` go on working. Closing twice does no harm.
+        """
+        self._core.close()
+
+    @property
+    def closed(self) -> bool:
+        return self._core.closed
+
+    def __enter__(self) -> "Engine":
+        self._core.check_open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        info = self.info
+        ranks = f", {info.tensor_parallel} ranks" if info.tensor_parallel > 1 else ""
+        return (
+            f"<Engine {info.family}{' export' * info.exported}, {info.weights} ({info.weight_bytes / 1e6:,.1f} MB), "
+            f"{info.backend} ops on {info.device}{ranks}, context {info.context_length}{', closed' * self.closed}>"
+        )
+
+    @property
+    def _runner(self) -> RunnerLike:
+        return self._core.runner
+
+    def _check_job(self, job: str) -> None:
+        self._core.check_open()
+        self._core.card.check_job(job)
+
     def _tokenizer(self, purpose: str) -> Tokenizer:
         """Unlike the prompts' own, it takes a text that is longer than the context."""
         return self._core.tokenizer or self._core.prompts.tokenizer(purpose)
 
     def _params_reader(self, fields: Mapping[str, Any]) -> ParamsReader:
-        self._core.card.check_job("generate")
+        self._check_job("generate")
         return ParamsReader(fields, self._core.sampling_defaults)
 
     def _stream_params(self, params: ParamsLike, fields: Mapping[str, Any]) -> SamplingParams:
@@ -313,96 +382,6 @@ class Engine:
     ) -> Request[Result]:
         encoded = self._core.prompts.encode(prompt)
         return self._core.requests.generation(encoded, with_tool_grammar(params, encoded.reply), streamed)
-
-    def _run(self, new_request: Callable[..., Request[T]], *arguments: Sequence[Any]) -> list[T]:
-        def named(error: Exception, index: int) -> Exception:
-            return type(error)(f"Prompt {index}: {error}" if len(arguments[0]) > 1 else str(error))
-
-        requests: list[Request[T]] = []
-        outcomes: list[T] = []
-        try:
-            for each in zip(*arguments, strict=True):
-                request = new_request(*each)
-                if self._core.takes_patches:
-                    for image in request.images if len(arguments[0]) > 1 else ():
-                        if not image.is_encoded:
-                            image.grid.decode()  # Only as a check: bad pixels must not waste the prompts before them.
-                elif request.images:  # Now, so that only one prompt's tiles are in memory at a time.
-                    self._run_alone(ImagesRequest(request.images))
-                requests.append(request)
-        except RequestError as error:
-            raise named(error, len(requests)) from None
-        try:
-            self._core.submit(requests)
-            for request in requests:
-                outcomes.append(self._wait(request))
-            return outcomes
-        except (NumericalError, RequestError) as error:
-            raise named(error, len(outcomes)) from None
-        finally:
-            self._core.cancel(requests)
-
-    def _run_alone(self, request: BaseRequest[T]) -> T:
-        try:
-            self._core.submit([request])
-            return self._wait(request)
-        finally:
-            self._core.cancel([request])
-
-    def _wait(self, request: BaseRequest[T]) -> T:
-        self._core.run_until(lambda: request.outcome is not None)
-        if isinstance(request.outcome, Exception):
-            raise request.outcome
-        assert request.outcome is not None
-        if isinstance(request, GenerationRequest):
-            return cast(T, parsed_result(cast(Result, request.outcome), request.reply))
-        return request.outcome
-
-    def _run_iter(
-        self, new_request: Callable[..., Request[T]], arguments: Iterable[tuple[Any, ...]]
-    ) -> Generator[T | RequestError | NumericalError, None, None]:
-        window: deque[Request[T] | RequestError] = deque()
-
-        def take_first() -> T | RequestError | NumericalError:
-            try:
-                return window[0] if isinstance(window[0], RequestError) else self._wait(window[0])
-            except (NumericalError, RequestError) as error:
-                return error
-
-        group, tiles = Group(), 0
-        takes_patches = self._core.takes_patches
-        read_ahead = _PATCH_PROMPTS_AHEAD if takes_patches else _READ_AHEAD
-        try:
-            for each in arguments:
-                try:
-                    window.append(request := new_request(*each))
-                    tiles += 0 if takes_patches else sum(image.tile_count for image in request.images)
-                    self._core.submit([request], group)
-                except RequestError as error:
-                    window.append(error)
-                while window and (len(window) == read_ahead or tiles >= _TILES_AHEAD):
-                    yield take_first()
-                    window.popleft()
-                tiles = tiles if window else 0
-            while window:
-                yield take_first()
-                window.popleft()
-        finally:
-            self._core.cancel(entry for entry in window if isinstance(entry, Request))
-
-    def _stream(self, request: Request[Result]) -> Generator[Chunk, None, None]:
-        assert isinstance(request, SamplingRequest)
-        chunks, parser = request.collect_chunks(), ChunkParser(request.reply)
-        try:
-            self._core.submit([request])
-            # In this order: another thread adds the last chunk before it sets the outcome.
-            while request.outcome is None or chunks:
-                self._core.run_until(lambda: bool(chunks) or request.outcome is not None)
-                while chunks:
-                    yield parser.parsed(chunks.popleft())
-            self._wait(request)
-        finally:
-            self._core.cancel([request])
 
 
 def core_of(engine: Engine) -> EngineCore:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from paddle_infer.batch import Array
+from paddle_infer.reprs import short_repr
 
 
 @dataclass(frozen=True, eq=False)
@@ -10,6 +11,8 @@ class Embedding:
     vector: Array  # float32 [width]
     tokens: int  # That the model read, with the prompt and the special tokens.
     truncated: bool
+
+    __repr__ = short_repr
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from paddle_infer.errors import RequestError
+from paddle_infer.reprs import short_repr
 
 MAX_LABELS = 10_000
 
@@ -16,6 +17,8 @@ class Classification:
     probabilities: dict[str, float]  # In the order of the labels. They add up to 1.
     coverage: float  # The probability that the model's answer starts with any of the labels.
     prompt_tokens: int
+
+    __repr__ = short_repr
 
 
 def checked_labels(labels: object) -> tuple[str, ...]:

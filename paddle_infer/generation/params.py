@@ -8,6 +8,7 @@ from typing import Any
 from paddle_infer.errors import RequestError
 from paddle_infer.generation.constraint_values import bias_pairs, choice_tuple, grammar_text, schema_text
 from paddle_infer.generation.sampler_names import parse_sampler
+from paddle_infer.reprs import short_repr
 from paddle_infer.validation import check_flag, check_integer, check_keywords, check_number
 
 _MAX_SEQUENCES = 4096
@@ -80,6 +81,8 @@ class SamplingParams:
     grammar: str | None = _param(None, "Answer in the language of this Lark grammar.")
     logit_bias: Mapping[Any, float] | Sequence[tuple[int, float]] | None = _param(None, "Added to tokens' logits.")
     skip_special_tokens: bool = _param(True, "Leave special tokens out of the text.")
+
+    __repr__ = short_repr
 
     def __post_init__(self) -> None:
         unset = {name: getattr(self, name) for name in CHECKPOINT_FIELDS if not is_set(self, name)}
@@ -173,7 +176,7 @@ def applicable_defaults(defaults: Mapping[str, Any], num_beams: object) -> dict[
 def merged_params(params: object, keywords: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
     """The keywords win over `params`, and that over a checkpoint's `defaults`. Only the result must be consistent."""
     if isinstance(params, str):
-        params, keywords = None, _with_sampler(params, keywords)
+        return merged_params(None, _with_sampler(params, keywords), defaults)
     if params is None:
         return SamplingParams(**applicable_defaults(defaults, keywords.get("num_beams", 1)) | dict(keywords))
     if not isinstance(params, SamplingParams):

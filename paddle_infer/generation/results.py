@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from paddle_infer.reprs import short_repr
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -28,6 +30,8 @@ class Result:
     candidates: list["Result"] = field(default_factory=list)  # All `n` continuations, if `n` is above 1.
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning: str | None = None  # What a chat's answer had inside <think>, which `text` leaves out.
+
+    __repr__ = short_repr
 
     @property
     def message(self) -> dict[str, Any]:

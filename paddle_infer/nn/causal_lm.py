@@ -137,7 +137,7 @@ class FusedCausalLM(paddle.nn.Layer):
 
     def engine(self) -> Engine:
         """An engine on this layer's weights, for text, chat, streams and scores."""
-        if self._engine is None:
+        if self._engine is None or self._engine.closed:
             runner = self._loaded()
             # No prefix cache: a parent layer's set_state_dict changes the weights without telling this layer.
             options = EngineOptions(prefix_caching=False)

@@ -36,7 +36,8 @@ def generate_padded(
     each = [_with_settings(one, settings) for one in given]
     live = [row for row in rows if batch.mask[row].any()]
     try:
-        results = dict(zip(live, engine.generate(map(batch.prompt, live), [each[row] for row in live]), strict=True))
+        generated = engine.generate(map(batch.prompt, live), [each[row] for row in live], progress=False)
+        results = dict(zip(live, generated, strict=True))
     except (RequestError, NumericalError) as error:
         if len(live) == len(rows):
             raise

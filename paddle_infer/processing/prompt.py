@@ -21,6 +21,7 @@ from paddle_infer.processing.positions import rotary_positions
 from paddle_infer.processing.quoting import quote, quote_spans
 from paddle_infer.processing.replies import ReplyFormat
 from paddle_infer.processing.tokenizer import Tokenizer, check_unicode
+from paddle_infer.reprs import short_repr
 from paddle_infer.validation import check_choice
 
 
@@ -43,6 +44,8 @@ class Prompt:
     max_pixels: int | None = field(default=None, kw_only=True)
     opens_turn: bool = field(default=False, kw_only=True, compare=False)
     reply: ReplyFormat | None = field(default=None, kw_only=True, compare=False, repr=False)
+
+    __repr__ = short_repr
 
 
 PromptLike = str | Sequence[int] | Array | Prompt

@@ -165,6 +165,9 @@ class Runner(ABC):
     def free_gpu_bytes(self) -> int:
         return gpu.free_bytes(self.backend.place)
 
+    def close(self) -> None:  # noqa: B027
+        """Ends any other processes. Memory in this one is freed when the runner is dropped."""
+
     def check_alive(self) -> None:  # noqa: B027
         """Raises RankError if the model has lost a process. This one has none to lose."""
 

@@ -2,6 +2,7 @@ import pytest
 
 from paddle_infer import Engine
 from paddle_infer.engine.engine import core_of
+from tests.support.chat_model import save_chat_model
 
 
 @pytest.fixture
@@ -40,3 +41,10 @@ def watch(monkeypatch):
         return steps
 
     return watch
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    save_chat_model(folder)
+    return folder

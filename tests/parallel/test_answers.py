@@ -225,7 +225,8 @@ def test_format_2(export):
     assert content.keys() == released | {"requires", "programs", "checksums", "section_checksums"}
     assert "tensor_parallel" in content["requires"]
     assert (content["format_version"], content["tensor_parallel"]) == (2, 2)
-    assert list(content["files"]) == [f"model-rank{rank}.{kind}" for rank in (0, 1) for kind in ("json", "pdiparams")]
+    programs = [f"model-rank{rank}.{kind}" for rank in (0, 1) for kind in ("json", "pdiparams")]
+    assert list(content["files"]) == ["generation_config.json", *programs]
     assert content["model"]["cache"]["block_shape"][0] == 1  # One rank's, of the model's two KV heads.
     assert "all_reduce" in (export / "model-rank1.json").read_text()
 

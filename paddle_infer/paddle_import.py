@@ -1,0 +1,27 @@
+"""Imports Paddle, and undoes what that does to the process's environment and its root logger."""
+
+import importlib
+import logging
+import os
+import sys
+import warnings
+
+# A GPU build's compiler reads these long after the import, in any program that goes on to use Paddle itself.
+_READ_LATER = ("CINN_CONFIG_PATH", "runtime_include_dir")
+
+
+def import_paddle() -> None:
+    if "paddle" in sys.modules:
+        return
+    # This advice is about compiling at run time, which this package never does.
+    warnings.filterwarnings("ignore", message="No ccache found")
+    environment, level, handlers = dict(os.environ), logging.root.level, logging.root.handlers[:]
+    try:
+        importlib.import_module("paddle")
+    finally:
+        for name in os.environ.keys() - environment.keys() - set(_READ_LATER):
+            del os.environ[name]
+        os.environ.update({name: value for name, value in environment.items() if os.environ.get(name) != value})
+        logging.root.setLevel(level)
+        for handler in set(logging.root.handlers) - set(handlers):
+            logging.root.removeHandler(handler)
