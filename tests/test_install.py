@@ -62,8 +62,8 @@ def test_the_wheel_has_the_command_and_needs_no_oracle(dist):
 def test_without_a_compiler_it_works_and_says_once_why_it_is_slow(dist, tmp_path):
     outcome = installed(dist, tmp_path, "generate", "The capital of France is", "--max-new-tokens", 2)
     assert (outcome.code, outcome.out) == (0, " Paris.\n"), outcome.err
-    [warning] = outcome.err.splitlines()
-    assert "slower" in warning and "C++17 compiler" in warning
+    warning, note = outcome.err.splitlines()
+    assert "slower" in warning and "C++17 compiler" in warning and "cut off" in note
 
 
 def test_without_a_compiler_a_native_export_is_refused(dist, tiny_folder, tmp_path):

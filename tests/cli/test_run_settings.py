@@ -130,10 +130,10 @@ def test_only_what_changes_an_answer_counts(folders):
 
 def test_each_flag_of_a_command_is_accounted_for():
     """If a new one can change an answer, put it in its task's `settings`, and then list it here."""
-    in_settings = {"factory", "params", "prompting", "prompt"}
+    in_settings = {"factory", "generation", "prompting", "prompt", "task", "dpi"}
     in_settings |= {"labels", "options", "query", "query_column", "truncate"}
-    in_each_row = {"prompts", "texts", "documents", "sources", "file"}
-    without_effect = {"workers", "output", "table", "html"}
+    in_each_row = {"prompts", "texts", "documents", "sources", "file", "pages"}
+    without_effect = {"workers", "output", "table", "html", "context"}
     commands = (generate, classify, caption, embed, rerank)
     names = {name for command in commands for name in inspect.signature(command.__wrapped__).parameters}
     assert names == in_settings | in_each_row | without_effect
