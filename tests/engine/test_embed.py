@@ -128,7 +128,7 @@ def test_an_endless_input_is_read_lazily_and_a_bad_text_fails_alone(embedder):
         ("a", {"prompt_name": "query"}, "no prompt named 'query'"),
         ("a", {"dimensions": WIDTH + 1}, f"from 1 to {WIDTH}"),
         ("a", {"truncate": "no"}, "True or False"),
-        ({"a", "b"}, {}, "no order"),
+        ({"a"}, {}, "no order"),
     ],
     ids=lambda value: str(value)[:20],
 )
