@@ -27,7 +27,7 @@ _ENCODER_STEP_VALUES = 2048 * 384
 _FEWEST_LOGIT_ROWS = 32
 _OTHER_DEVICE_CACHE_BYTES = 2 << 30  # For a device that cannot be asked how much it has free.
 # Pages come in hundreds and share no prefix, so they would fill any cache, and a larger one would not speed them up.
-_PAGE_CACHE_BYTES, _PAGE_CACHE_TOKENS = 512 << 20, 16384  # Whichever is more.
+_PAGE_CACHE_BYTES, _PAGE_CACHE_TOKENS = 384 << 20, 16384  # Whichever is more.
 _MOST_FULL_CONTEXTS = 1024
 _MOST_BLOCKS = 1 << 24
 

@@ -177,7 +177,7 @@ def test_a_finished_request_keeps_no_features(load):
 
 
 def test_the_default_cache_on_a_cpu_is_small_but_holds_a_long_answer(load, monkeypatch):
-    assert load().info.cache_bytes <= 512 << 20
+    assert load().info.cache_bytes <= 384 << 20
     monkeypatch.setattr(budget, "_PAGE_CACHE_BYTES", 1)
     assert core_of(load()).cache_tokens == 16384
 
