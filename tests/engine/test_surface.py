@@ -139,13 +139,19 @@ def test_reprs_are_short(engine):
 
 UNTOUCHED = """
 import json, logging, os, sys
+from concurrent.futures import ThreadPoolExecutor
 def state():
     return [dict(os.environ), logging.root.level, len(logging.root.handlers)]
 before = state()
 import paddle_infer.serving.app
 from paddle_infer import Engine
-Engine.from_pretrained(sys.argv[1]).generate([5, 6], max_new_tokens=2)
-print(json.dumps([before, state()]))
+Engine.from_pretrained(sys.argv[1], threads=1).generate([5, 6], max_new_tokens=2)
+def threads_started_by_a_product():
+    import paddle
+    ones, threads = paddle.ones([600, 600]), len(os.listdir("/proc/self/task"))
+    ones @ ones
+    return len(os.listdir("/proc/self/task")) - threads
+print(json.dumps([before, state(), ThreadPoolExecutor().submit(threads_started_by_a_product).result()]))
 """
 
 
@@ -154,5 +160,6 @@ def test_importing_and_loading_leave_the_process_as_it_was(tiny_folder, tmp_path
         (tmp_path / program).symlink_to(shutil.which(program))
     outcome = run_python("-c", UNTOUCHED, tiny_folder, PATH=str(tmp_path))
     assert (outcome.code, outcome.err) == (0, "")
-    before, after = json.loads(outcome.out)
+    before, after, threads = json.loads(outcome.out)
     assert before == after
+    assert threads == 0 or "OMP_NUM_THREADS" in before[0]  # Paddle's default of one thread must still hold.
