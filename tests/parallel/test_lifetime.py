@@ -125,6 +125,14 @@ def listening_ports():
     return {row[1] for row in rows if row[3] == "0A"}
 
 
+def test_the_ranks_end_with_a_with_block(tiny_folder, started):
+    with Engine.from_pretrained(tiny_folder, tensor_parallel=2) as engine:
+        assert [process.poll() for process in started] == [None, None]
+    assert None not in [process.poll() for process in started]
+    with pytest.raises(BackendError, match="closed"):
+        engine.generate([1, 2])
+
+
 def test_an_engine_opens_no_port_survives_a_fork_and_ends_when_dropped(tiny_folder, started, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PADDLE_TRAINERS_NUM", "8")  # As inside a job of paddle.distributed.launch.
