@@ -44,7 +44,7 @@ def run(model, engine, tmp_path, monkeypatch):
 
         run.written = 0
         with mock.patch.object(ResumableOutput, "append", append_and_stop):
-            files = ("--input", "in.csv", "--output", "out.jsonl")
+            files = ("--output", "out.jsonl", *(() if "--input" in flags else ("--input", "in.csv")))
             return run_command("generate", "--model", model, "--max-new-tokens", 3, *files, *flags, **options)
 
     return run
