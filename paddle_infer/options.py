@@ -67,7 +67,11 @@ class EngineOptions:
         positional=True,
     )
     threads: int | None = _option(
-        None, "By default, one for each physical core.", changes_answers=False, scope="model", positional=True
+        None,
+        "The threads to compute with. By default, one for each physical core.",
+        changes_answers=False,
+        scope="model",
+        positional=True,
     )
     device: str = _option(
         "auto",

@@ -76,7 +76,7 @@ class Engine:
     @classmethod
     @takes_options
     def from_pretrained(cls, source: str | os.PathLike[str], *arguments: Any, **keywords: Any) -> "Engine":
-        """Loads a Hugging Face name, a checkpoint folder or an exported folder. docs/python.md has the options."""
+        """Loads a Hugging Face name, a checkpoint folder or an exported folder. See docs/reference/python.md."""
         return cls(*Loader(options_from(arguments, keywords)).from_source(source))
 
     @classmethod
@@ -262,7 +262,7 @@ class Engine:
         truncate: bool = False,
         progress: bool | None = None,
     ) -> Array:
-        """Float32 [texts, width], pooled and normalised as the checkpoint says. docs/python.md has the options."""
+        """Float32 [texts, width], pooled and normalised as the checkpoint says. See docs/reference/embeddings.md."""
         texts = each_prompt(texts, "texts")
         outcomes = self.embed_iter(
             texts, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
@@ -312,7 +312,7 @@ class Engine:
         )
 
     def export(self, folder: str | os.PathLike[str], *, loop: bool = False, bundle_ops: bool = False) -> None:
-        """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/export.md."""
+        """Writes a folder that `from_pretrained` runs on Paddle Inference. See docs/reference/export.md."""
         check_flag("loop", loop)
         check_flag("bundle_ops", bundle_ops)
         runner, files = self._runner, self._side_files

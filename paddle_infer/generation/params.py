@@ -57,7 +57,7 @@ class SamplingParams:
 
     max_new_tokens: int = _param(128, "The most tokens to generate.")
     min_new_tokens: int = _param(0, "Do not stop before this many tokens.")
-    temperature: float = _param(_UnsetFloat(0.0), "0, the default, is greedy.")
+    temperature: float = _param(_UnsetFloat(0.0), "Higher is more random. 0, the default, is greedy.")
     top_k: int = _param(_UnsetInt(0), "Sample among this many likeliest tokens. 0 or -1 means all of them.")
     top_p: float = _param(_UnsetFloat(1.0), "Sample among the likeliest tokens with this much probability.")
     min_p: float = _param(_UnsetFloat(0.0), "Drop tokens below this share of the best one's probability.")
@@ -74,7 +74,9 @@ class SamplingParams:
     best_of: int | None = _param(None, "Draw this many, and keep the n likeliest.")
     num_beams: int = _param(1, "Above 1, search with this many beams.")
     length_penalty: float = _param(0.0, "Rank beams by score / length ** this.")
-    speculate: bool = _param(False, "Faster where the answer copies from the prompt.", changes_answers=False)
+    speculate: bool = _param(
+        False, "Draft tokens from the prompt, which is faster where the answer copies from it.", changes_answers=False
+    )
     json_schema: str | Mapping[str, Any] | type | None = _param(None, "Answer in JSON that fits this schema.")
     regex: str | None = _param(None, "The whole answer matches this regular expression.")
     choices: Sequence[str] | None = _param(None, "Answer with one of these.")
