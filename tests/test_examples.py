@@ -1,5 +1,6 @@
 """Runs the scripts in examples/ and the manual's Python, and parses the commands of the README and the guides."""
 
+import ast
 import json
 import re
 import runpy
@@ -79,3 +80,12 @@ def test_a_pages_commands_have_real_flags_and_files(page):
         name, *arguments = shlex.split(line, comments=True)
         commands[name].make_context(name, arguments)  # Raises for an unknown flag or a bad value.
     assert all((ROOT / path).is_file() for path in re.findall(r"\b(?:examples|tools)/[\w.]+\.\w+", text))
+
+
+def test_the_page_of_errors_quotes_real_messages():
+    """Each fixed part of a quotation is in some string of the package."""
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "paddle_infer").rglob("*.py"))
+    strings = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/errors.md").read_text(), re.M)
+    parts = [part.strip() for quote in re.findall(r"`(.*?)`", " ".join(cells)) for part in quote.split("…")]
+    assert parts and [part for part in parts if part not in strings] == []
