@@ -63,7 +63,9 @@ def _sampling_flags() -> FlagGroup[SamplingParams]:
             flags[each.name] = PARSED_FLAGS[each.name].parameter
         else:
             flags[each.name] = field_flag(each, each.default if keeps_default else None)
-    sampler = flag("sampler", str, None, 'Such as greedy, "temperature(0.7)" or "nucleus(0.9, t=0.8)".')
+    sampler = flag(
+        "sampler", str, None, 'Sets the sampling flags at once: greedy, "temperature(0.7)" or "nucleus(0.9, t=0.8)".'
+    )
 
     return FlagGroup({"sampler": sampler, **flags}, lambda **values: _sampling_params(values, {}))
 
@@ -108,7 +110,9 @@ def _prompt_file(
         str | None, Option(help="text, jsonl, json, csv or tsv. By default, the file's name tells.")
     ] = None,
     prompt_column: Annotated[str | None, Option(help="The column or field to read, if not `prompt`.")] = None,
-    input_encoding: Annotated[str | None, Option(help="If it is not Unicode, such as cp1252.")] = None,
+    input_encoding: Annotated[
+        str | None, Option(help="The file's encoding if it is not Unicode, such as cp1252.")
+    ] = None,
     input_quoting: Annotated[
         str | None, Option(help="In a table: csv if quotes enclose cells, or none if they are text.")
     ] = None,

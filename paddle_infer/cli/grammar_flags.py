@@ -60,7 +60,7 @@ PARSED_FLAGS = dict(
     [
         _parsed("json_schema", str, "FILE", _schema, "Answer in JSON that fits this schema: a file, or its text."),
         _parsed("grammar", str, "FILE", _grammar, "Answer in the language of this Lark grammar."),
-        _parsed("choices", list[str], "A,B", _choices, "Answer with one of these. Given once, commas divide it."),
+        _parsed("choices", list[str], "A,B", _choices, "Answer with one of these. A single value is split at commas."),
         _parsed("logit_bias", list[str], "ID=BIAS", _biases, "Add this, from -100 to 100, to a token's logit."),
     ]
 )

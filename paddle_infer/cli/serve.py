@@ -70,7 +70,7 @@ def serve(
     factory: Annotated[EngineFactory, SERVED_ENGINE_FLAGS],
     server_flags: Annotated[ServerFlags, SERVER_FLAGS],
     host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 is all of the machine's.")] = "127.0.0.1",
-    port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
+    port: Annotated[int, Option(help="The port to listen on. 0 takes any free one.")] = 8000,
     replicas: Annotated[int | None, Option(help="Run this many engines behind one address, on Ray Serve.")] = None,
     ray_address: RayAddress = None,
 ) -> None:

@@ -24,7 +24,9 @@ def verify(
     export: Annotated[Path | None, typer.Option(help="Check this export of --model, rather than a new one.")] = None,
     text: Annotated[Path | None, typer.Option(help="Measure on this file, rather than the built-in prose.")] = None,
     tokens: Annotated[int, typer.Option(help="The most tokens of the text to measure on.")] = 1000,
-    skip: Annotated[list[str] | None, typer.Option(help="backends, export or quality. May be repeated.")] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="Leave out this check: backends, export or quality. May be repeated.")
+    ] = None,
 ) -> None:
     """Check a model's tensors, backends and export, and measure what quantising costs."""
     chosen = factory.options
