@@ -1,21 +1,20 @@
 """Chooses a label for each row's prompt."""
 
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from typing import TYPE_CHECKING
 
-from paddle_infer.errors import RequestError
 from paddle_infer.generation.labels import Classification
 from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.outputs.result_files import Record, input_fields
 from paddle_infer.jobs.outputs.run_settings import Settings
 from paddle_infer.jobs.prompting import Prompting
+from paddle_infer.jobs.refusals import input_or_refusal, outcomes_in_place
 from paddle_infer.jobs.task import NumberedRow, Task
 
 if TYPE_CHECKING:
     from paddle_infer.engine.engine import Engine
-    from paddle_infer.processing.prompt import PromptLike
 
 _OWN_FIELDS = [field.name for field in fields(Classification)]
 
@@ -37,19 +36,8 @@ class ClassifyTask(Task[Classification]):
         engine.classify([], self.labels)
 
     def outcomes(self, engine: "Engine", rows: Iterable[NumberedRow]) -> Generator[Classification | str, None, None]:
-        refusals: deque[str | None] = deque()
-
-        def submitted() -> Iterator["PromptLike"]:
-            for _, row in rows:
-                try:
-                    prompt, refusal = self.prompting.prompt(engine, row), None
-                except RequestError as error:
-                    prompt, refusal = "", str(error)  # An empty prompt keeps a bad row's place, and costs no work.
-                refusals.append(refusal)
-                yield prompt
-
-        for outcome in engine.classify_iter(submitted(), self.labels):
-            yield refusals.popleft() or (outcome if isinstance(outcome, Classification) else str(outcome))
+        prompts = (input_or_refusal(partial(self.prompting.prompt, engine), row) for _, row in rows)
+        return outcomes_in_place(prompts, partial(engine.classify_iter, labels=self.labels))
 
     def record(self, row: Row, outcome: Classification | str) -> Record:
         own = {"error": outcome} if isinstance(outcome, str) else asdict(outcome)

@@ -4,6 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from paddle_infer.errors import RequestError
@@ -13,6 +14,7 @@ from paddle_infer.jobs.inputs.row import Row
 from paddle_infer.jobs.outputs.result_files import JobResult, Record, result_record
 from paddle_infer.jobs.outputs.run_settings import Settings, answer_settings
 from paddle_infer.jobs.prompting import Prompting
+from paddle_infer.jobs.refusals import input_or_refusal, outcomes_in_place
 from paddle_infer.jobs.task import NumberedRow, Task
 
 if TYPE_CHECKING:
@@ -36,7 +38,8 @@ class GenerateTask(Task[Result]):
         self.prompting.prepare(engine)
 
     def outcomes(self, engine: "Engine", rows: Iterable[NumberedRow]) -> Generator[Result | str, None, None]:
-        return continuations(engine, ((number, self._checked_prompt(engine, row)) for number, row in rows), self.params)
+        prompts = ((number, input_or_refusal(partial(self.prompt, engine), row)) for number, row in rows)
+        return continuations(engine, prompts, self.params)
 
     def record(self, row: Row, outcome: Result | str) -> Record:
         if isinstance(outcome, JobResult) and outcome.has_chat_template and not self.prompting.chat:
@@ -49,12 +52,6 @@ class GenerateTask(Task[Result]):
     def prompt(self, engine: "Engine", row: Row) -> "PromptLike":
         """Raises RequestError to fail the row."""
         return self.prompting.prompt(engine, row)
-
-    def _checked_prompt(self, engine: "Engine", row: Row) -> "PromptLike | RequestError":
-        try:
-            return RequestError(row.error) if row.error else self.prompt(engine, row)
-        except RequestError as refusal:
-            return refusal
 
 
 def generated_tokens(result: Result) -> int:
@@ -69,22 +66,20 @@ def continuations(
     from paddle_infer.processing.token_texts import TokenTexts
 
     texts = TokenTexts(core_of(engine).tokenizer)
-    refusals: deque[str | None] = deque()
     latest_number: deque[int] = deque(maxlen=1)
 
-    def submitted() -> Iterator["PromptLike"]:
+    def numbered() -> Iterator["PromptLike | RequestError"]:
         for number, prompt in prompts:
             latest_number.append(number)
-            refusals.append(str(prompt) if isinstance(prompt, RequestError) else None)
-            # An empty prompt keeps a bad row's place, and costs no work.
-            yield "" if isinstance(prompt, RequestError) else prompt
+            yield prompt
 
     def seeded(seed: int) -> Iterator[SamplingParams]:
         while latest_number:  # The engine takes a prompt, and then its params.
             yield replace(params, seed=row_seed(seed, latest_number.pop()))
 
-    for outcome in engine.generate_iter(submitted(), params if params.seed is None else seeded(params.seed)):
-        yield refusals.popleft() or (_job_result(outcome, texts) if isinstance(outcome, Result) else str(outcome))
+    generate = partial(engine.generate_iter, params=params if params.seed is None else seeded(params.seed))
+    for outcome in outcomes_in_place(numbered(), generate):
+        yield _job_result(outcome, texts) if isinstance(outcome, Result) else outcome
 
 
 def _job_result(result: Result, texts: "TokenTexts") -> JobResult:

@@ -2,9 +2,9 @@
 
 import re
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from paddle_infer.jobs.outputs.result_files import Record, input_fields
 from paddle_infer.jobs.outputs.run_settings import Settings
 from paddle_infer.jobs.outputs.vectors import VECTOR_FIELD, VectorLayout, stored_vector
 from paddle_infer.jobs.prompting import Prompting
+from paddle_infer.jobs.refusals import input_or_refusal, outcomes_in_place
 from paddle_infer.jobs.task import NumberedRow, Task
 
 if TYPE_CHECKING:
@@ -36,19 +37,8 @@ class _TextTask(Task[Answer]):
             raise RequestError(_naming_flags(error)) from None
 
     def outcomes(self, engine: "Engine", rows: Iterable[NumberedRow]) -> Generator[Answer | str, None, None]:
-        refusals: deque[str | None] = deque()
-
-        def submitted() -> Iterator[Any]:
-            for _, row in rows:
-                try:
-                    given, refusal = None if row.error else self._input(row), row.error
-                except RequestError as error:
-                    given, refusal = None, str(error)  # None keeps a bad row's place, and costs no work.
-                refusals.append(refusal)
-                yield given
-
-        for outcome in self._answers(engine, submitted()):
-            yield refusals.popleft() or (_naming_flags(outcome) if isinstance(outcome, Exception) else outcome)
+        inputs = (input_or_refusal(self._input, row) for _, row in rows)
+        return outcomes_in_place(inputs, partial(self._answers, engine), _naming_flags)
 
     def record(self, row: Row, outcome: Answer | str) -> Record:
         fields = input_fields(row.fields, (self.answer_field, "tokens", "truncated"))
