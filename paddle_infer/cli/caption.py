@@ -85,9 +85,8 @@ def caption(
         failed = sum("error" in each for each in summaries)
         if failed == len(summaries):
             report_totals(job, failed, failed, 0)
-            exit_if_any_failed(
-                failed, failed, worklist.destination or html
-            )  # Before the gallery or the output is changed.
+            # Before the gallery or the output is changed.
+            exit_if_any_failed(failed, failed, worklist.destination or html)
         if html:
             write_gallery(html, worklist.pages(), summaries, factory.model, prompt, dpi or DEFAULT_DPI)
     note_paths("Skipped, as hidden or not named like an image", worklist.skipped)
