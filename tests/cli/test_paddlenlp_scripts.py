@@ -166,6 +166,9 @@ def test_quant_type_makes_a_quantised_export(tiny_folder):
     params = SamplingParams(max_new_tokens=1024, min_new_tokens=1)
     [expected] = Engine.from_pretrained(tiny_folder, "int8").generate([[5, 6]], params)
     assert "weights are int8" in outcome.err and results()[0]["token_ids"] == expected.token_ids
+    Engine.from_pretrained(tiny_folder, "uint4").export("uint4")
+    outcome = script("predictor", "--model_name_or_path uint4 --dtype float16 --data_file dev.json --max_length 2")
+    assert outcome.code == 0 and "weights are uint4" in outcome.err
 
 
 @pytest.mark.parametrize(

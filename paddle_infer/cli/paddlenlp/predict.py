@@ -23,6 +23,7 @@ from paddle_infer.jobs.job import Job
 from paddle_infer.jobs.outputs.result_files import Record
 from paddle_infer.jobs.tasks.predict import PredictTask
 from paddle_infer.jobs.worklists.prompts import PromptWorklist
+from paddle_infer.quantization import QUANTIZED_FORMATS
 
 _DEMO_PROMPT = "Hello! Who are you?"
 
@@ -88,7 +89,7 @@ def _for_mode(factory: EngineFactory, theirs: Mapping[str, Any]) -> EngineFactor
         raise RequestError(f"--mode dynamic runs a checkpoint, but {factory.model} is an export. Give --mode static.")
     card = read_manifest(folder).card
     flag = next((flag for flag in ("--quant_type", "--dtype") if flag in theirs), None)
-    if flag == "--dtype" and card.weights.startswith("int"):
+    if flag == "--dtype" and card.weights in QUANTIZED_FORMATS:
         note(f"--dtype has no effect: the export's weights are {card.weights}, and the rest is float32.")
         return factory.with_options(weights="auto")
     if flag and factory.options.weights != card.weights:
