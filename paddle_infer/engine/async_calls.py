@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from paddle_infer.engine.arguments import named
 from paddle_infer.engine.background import BackgroundStepper, Watch
 from paddle_infer.engine.calls import checked_requests, has_tiles, outcome_of
-from paddle_infer.engine.core import EngineCore
 from paddle_infer.engine.requests.base import BaseRequest, ImagesRequest, Request
 from paddle_infer.engine.requests.generation import SamplingRequest
 from paddle_infer.errors import NumericalError, RequestError
@@ -22,11 +21,11 @@ async def run_batch(
     stepper: BackgroundStepper, new_request: Callable[..., Request[T]], *arguments: Sequence[Any]
 ) -> list[T]:
     """Like the blocking `run_batch`."""
-    core, count, abandoned = stepper.core, len(arguments[0]), threading.Event()
-    unmade = checked_requests(core, new_request, *arguments)
+    count, abandoned = len(arguments[0]), threading.Event()
+    unmade = checked_requests(new_request, *arguments)
     requests: list[Request[T]] = []
     try:
-        while request := await asyncio.to_thread(_make_until_tiles, core, unmade, requests, abandoned):
+        while request := await asyncio.to_thread(_make_until_tiles, unmade, requests, abandoned):
             await _run(stepper, [images := ImagesRequest(request.images)])
             outcome_of(images)
             requests.append(request)
@@ -60,11 +59,11 @@ async def stream_chunks(
 
 
 def _make_until_tiles(
-    core: EngineCore, unmade: Iterator[Request[T]], made: list[Request[T]], abandoned: threading.Event
+    unmade: Iterator[Request[T]], made: list[Request[T]], abandoned: threading.Event
 ) -> Request[T] | None:
     """Adds to `made` the requests before the next that has tiles, and returns that one."""
     while not abandoned.is_set() and (request := next(unmade, None)):
-        if has_tiles(core, request):
+        if has_tiles(request):
             return request
         made.append(request)
     return None

@@ -31,8 +31,8 @@ def run_batch(
         progress, count, "prompt", lambda: sum(each.outcome is not None for each in requests)
     ) as report:
         try:
-            for request in checked_requests(core, new_request, *arguments):
-                if has_tiles(core, request):
+            for request in checked_requests(new_request, *arguments):
+                if has_tiles(request):
                     run_alone(core, ImagesRequest(request.images))
                 requests.append(request)
         except RequestError as error:
@@ -52,20 +52,18 @@ def run_batch(
             core.cancel(requests)
 
 
-def checked_requests(
-    core: EngineCore, new_request: Callable[..., Request[T]], *arguments: Sequence[Any]
-) -> Iterator[Request[T]]:
+def checked_requests(new_request: Callable[..., Request[T]], *arguments: Sequence[Any]) -> Iterator[Request[T]]:
     for each in zip(*arguments, strict=True):
         request = new_request(*each)
-        for image in request.images if core.takes_patches and len(arguments[0]) > 1 else ():
-            if not image.is_encoded:
-                image.grid.decode()  # Only as a check: bad pixels must not waste the prompts before them.
+        if len(arguments[0]) > 1:  # Bad pixels must not waste the prompts before them.
+            for image in request.images:
+                image.check_pixels()
         yield request
 
 
-def has_tiles(core: EngineCore, request: Request[T]) -> bool:
+def has_tiles(request: Request[T]) -> bool:
     """A batch encodes those before it makes the next request, so that only one prompt's are in memory at a time."""
-    return bool(request.images) and not core.takes_patches
+    return any(image.held_tiles for image in request.images)
 
 
 def run_alone(core: EngineCore, request: BaseRequest[T]) -> T:
@@ -89,12 +87,12 @@ def run_lazily(
             return error
 
     group, tiles = Group(), 0
-    read_ahead = _PATCH_PROMPTS_AHEAD if core.takes_patches else _READ_AHEAD
+    read_ahead = _PATCH_PROMPTS_AHEAD if core.card.patches else _READ_AHEAD
     try:
         for each in arguments:
             try:
                 window.append(request := new_request(*each))
-                tiles += 0 if core.takes_patches else sum(image.tile_count for image in request.images)
+                tiles += sum(image.held_tiles for image in request.images)
                 core.submit([request], group)
             except RequestError as error:
                 window.append(error)

@@ -14,13 +14,13 @@ from types import FrameType
 from typing import Any
 
 from paddle_infer.batch import BLOCK_TOKENS
-from paddle_infer.engine.images import ImageEncoder
 from paddle_infer.engine.info import EngineInfo
 from paddle_infer.engine.requests.base import BaseRequest
 from paddle_infer.engine.requests.factory import RequestFactory
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Group
 from paddle_infer.engine.stepper import Stepper
+from paddle_infer.engine.tiles import TileEncoder
 from paddle_infer.engine.tower.decoding import ImageDecoder
 from paddle_infer.engine.tower.encoder import PatchEncoder
 from paddle_infer.errors import BackendError, PaddleInferError
@@ -55,9 +55,8 @@ class EngineCore:
         self._is_released = False
         self._turn_holder: int | None = None
         self._decoder = ImageDecoder()
-        self.takes_patches = bool(self.card.vision and self.card.vision.patches)
         self._images = (
-            PatchEncoder(runner, scheduler, self._decoder) if self.takes_patches else ImageEncoder(runner, scheduler)
+            PatchEncoder(runner, scheduler, self._decoder) if self.card.patches else TileEncoder(runner, scheduler)
         )
         self._arrivals: deque[tuple[list[BaseRequest[Any]], Group]] = deque()
         self._cancellations: deque[BaseRequest[Any]] = deque()

@@ -60,7 +60,7 @@ def _completion_prompts(fields: CompletionFields, core: EngineCore, settings: Se
 
 def _chat_prompt(fields: ChatFields, core: EngineCore, settings: ServerSettings) -> SubmittedPrompt:
     limits = fields.mm_processor_kwargs.model_dump(exclude_none=True)
-    if limits and not core.takes_patches:
+    if limits and not core.card.patches:
         raise unsupported("mm_processor_kwargs", "It is for a model that takes images of any size. Leave it out.")
     messages = read_messages(fields.messages, settings)
     with _blaming_a_field(fields, otherwise="messages"):

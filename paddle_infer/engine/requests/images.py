@@ -42,6 +42,16 @@ class PromptImage:
         return len(self.features.rows) >= self.tile_count
 
     @property
+    def held_tiles(self) -> int:
+        """How many float32 tiles it keeps in memory. Patches wait as a file or in 8 bits, so they count for none."""
+        return len(self._tiles)
+
+    def check_pixels(self) -> None:
+        """Raises RequestError for patches that cannot be decoded. Tiles have been decoded already."""
+        if self._grid:
+            self._grid.decode()
+
+    @property
     def grid(self) -> "PatchImage":
         assert self._grid
         return self._grid

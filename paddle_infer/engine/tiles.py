@@ -10,7 +10,7 @@ from paddle_infer.engine.sequence import Group
 from paddle_infer.runtime.interface import RunnerLike
 
 
-class ImageEncoder:
+class TileEncoder:
     """Groups take turns. A group's requests start together, in order, so that they are batched."""
 
     def __init__(self, runner: RunnerLike, scheduler: Scheduler) -> None:
