@@ -17,9 +17,9 @@ from paddle_infer.paddle_import import import_paddle as _import_paddle
 from paddle_infer.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from paddle_infer.engine.embeddings import Embedding, Relevance
     from paddle_infer.engine.engine import Engine
     from paddle_infer.engine.info import EngineInfo
-    from paddle_infer.generation.embeddings import Embedding, Relevance
     from paddle_infer.generation.labels import Classification
     from paddle_infer.generation.params import SamplingParams
     from paddle_infer.generation.results import Chunk, Result, ToolCall
@@ -57,13 +57,13 @@ __all__ = [
 _MODULES = {
     "Chunk": "generation.results",
     "Classification": "generation.labels",
-    "Embedding": "generation.embeddings",
+    "Embedding": "engine.embeddings",
     "Engine": "engine.engine",
     "EngineInfo": "engine.info",
     "FusedCausalLM": "nn.causal_lm",
     "PerceiverResampler": "models.vision.perceiver",
     "Prompt": "processing.prompt",
-    "Relevance": "generation.embeddings",
+    "Relevance": "engine.embeddings",
     "Result": "generation.results",
     "SamplingParams": "generation.params",
     "ToolCall": "generation.results",

@@ -15,6 +15,7 @@ from paddle_infer.engine import async_calls, calls
 from paddle_infer.engine.arguments import ParamsReader, as_conversations, as_list, each_named, each_prompt, one_each
 from paddle_infer.engine.background import BackgroundStepper
 from paddle_infer.engine.core import EngineCore
+from paddle_infer.engine.embeddings import Embedding, Relevance
 from paddle_infer.engine.gathering import gather
 from paddle_infer.engine.generation_config import sampling_defaults
 from paddle_infer.engine.info import EngineInfo
@@ -23,7 +24,6 @@ from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.errors import NumericalError, RequestError
 from paddle_infer.files import GENERATION_FILE
-from paddle_infer.generation.embeddings import Embedding, Relevance
 from paddle_infer.generation.label_spelling import LabelSpeller
 from paddle_infer.generation.labels import Classification
 from paddle_infer.generation.params import SamplingParams

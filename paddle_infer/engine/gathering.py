@@ -9,8 +9,8 @@ import numpy as np
 
 from paddle_infer.batch import Array
 from paddle_infer.card import ModelCard
+from paddle_infer.engine.embeddings import Embedding, Relevance
 from paddle_infer.errors import NumericalError, RequestError
-from paddle_infer.generation.embeddings import Embedding, Relevance
 from paddle_infer.progress import batch_progress
 
 T = TypeVar("T", Embedding, Relevance)

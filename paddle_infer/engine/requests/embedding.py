@@ -6,11 +6,11 @@ from typing import TypeVar
 import numpy as np
 
 from paddle_infer.batch import Array
+from paddle_infer.engine.embeddings import Embedding, Relevance
 from paddle_infer.engine.requests.base import Request
 from paddle_infer.engine.scheduler import Scheduler
 from paddle_infer.engine.sequence import Sequence
 from paddle_infer.errors import NumericalError
-from paddle_infer.generation.embeddings import Embedding, Relevance
 from paddle_infer.processing.prompt import EncodedPrompt
 from paddle_infer.processing.texts import EncodedText
 from paddle_infer.query import Answers, Query

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from paddle_infer.engine.embeddings import Embedding, Relevance
 from paddle_infer.errors import RequestError
-from paddle_infer.generation.embeddings import Embedding, Relevance
 from paddle_infer.jobs.inputs.row import Row, matching, nearest_name, quoted
 from paddle_infer.jobs.outputs.result_files import Record, input_fields
 from paddle_infer.jobs.outputs.run_settings import Settings
