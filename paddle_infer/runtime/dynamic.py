@@ -52,7 +52,7 @@ class DynamicRunner(Runner):
         with computing_on(self.backend):
             encode_step(self.model, inputs)
 
-    def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
+    def _encode_tile(self, pixels: Tensor) -> Sequence[Tensor]:
         assert self.image_encoder is not None
         with computing_on(self.backend):
             return self.image_encoder(pixels)

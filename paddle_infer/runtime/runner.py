@@ -120,7 +120,7 @@ class Runner(ABC):
     def encode_tile(self, pixels: Array) -> tuple[Array, Array]:
         """Takes float32 [3, size, size]. Returns its features, and the mean of the tower's tokens."""
         self.backend.use_threads(self.threads)
-        features, mean = self._encode(*self._as_inputs(pixels))
+        features, mean = self._encode_tile(*self._as_inputs(pixels))
         return transfers.download(features), transfers.download(mean)
 
     def embed_patches(self, images: Sequence[Array]) -> TowerPass:
@@ -202,7 +202,7 @@ class Runner(ABC):
     def _encode_prompts(self, inputs: Mapping[str, Tensor]) -> None: ...
 
     @abstractmethod
-    def _encode(self, pixels: Tensor) -> Sequence[Tensor]: ...
+    def _encode_tile(self, pixels: Tensor) -> Sequence[Tensor]: ...
 
     @abstractmethod
     def _run_stage(self, stage: int, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -166,7 +166,7 @@ class PredictorRunner(Runner):
     def _encode_prompts(self, inputs: Mapping[str, Tensor]) -> None:
         run_predictor(self._encoder.get(), [inputs[name] for name in self._encoder_input_names], self.backend)
 
-    def _encode(self, pixels: Tensor) -> Sequence[Tensor]:
+    def _encode_tile(self, pixels: Tensor) -> Sequence[Tensor]:
         return run_predictor(self._image_predictor.get(), [pixels], self.backend)
 
     def _run_stage(self, stage: int, inputs: Mapping[str, Tensor]) -> Tensor:
