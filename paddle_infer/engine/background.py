@@ -1,20 +1,16 @@
 """Steps the core on a thread of its own, for as long as a coroutine waits for a request."""
 
 import asyncio
-import contextlib
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from paddle_infer.engine.core import EngineCore
+from paddle_infer.engine.loop_turns import FULL_TURN, give_loop_a_turn
 from paddle_infer.engine.requests.base import BaseRequest
 from paddle_infer.forking import fork_safe_lock
-
-_LONGEST_LOOP_TURN = 0.05  # Seconds. A busy event loop slows the steps, but cannot stop them.
-_LOOP_PASSES = 10  # Enough for a timer or a socket to wake its task, and for that task to wake a few others.
 
 
 class Watch:
@@ -74,21 +70,10 @@ class BackgroundStepper:
 
     def _wake(self, loop: asyncio.AbstractEventLoop, watches: list[Watch], give_turn: bool) -> None:
         """A loop lets go of the GIL at each system call. Without a turn, each could cost it a whole step."""
-        turn_ended = threading.Event()
 
         def wake() -> None:
             for each in watches:
                 each.woken.set()
-            count_down(_LOOP_PASSES if give_turn else 0)
-
-        def count_down(passes: int) -> None:
-            if passes:
-                loop.call_soon(count_down, passes - 1)
-            else:
-                turn_ended.set()
 
         if watches or give_turn:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(wake)
-                if give_turn:
-                    turn_ended.wait(_LONGEST_LOOP_TURN)
+            give_loop_a_turn(loop, wake, FULL_TURN if give_turn else 0)

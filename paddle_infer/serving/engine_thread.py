@@ -8,14 +8,12 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 from paddle_infer.engine.core import EngineCore
+from paddle_infer.engine.loop_turns import FULL_TURN, give_loop_a_turn
 from paddle_infer.errors import BackendError
 from paddle_infer.serving.errors import engine_failed, logger, shutting_down
 from paddle_infer.serving.metrics import Metrics
 from paddle_infer.serving.submissions import Submission
 from paddle_infer.serving.workers import Workers
-
-_LONGEST_LOOP_TURN = 0.05  # Seconds. A busy event loop slows the steps, but cannot stop them.
-_PASSES_TO_ADMIT = 10  # Of the event loop, to take a request from a new connection to `submit`.
 
 
 class EngineThread:
@@ -27,8 +25,6 @@ class EngineThread:
     def __init__(self, core: EngineCore, workers: Workers, metrics: Metrics) -> None:
         self.failure: Exception | None = None
         self._core, self._workers, self._metrics = core, workers, metrics
-        # Paddle Inference keeps the GIL for a whole step, so all else happens only when it is waited for.
-        self.steps_hold_gil = core.info.exported and core.info.tensor_parallel == 1
         self._arrivals: deque[Submission] = deque()
         self._departures: deque[Submission] = deque()
         self._submissions: dict[Submission, None] = {}
@@ -82,7 +78,7 @@ class EngineThread:
             if not self._submissions:
                 self._has_work.wait()
                 self._has_work.clear()
-                self._give_loop_a_turn(_PASSES_TO_ADMIT)  # So that requests that came together start together.
+                self._give_loop_a_turn(FULL_TURN)  # So that requests that came together start together.
             try:
                 self._update_submissions()
                 if self._submissions and not self.failure:
@@ -91,8 +87,8 @@ class EngineThread:
                 self.fail(error)
             if self.failure or self.given_up:
                 self._fail_submissions()
-            if self._changed or self.steps_hold_gil:
-                self._give_loop_a_turn(_PASSES_TO_ADMIT if self.steps_hold_gil else 1)
+            if self._changed or self._core.steps_hold_gil:
+                self._give_loop_a_turn(FULL_TURN if self._core.steps_hold_gil else 1)
         self._fail_submissions()
 
     def _update_submissions(self) -> None:
@@ -114,7 +110,7 @@ class EngineThread:
                 self.fail(submission.error)
             if submission.done:
                 self._remove(submission)
-        if self.steps_hold_gil:
+        if self._core.steps_hold_gil:
             self._workers.wait_until_idle(seconds)
 
     def _observe_submissions(self) -> None:
@@ -138,22 +134,10 @@ class EngineThread:
                 self._remove(submission)
 
     def _give_loop_a_turn(self, passes: int) -> None:
-        turn_ended, loop = threading.Event(), self._loop
         changed, self._changed = self._changed, []
 
-        def begin() -> None:
+        def wake() -> None:
             for submission in changed:
                 submission.updated.set()
-            loop.call_soon(count_down, passes, len(self._arrivals))
 
-        def count_down(left: int, arrivals: int) -> None:
-            if len(self._arrivals) > arrivals:
-                left = _PASSES_TO_ADMIT  # More may be on their way.
-            if left > 1:
-                loop.call_soon(count_down, left - 1, len(self._arrivals))
-            else:
-                turn_ended.set()
-
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(begin)
-            turn_ended.wait(_LONGEST_LOOP_TURN)
+        give_loop_a_turn(self._loop, wake, passes, lambda: len(self._arrivals))

@@ -39,7 +39,7 @@ def run_server(load_engine: Callable[[], "Engine"], settings: ServerSettings, ho
 
         app = create_app(engine, settings)
         server = Server(app, settings)
-        if not app.state.service.thread.steps_hold_gil:  # Else a thread that wants it would only wake more often.
+        if not app.state.service.core.steps_hold_gil:  # Else a thread that wants it would only wake more often.
             sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # Or each full collection would stall all streams while it visits Paddle's modules.
         for number in (signal.SIGTERM, signal.SIGINT):

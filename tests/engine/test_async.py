@@ -125,7 +125,7 @@ def test_closing_the_engine_fails_those_that_wait(engine, gate):
 
 def test_the_loop_gets_several_passes_between_steps_that_hold_the_gil(engine, watch, monkeypatch):
     monkeypatch.setattr(engine._core, "steps_hold_gil", True)
-    monkeypatch.setattr("paddle_infer.engine.background._LONGEST_LOOP_TURN", PATIENCE)
+    monkeypatch.setattr("paddle_infer.engine.loop_turns._LONGEST_TURN", PATIENCE)
     passes, seen = [0], []
     watch(engine, lambda _: seen.append(passes[0]))
 
