@@ -113,7 +113,8 @@ def _calls(message: Message, index: int) -> list[dict[str, Any]]:
     """Takes OpenAI's shape, and the flat one of `ToolCall`."""
     given, calls = message["tool_calls"], []
     for call in given if isinstance(given, list | tuple) else [None]:
-        function = call.get("function", call) if isinstance(call, Mapping) else None
+        call = call if isinstance(call, Mapping) else {}
+        function = call.get("function", call)
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise RequestError(
                 f"The tool_calls of message {index} must be a list such as "

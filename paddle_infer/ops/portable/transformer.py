@@ -32,7 +32,7 @@ class StackPass:
         if rotary := self._kind.rotary:
             positions = step.positions.astype("float32").reshape([-1, 1, 1])
             if rotary.axes:
-                axes = weights.vector("rotary_axes").astype("int64")
+                axes = paddle.cast(weights.vector("rotary_axes"), "int64")
                 positions = paddle.gather(extras["rotary_positions"], axes, axis=1).astype("float32").unsqueeze(1)
             angles = positions * weights.vector("rotary_frequencies")
             if rotary.long:
