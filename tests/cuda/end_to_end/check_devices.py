@@ -61,13 +61,13 @@ def test_the_cache_is_sized_by_the_cards_free_memory(tiny_folder, monkeypatch):
 )
 def test_the_size_of_a_step_suits_the_backend(tiny_folder, tiny_reference, backend, asked, tokens, logits_bytes):
     scheduler = Engine.from_pretrained(tiny_folder, backend=backend, step_tokens=asked)._core.scheduler
-    assert scheduler._step_tokens == tokens
+    assert scheduler.step_tokens == tokens
     assert scheduler._step_rows == logits_bytes // (4 * tiny_reference.config.vocab_size)
 
 
 def test_the_command_and_the_layer_take_the_backends_step_size(tiny_folder):
     engines = EngineFactory(str(tiny_folder)).load(), FusedCausalLM.from_pretrained(tiny_folder).engine()
-    assert [engine._core.scheduler._step_tokens for engine in engines] == [4096, 4096]
+    assert [engine._core.scheduler.step_tokens for engine in engines] == [4096, 4096]
 
 
 @pytest.mark.parametrize("backend", ["cuda", "portable"])
