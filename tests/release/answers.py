@@ -7,6 +7,7 @@ from paddle_infer import Prompt, SamplingParams
 from paddle_infer.ops import load_native_ops
 from tests.release.frozen_sets import NEW_TOKENS
 from tests.support.oracle import relative_error
+from tests.support.t5 import runner_logits
 
 # The temperature, top_k, top_p and min_p of a loop's rows. Each leaves only the best token, in another way.
 _ONLY_THE_BEST = [(0, 0, 1, 0), (5, 1, 1, 0), (5, 0, 1e-4, 0), (5, 0, 1, 0.999)]
@@ -18,14 +19,33 @@ def engine_prompt(engine, example):
     return Prompt(text=example.prompt, images=[example.image] if example.image else None)
 
 
+def first_logits(engine, prompts, prompt_ids):
+    """For each prompt's first new token. An encoder-decoder has no `logits`, so its runner is asked."""
+    if not (encoder := engine._runner.card.encoder):
+        return [logits[-1] for logits in engine.logits(prompts)]
+    starts = [[encoder.decoder_start_token_id] * 2] * len(prompts)
+    return [logits[0] for logits in runner_logits(engine._runner, prompt_ids, starts)]
+
+
+def pooled_outputs(engine, rows):
+    texts = [row["text"] for row in rows]
+    return engine.rerank(rows[0]["query"], texts) if "query" in rows[0] else engine.embed(texts)
+
+
 def assert_engine_answers(engine, export):
+    if export.is_pooled:
+        rows = export.rows()
+        expected = np.float32([row["output"] for row in rows])
+        assert relative_error(pooled_outputs(engine, rows), expected) < export.tolerance
+        return
     examples = export.examples()
     prompts = [engine_prompt(engine, example) for example in examples]
     results = engine.generate(prompts, SamplingParams(max_new_tokens=NEW_TOKENS))
-    for example, logits, result in zip(examples, engine.logits(prompts), results, strict=True):
+    all_logits = first_logits(engine, prompts, [example.prompt_ids for example in examples])
+    for example, logits, result in zip(examples, all_logits, results, strict=True):
         assert result.prompt_tokens == len(example.prompt_ids)
         assert (result.token_ids, result.text) == (example.token_ids, example.text)
-        assert relative_error(logits[-1], example.logits) < export.tolerance
+        assert relative_error(logits, example.logits) < export.tolerance
 
 
 def assert_step_answers(export):

@@ -19,7 +19,7 @@ def test_through_the_engine(export):
     assert_engine_answers(Engine.from_pretrained(export.folder, device="cpu"), export)
 
 
-@pytest.mark.parametrize("export", ON_THE_CPU, ids=str)
+@pytest.mark.parametrize("export", [export for export in ON_THE_CPU if export.has_plain_step], ids=str)
 def test_the_step_with_paddle_alone(export):
     assert_step_answers(export)
 

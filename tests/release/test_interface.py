@@ -5,14 +5,14 @@ import json
 import pytest
 
 from paddle_infer import Engine
-from tests.release.frozen_sets import SETS
+from tests.release.frozen_sets import WHOLE_SETS
 from tests.release.interface import breaks, function_facts, list_interface
 
 # None still means 512 on the CPU.
 RESPELT = {f"defaults {name} to 512": f"defaults {name} to None" for name in ("step_tokens", "--step-tokens")}
 
 
-@pytest.mark.parametrize("root", SETS, ids=lambda root: root.name)
+@pytest.mark.parametrize("root", WHOLE_SETS, ids=lambda root: root.name)
 def test_nothing_released_is_gone_or_moved(root):
     listing = json.loads((root / "interface.json").read_text())
     released = {part: [RESPELT.get(fact, fact) for fact in facts] for part, facts in listing.items()}

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.release.frozen_sets import SETS
+from tests.release.frozen_sets import WHOLE_SETS
 from tests.release.scripts import run_script
 from tests.support.command import assert_refused
 
 JOBS = {
     f"{root.name}/{name}": (root, job)
-    for root in SETS
+    for root in WHOLE_SETS
     for name, job in json.loads((root / "jobs" / "jobs.json").read_text()).items()
 }
 

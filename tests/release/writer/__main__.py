@@ -5,7 +5,8 @@ When a release changes a stored format or adds to the interface, run this in a c
     python -m tests.release.writer tests/release/frozen/COMMIT
 
 Then commit the folder, which the tests find by themselves. Never edit or rewrite a set: users hold such files.
-Add to RECIPES in exports.py whatever the new format stores that no recipe has.
+Add to RECIPES in exports.py whatever the new format stores that no recipe has. If nothing else has changed,
+`--only` keeps the set small.
 """
 
 import argparse
@@ -23,18 +24,21 @@ from tests.release.writer.jobs import write_jobs
 from tests.support.private_network import private_network
 
 
-def write_set(root, scratch):
+def write_set(root, scratch, only=None):
     root.mkdir(parents=True)
+    recipes = [recipe for recipe in RECIPES if not only or str(recipe) in only]
     with private_network():
-        for recipe in RECIPES:
+        for recipe in recipes:
             if recipe.backend != "cuda":
                 write_export(recipe, root, scratch)
-    # A process cannot hold both the real ops and the emulated ones.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-        apart.submit(write_gpu_exports, root, scratch).result()
-    write_jobs(root, scratch)
-    interface = list_interface(Engine.from_pretrained(root / "checkpoint"))
-    (root / "interface.json").write_text(json.dumps(interface, indent=1) + "\n")
+    if for_gpu := [recipe for recipe in recipes if recipe.backend == "cuda"]:
+        # A process cannot hold both the real ops and the emulated ones.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+            apart.submit(write_gpu_exports, for_gpu, root, scratch).result()
+    if not only:
+        write_jobs(root, scratch)
+        interface = list_interface(Engine.from_pretrained(root / "checkpoint"))
+        (root / "interface.json").write_text(json.dumps(interface, indent=1) + "\n")
     places = [bytes(place) for place in (root, scratch, Path.cwd(), Path(sys.prefix))]
     for file in filter(Path.is_file, root.rglob("*")):
         assert not any(place in file.read_bytes() for place in places), f"{file} holds a path of this machine"
@@ -43,5 +47,7 @@ def write_set(root, scratch):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="A new folder for the set.")
+    parser.add_argument("--only", nargs="+", choices=[*map(str, RECIPES)], help="These exports, and nothing else.")
+    flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        write_set(parser.parse_args().folder.resolve(), Path(scratch))
+        write_set(flags.folder.resolve(), Path(scratch), flags.only)

@@ -7,7 +7,10 @@ from typing import NamedTuple
 import torch
 import transformers
 
+from tests.support.encoder_models import save_embedder, save_reranker
 from tests.support.oracle import random_model
+from tests.support.paddleocr import save_paddleocr
+from tests.support.t5 import FLAN, save_t5
 from tests.support.vision import build
 
 _TEMPLATE = (
@@ -35,6 +38,9 @@ _VISION = {
     "idefics3": {"vision_config": _TOWER, "text_config": _DECODER | {"num_key_value_heads": 1}},
     "paligemma": {"vision_config": _TOWER, "text_config": _DECODER | {"num_key_value_heads": 1}},
 }
+_T5 = FLAN | {"d_model": 18, "d_kv": 6, "num_heads": 2, "d_ff": 21, "num_layers": 1, "num_decoder_layers": 2}
+_OCR_TEXT = _NARROW | {"hidden_size": 18, "num_hidden_layers": 1, "num_key_value_heads": 1}
+_OCR_TOWER = {"hidden_size": 8, "intermediate_size": 11, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
 class Checkpoint(NamedTuple):
@@ -43,8 +49,20 @@ class Checkpoint(NamedTuple):
     processor: transformers.ProcessorMixin | None = None  # If the model takes images.
 
 
-def save_checkpoint(family, folder):
-    if family in _VISION:
+def save_checkpoint(family, folder, weights="float32"):
+    """Returns None for an embedder or a reranker, whose oracle reads the folder."""
+    if family == "embedder":
+        save_embedder(folder, include_prompt=False, prompts={"query": "ask: "}, default_prompt_name="query")
+        return None
+    if family == "reranker":
+        save_reranker(folder, **_NARROW)
+        return None
+    if family == "t5":
+        checkpoint = Checkpoint(*save_t5(folder, **_T5))
+    elif family == "paddleocr":
+        model, processor = save_paddleocr(folder, _OCR_TEXT, _OCR_TOWER)
+        checkpoint = Checkpoint(model, processor.tokenizer, processor)
+    elif family in _VISION:
         model, processor = build(family, folder, **_VISION[family])
         checkpoint = Checkpoint(model, processor.tokenizer, processor)
         file = folder / "tokenizer.json"  # PaliGemma's has a thousand added tokens, and is half indentation.
@@ -58,8 +76,8 @@ def save_checkpoint(family, folder):
     with torch.no_grad():
         _favour_letters(checkpoint)
         if family == "llama":
-            _round_to_four_bits(model)
-    model.save_pretrained(folder)
+            _round_to_four_bits(model, with_offsets=weights == "uint4")
+    checkpoint.model.save_pretrained(folder)
     return checkpoint
 
 
@@ -81,9 +99,14 @@ def _favour_letters(checkpoint):
         head /= 4
 
 
-def _round_to_four_bits(model):
-    """Makes int4 lose little, so that Transformers can vouch for that export too. Each group keeps its own scale."""
+def _round_to_four_bits(model, with_offsets):
+    """Makes four bits lose little, so that Transformers can vouch for those exports too. Each group has its scale."""
     for matrix in model.parameters():
         for group in matrix.split(32, 1) if matrix.ndim == 2 else ():
-            scales = group.gather(1, group.abs().argmax(1, keepdim=True)) / -8
-            group.copy_((group / scales).round().clamp(-8, 7) * scales)
+            if with_offsets:
+                lowest, highest = group.aminmax(dim=1, keepdim=True)
+                scales = (highest - lowest) / 15
+                group.copy_(((group - lowest) / scales).round() * scales + lowest)
+            else:
+                scales = group.gather(1, group.abs().argmax(1, keepdim=True)) / -8
+                group.copy_((group / scales).round().clamp(-8, 7) * scales)

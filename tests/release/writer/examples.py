@@ -8,7 +8,9 @@ import torch
 from PIL import Image
 
 from tests.release.frozen_sets import MARGIN, NEW_TOKENS
+from tests.support import paddleocr
 from tests.support.oracle import reference_logits
+from tests.support.t5 import reference_t5_logits
 from tests.support.vision import random_image, reference_image_logits, reference_inputs
 
 _WORDS = "the cat sat on a mat in quiet rooms while five brown dogs jump over lazy foxes".split()  # noqa: SIM905
@@ -36,7 +38,10 @@ def clear_examples(checkpoint, words, chat=False, with_image=False):
     for seed in itertools.count():
         prompt = " ".join(random.choice(_WORDS, words))
         image = random_image(seed, 19, 14) if with_image else None
-        if checkpoint.processor:
+        if checkpoint.model.config.model_type == "paddleocr_vl":
+            prompt = paddleocr.IMAGE_TEXT + prompt
+            inputs = paddleocr.reference_inputs(checkpoint.processor, prompt, [image])
+        elif checkpoint.processor:
             inputs = reference_inputs(checkpoint.processor, prompt, [image] if image else [])
         elif chat:
             turn = [{"role": "user", "content": prompt}]
@@ -55,11 +60,19 @@ def _clear_logits(checkpoint, inputs):
     """Those of the greedy answer, or None at its first close call."""
     tokens, rows = [], []
     for _ in range(NEW_TOKENS):
-        if checkpoint.processor:
-            rows.append(reference_image_logits(checkpoint.model, inputs, tokens)[-1])
-        else:
-            rows.append(reference_logits(checkpoint.model, inputs["input_ids"][0].tolist() + tokens)[-1])
+        rows.append(_logits(checkpoint, inputs, tokens)[-1])
         if margins(np.stack(rows)).min() < MARGIN:
             return None
         tokens.append(int(rows[-1].argmax()))
     return np.stack(rows)
+
+
+def _logits(checkpoint, inputs, tokens):
+    model, prompt = checkpoint.model, inputs["input_ids"][0].tolist()
+    if model.config.model_type == "paddleocr_vl":
+        return paddleocr.reference_logits(model, inputs, tokens)
+    if model.config.model_type == "t5":
+        return reference_t5_logits(model, prompt, [model.config.decoder_start_token_id, *tokens])
+    if checkpoint.processor:
+        return reference_image_logits(model, inputs, tokens)
+    return reference_logits(model, prompt + tokens)
