@@ -75,6 +75,9 @@ def save_checkpoint(family, folder, weights="float32"):
         checkpoint = Checkpoint(model, tokenizer)
     with torch.no_grad():
         _favour_letters(checkpoint)
+        if weights == "uint4":  # Sharp attention would magnify each processor's own rounding past the tolerance.
+            for layer in model.model.layers:
+                layer.self_attn.q_proj.weight /= 8
         if family == "llama":
             _round_to_four_bits(model, with_offsets=weights == "uint4")
     checkpoint.model.save_pretrained(folder)
@@ -103,10 +106,10 @@ def _round_to_four_bits(model, with_offsets):
     """Makes four bits lose little, so that Transformers can vouch for those exports too. Each group has its scale."""
     for matrix in model.parameters():
         for group in matrix.split(32, 1) if matrix.ndim == 2 else ():
-            if with_offsets:
-                lowest, highest = group.aminmax(dim=1, keepdim=True)
+            if with_offsets:  # Zero is a level, as the quantiser pads a short group with zeros.
+                lowest, highest = group.amin(1, keepdim=True).clamp(max=0), group.amax(1, keepdim=True).clamp(min=0)
                 scales = (highest - lowest) / 15
-                group.copy_(((group - lowest) / scales).round() * scales + lowest)
+                group.copy_((group / scales).round() * scales)
             else:
                 scales = group.gather(1, group.abs().argmax(1, keepdim=True)) / -8
                 group.copy_((group / scales).round().clamp(-8, 7) * scales)
