@@ -3,7 +3,7 @@ import re
 from tests.support.command import ROOT
 
 PRIVATE = re.compile(
-    r"\bpaddle\.(base|framework|original_init|(\w+\.)*_(?!_version__))|\._(copy_to|slice|equals|is_init\w*)\("
+    r"\bpaddle\.(base|framework|original_init|(\w+\.)*_(?!_(version|path)__))|\._(copy_to|slice|equals|is_init\w*)\("
 )
 
 
