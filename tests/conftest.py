@@ -22,7 +22,7 @@ LONG_FILES = ("tests/cuda/", "tests/kernels/", "tests/models/", "tests/engine/",
 SLOW_FILES = {
     "compilers, sanitizers and emulators": ("tests/cuda/", "tests/kernels/", "tests/test_install.py"),
     "Ray clusters": ("tests/cluster/test_generate_job.py", "tests/cluster/test_replicas.py"),
-    "published models": ("tests/models/test_real_weights.py", "tests/models/test_smolvlm.py"),
+    "published models": ("tests/models/test_real_weights.py", "tests/models/test_smolvlm.py", "tests/test_examples.py"),
     "many processes": ("tests/parallel/", "tests/cli/test_processes.py", "tests/checkpoint/test_hub.py"),
     "many exports": ("tests/runtime/test_loop.py", "tests/runtime/test_vision_export.py"),
     "many configs": ("tests/checkpoint/test_config_ranges.py", "tests/checkpoint/test_paddlenlp.py"),
