@@ -17,6 +17,7 @@ OTHERS = {
     "long_rotary": True,
     "second_start": 3,
     "pooling_start": 3,
+    "rotary_positions": np.zeros((2, 3), np.int32),
 }
 
 

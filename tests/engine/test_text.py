@@ -50,7 +50,12 @@ def test_only_a_completion_keeps_the_first_word_marker(engine):
     answers, completions = (result.candidates for result in engine.generate([prompt, prompt.token_ids], params))
     assert any(answer.token_ids[0] == word for answer in answers)
     for answer, completion in zip(answers, completions, strict=True):
-        assert answer.text == reference.decode(answer.token_ids)
+        whole = reference.decode(answer.token_ids)
+        if whole.lstrip().startswith("<think>"):
+            thought, _, rest = whole.lstrip().removeprefix("<think>").partition("</think>")
+            assert (answer.reasoning or "", answer.text) == (thought.strip(), rest.lstrip())
+        else:
+            assert answer.text == whole
         assert reference.decode(prompt.token_ids) + completion.text == reference.decode(
             prompt.token_ids + answer.token_ids
         )
