@@ -52,6 +52,8 @@ def _paragraphs() -> Iterator[str]:
         yield _table(root.params, context)
     shared: dict[str, list[Parameter]] = {}
     for name, command in root.commands.items():
+        if command.hidden:
+            continue
         own = {each.name: each for each in command.params}
         groups = [title for title, names in GROUPS.items() if own.keys() >= set(names)]
         for title in groups:

@@ -63,7 +63,7 @@ def predict(model, engine, monkeypatch):
     def predict(flags):
         with mock.patch.object(engine, "generate_iter", wraps=engine.generate_iter) as generate_iter:
             outcome = script("predictor", f"--model_name_or_path {model} {flags}")
-        predict.params = [call.args[1] for call in generate_iter.call_args_list]
+        predict.params = [call.kwargs["params"] for call in generate_iter.call_args_list]
         return outcome
 
     monkeypatch.setattr(EngineFactory, "load", lambda _: engine)

@@ -9,7 +9,7 @@ def test_the_page_is_current():
 
 
 def test_the_page_has_every_flag():
-    commands = typer.main.get_command(app).commands.values()
+    commands = [each for each in typer.main.get_command(app).commands.values() if not each.hidden]
     flags = {flag for command in commands for each in command.params for flag in each.opts if flag.startswith("--")}
     text = page()
     assert flags and [flag for flag in flags if f"`{flag} " not in text and f"`{flag}`" not in text] == []
