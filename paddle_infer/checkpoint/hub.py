@@ -2,12 +2,23 @@
 
 import glob
 import re
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, get_cached_repo_tree, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    errors,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    list_repo_files,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import tqdm
 
 from paddle_infer.checkpoint.folder import (
@@ -22,8 +33,9 @@ from paddle_infer.checkpoint.modules import module_files
 from paddle_infer.checkpoint.weight_files import INDEX_SUFFIX, leading_file, shard_names
 from paddle_infer.errors import CheckpointError
 
-# Chooses, from a download's folder and the repository's listing, the weight files or indexes to fetch.
-_Chooser = Callable[[Path, Collection[str]], list[str | None]]
+_Exists = Callable[[str], bool]  # Whether the repository has a file.
+# Chooses, from a download's folder, the weight files or indexes to fetch.
+_Chooser = Callable[[Path, _Exists], list[str | None]]
 
 
 def fetch_model(
@@ -31,12 +43,12 @@ def fetch_model(
 ) -> Path:
     """A complete cached copy starts at once and needs no network. `check` sees the folder before weights come."""
 
-    def choose(folder: Path, listed: Collection[str]) -> list[str | None]:
-        weights = leading_file(folder, listed.__contains__)
+    def choose(folder: Path, exists: _Exists) -> list[str | None]:
+        weights = leading_file(folder, exists)
         if weights and not with_adapter:
             check_no_adapter_beside(folder, has_weights=True)
             return [weights]
-        return [weights, adapter_leading_file(folder, listed.__contains__)]
+        return [weights, adapter_leading_file(folder, exists)]
 
     repository, wanted = _split(name)
     with _download_errors(repository, revision):
@@ -49,7 +61,7 @@ def fetch_model(
 def fetch_adapter(name: str, revision: str | None) -> Path:
     """Leaves out any weights of a whole model that lie beside it."""
     with _download_errors(name, revision):
-        return _fetch_folder(name, revision, lambda folder, listed: [adapter_leading_file(folder, listed.__contains__)])
+        return _fetch_folder(name, revision, lambda folder, exists: [adapter_leading_file(folder, exists)])
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:
@@ -75,6 +87,8 @@ def _fetch_folder(
 ) -> Path:
     if (folder := cached_snapshot(name, revision)) and _missing_files(name, folder, choose) == []:
         return folder
+    if commit := _unlisted_commit(name, revision):
+        return _fetch_unlisted(name, revision, commit, choose, check)
     folder = _download(name, revision, list(SMALL_FILES))
     if check and (folder / "config.json").exists():
         check(folder)
@@ -84,6 +98,46 @@ def _fetch_folder(
     # Without a network, the client returns whatever part it has.
     if _missing_files(name, folder, choose) != []:
         raise _unreachable(name, revision)
+    return folder
+
+
+def _unlisted_commit(name: str, revision: str | None) -> str | None:
+    """The commit, if the hub has the model but no listing of its files, as some mirrors do."""
+    with suppress(Exception):  # The download will meet the same fault, and explain it.
+        commit = model_info(name, revision=revision).sha
+        return None if _is_served(lambda: list_repo_files(name, revision=commit)) else commit
+    return None
+
+
+def _is_served(request: Callable[[], object]) -> bool:
+    """The client's `file_exists` takes a 404 only with the hub's own error code, which a mirror may not send."""
+    try:
+        request()
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code == 404:
+            return False
+        raise
+    return True
+
+
+def _fetch_unlisted(
+    name: str, revision: str | None, commit: str, choose: _Chooser, check: Callable[[Path], object] | None
+) -> Path:
+    """Asks for each file by its name, as Transformers does."""
+    exists = cache(lambda file: _is_served(lambda: get_hf_file_metadata(hf_hub_url(name, file, revision=commit))))
+    if (config := next(filter(exists, SMALL_FILES), None)) is None:
+        raise CheckpointError(f"The hub lists no files of '{name}', and has no config.json of it. Give a folder.")
+    folder = Path(hf_hub_download(name, config, revision=revision)).parents[config.count("/")]
+
+    def fetch(files: list[str]) -> None:
+        for file in _absent(folder, files, exists):
+            hf_hub_download(name, file, revision=folder.name)
+
+    fetch(list(SMALL_FILES))
+    if check and (folder / "config.json").exists():
+        check(folder)
+    for _ in range(2):  # An index comes before the shards that it names.
+        fetch(_needed_files(folder, choose, exists))
     return folder
 
 
@@ -164,12 +218,20 @@ def _missing_files(name: str, folder: Path, choose: _Chooser) -> list[str] | Non
     """None if the repository's listing is not cached: only it tells an optional file from one not yet fetched."""
     if (listed := _cached_listing(name, folder.name)) is None:
         return None
-    needed = [*SMALL_FILES, *module_files(folder, listed.__contains__)]
-    for weights in filter(None, choose(folder, listed)):
+    return _absent(folder, _needed_files(folder, choose, listed.__contains__), listed.__contains__)
+
+
+def _needed_files(folder: Path, choose: _Chooser, exists: _Exists) -> list[str]:
+    needed = [*SMALL_FILES, *module_files(folder, exists)]
+    for weights in filter(None, choose(folder, exists)):
         needed.append(weights)
         if weights.endswith(INDEX_SUFFIX) and (folder / weights).exists():
             needed += shard_names(folder / weights)
-    return [file for file in needed if file in listed and not (folder / file).exists()]
+    return needed
+
+
+def _absent(folder: Path, files: list[str], exists: _Exists) -> list[str]:
+    return [file for file in files if not (folder / file).exists() and exists(file)]
 
 
 def _unreachable(name: str, revision: str | None) -> CheckpointError:
@@ -179,7 +241,7 @@ def _unreachable(name: str, revision: str | None) -> CheckpointError:
         return CheckpointError(
             f"'{name}' is not a folder and is not cached{at}, and Hugging Face cannot be reached. {remedy}"
         )
-    missing = _missing_files(name, folder, lambda folder, listed: [leading_file(folder, listed.__contains__)])
+    missing = _missing_files(name, folder, lambda folder, exists: [leading_file(folder, exists)])
     state = f"lacks {', '.join(missing)}" if missing else "may be incomplete"
     return CheckpointError(
         f"The cached copy of '{name}' in {folder} {state}, and Hugging Face cannot be reached. {remedy}"

@@ -78,13 +78,16 @@ class Hub(BaseHTTPRequestHandler):
             files = files | {"config.json": b'{"old": 1}'}
         if name is None or "/v9" in self.path:
             body, status = b"{}", 503 if "/owner/busy" in self.path else 404
+        elif "/tree/" in self.path and not self.server.lists_files:
+            body, status = b"{}", 404
         elif "/tree/" in self.path:
             listing = [{"type": "file", "path": n, "size": len(c), "oid": _digest(c)} for n, c in files.items()]
             body, status = json.dumps(listing).encode(), 200
         elif "/resolve/" in self.path and name in ("owner/gated", "owner/denied"):
             body, status = b"{}", 401 if name == "owner/gated" else 403
         elif "/resolve/" in self.path:
-            body, status = files[unquote(self.path.partition("/resolve/")[2].partition("/")[2])], 200
+            body = files.get(unquote(self.path.partition("/resolve/")[2].partition("/")[2]), b"")
+            status = 200 if body else 404
         else:
             body, status = json.dumps({"id": name, "sha": commit}).encode(), 200
         self.send_response(status)
@@ -111,7 +114,7 @@ def _digest(content):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = 0
+        server.requests, server.lists_files = 0, True
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -157,7 +160,17 @@ def test_a_model_is_used_only_once_it_is_whole(hub, closed_port, tmp_path):
     assert "may be incomplete" in find(closed_port)
 
 
-def test_one_kind_of_weights_is_fetched_and_none_for_a_refused_config(hub, tmp_path):
+def test_a_mirror_that_lists_no_files_gives_the_whole_model(hub, tmp_path):
+    hub.lists_files = False
+    outcome = run_python("-c", FIND, "owner/model", "owner/typo", "owner/gated", **settings(tmp_path, hub.server_port))
+    folder, typo, gated = outcome.out.splitlines()
+    assert {file.name: file.read_bytes() for file in Path(folder).iterdir()} == NEEDED
+    assert "does not serve a model of that name" in typo and "is a gated model" in gated
+
+
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_one_kind_of_weights_is_fetched_and_none_for_a_refused_config(hub, tmp_path, lists_files):
+    hub.lists_files = lists_files
     names = ("owner/torch", "owner/paddle", "owner/mamba", "owner/lora", "owner/named")
     outcome = run_python("-c", FIND, *names, **settings(tmp_path, hub.server_port))
     torch, paddle, mamba, lora, named = outcome.out.splitlines()

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol
 
-from huggingface_hub import snapshot_download
+from paddle_infer.checkpoint.source import find_folder
 
 from .environments import CURRENT
 from .storage import CACHE, build_once
@@ -15,9 +15,7 @@ PRECISIONS = ("16-bit", "int8", "int4")
 
 @cache
 def download(hub_name: str) -> Path:
-    """Of its folders, only the numbered ones, which hold sentence-transformers' modules."""
-    files = ["*.json", "merges.txt", "model.safetensors"]
-    return Path(snapshot_download(hub_name, allow_patterns=files, ignore_patterns=["[!0-9]*/*"]))
+    return find_folder(hub_name)
 
 
 class HasCheckpoint(Protocol):
