@@ -161,7 +161,7 @@ def test_an_engine_opens_no_port_survives_a_fork_and_ends_when_dropped(tiny_fold
 
 SCRIPT = """
 import json
-import paddle_infer
+from paddle_infer import Engine  # It imports Paddle quietly.
 from paddle_infer.runtime.parallel.group import RankGroup
 from tests.support.rank_faults import kill_the_engine_and_hang
 ranks = RankGroup(2, None)
