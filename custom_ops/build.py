@@ -32,6 +32,7 @@ FLAGS = (
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq")
 _VNNI = (*_AVX512, "-mavx512vnni", "-DISA_HAS_BYTE_DOT")
+_BFLOAT16 = (*_VNNI, "-mavx512bf16", "-DISA_HAS_BFLOAT16_DOT")
 
 # For each machine: the instruction set's name, its vector layer and its flags.
 _INSTRUCTION_SETS = {
@@ -39,7 +40,8 @@ _INSTRUCTION_SETS = {
         ("avx2", "avx2", _AVX2),
         ("avx512bw", "avx512", _AVX512),
         ("avx512", "avx512", _VNNI),
-        ("avx512bf16", "avx512", (*_VNNI, "-mavx512bf16", "-DISA_HAS_BFLOAT16_DOT")),
+        ("avx512bf16", "avx512", _BFLOAT16),
+        ("amx", "avx512", (*_BFLOAT16, "-DISA_HAS_AMX")),
     ),
     "aarch64": (("neon", "neon", ("-march=armv8.2-a+dotprod",)),),
 }

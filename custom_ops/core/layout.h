@@ -33,6 +33,7 @@ constexpr int kGroup = 32;        // Inputs in a tile. Quantised activations sha
 constexpr int kBlockTokens = 32;  // Tokens in a cache block.
 constexpr int kHeadAlignment = 16;
 constexpr int kCacheLine = 64;
+constexpr int kWordRowBytes = kPanel * 4;  // One 32-bit word for each output of a tile.
 constexpr int kTileScaleBytes = kPanel * 2;
 constexpr int kPanelScaleBytes = kPanel * 4;
 

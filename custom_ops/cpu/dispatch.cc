@@ -9,6 +9,11 @@
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
+#if defined(BUILDS_AMX)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace paddle_infer {
 
@@ -27,11 +32,25 @@ extern const Kernels kKernels;
 namespace avx512bf16 {
 extern const Kernels kKernels;
 }
+namespace amx {
+extern const Kernels kKernels;
+}
 namespace neon {
 extern const Kernels kKernels;
 }
 
 namespace {
+
+#if defined(BUILDS_AMX)
+// Linux lets a process use the matrix unit only once it has asked, as signal stacks must then hold its registers.
+bool MayUseAmx() {
+  constexpr unsigned kBFloat16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
+  unsigned eax, ebx, ecx, edx;
+  if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || ~edx & kBFloat16TilesAndInt8) return false;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 std::vector<const Kernels*> SupportedKernels() {
   std::vector<const Kernels*> supported;
@@ -46,6 +65,9 @@ std::vector<const Kernels*> SupportedKernels() {
     if (__builtin_cpu_supports("avx512bf16")) {
       // It rounds activations, so it leads only where it was measured to be faster.
       supported.insert(__builtin_cpu_is("amd") ? supported.begin() : supported.end(), &avx512bf16::kKernels);
+#if defined(BUILDS_AMX)
+      if (MayUseAmx()) supported.insert(supported.begin(), &amx::kKernels);
+#endif
     }
   }
   if (has_avx512) supported.push_back(&avx512bw::kKernels);
@@ -86,6 +108,15 @@ const char* SupportedInstructionSets() {
     return joined;
   }();
   return names.c_str();
+}
+
+bool BypassesCachesQuickly() {
+#if defined(__x86_64__)
+  static const bool is_intel = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
+  return !is_intel;
+#else
+  return true;
+#endif
 }
 
 bool WidensFloat16Slowly() {

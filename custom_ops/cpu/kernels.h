@@ -6,6 +6,11 @@
 
 #include "core/types.h"
 
+// A compiler without this header is too old to assemble the matrix unit's instructions.
+#if defined(__x86_64__) && defined(__linux__) && (__has_include(<amxtileintrin.h>) || __has_include(<amxintrin.h>))
+#define BUILDS_AMX
+#endif
+
 namespace paddle_infer {
 
 // Activations in the form that a matrix format multiplies: [row tile][group][row in tile][record].
@@ -20,6 +25,7 @@ struct Staged {
 struct StagingShape {
   int tile_rows;
   int record_bytes;
+  int block_bytes = 192 << 10;  // A block of rows stays in a core's L2 cache while the weights stream past it.
 };
 
 struct Product {
@@ -149,6 +155,9 @@ const Kernels& ActiveKernels();
 
 // Space-separated, best first.
 const char* SupportedInstructionSets();
+
+// Whether weights that are read once stream faster past the outer caches. Xeons then read at a third of the speed.
+bool BypassesCachesQuickly();
 
 // Whether widening float16 takes this processor longer than reading it from memory.
 bool WidensFloat16Slowly();

@@ -5,9 +5,8 @@
 namespace paddle_infer {
 namespace {
 
-// A block of staged rows stays in a core's L2 cache while the weights stream past it.
-constexpr int kRowBlockBytes = 192 << 10;
-// But long rows of floats may spill from it: fewer would not repay the reading and widening of the weights.
+// A block of long rows of floats may spill from the L2 cache: fewer would not repay the reading and widening of the
+// weights.
 constexpr int kLeastFloatRows = 48;
 // With this many rows for each thread, reading all weights costs a thread less than reading others' rows.
 constexpr int kOwnRows = 96;
@@ -22,8 +21,8 @@ struct Split {
     tile_rows = shape.tile_rows;
     row_tiles = CeilDiv(rows, tile_rows);
     const int tile_bytes = tile_rows * GroupCount(matrix) * shape.record_bytes;
-    const int least_tiles = IsQuantized(matrix.format) ? 4 : kLeastFloatRows / tile_rows;
-    row_blocks = CeilDiv(row_tiles, Max(least_tiles, kRowBlockBytes / tile_bytes));
+    const int least_tiles = IsQuantized(matrix.format) ? 4 : CeilDiv(kLeastFloatRows, tile_rows);
+    row_blocks = CeilDiv(row_tiles, Max(least_tiles, shape.block_bytes / tile_bytes));
     if (rows >= threads * kOwnRows) row_blocks = RoundUp(row_blocks, threads);
     strip_bytes = PanelsPerStrip(matrix) * PanelBytes(matrix);
     strips_per_task = Max<int>(1, kTaskBytes / (strip_bytes * CeilDiv(row_tiles, row_blocks)));

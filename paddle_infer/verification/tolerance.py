@@ -7,6 +7,7 @@ import numpy as np
 from paddle_infer.batch import Array
 from paddle_infer.card import ModelCard
 from paddle_infer.ops.backend import Backend
+from paddle_infer.ops.products import multiplies_bfloat16
 from paddle_infer.quantization import CODINGS
 
 # Both sides run the same kernels, or differ only in the order of their float32 sums.
@@ -30,7 +31,7 @@ def layer_limit(card: ModelCard, native: Backend) -> float:
 
 
 def _format_limit(weight_format: str, native: Backend) -> float:
-    if weight_format == "bfloat16" and native.name == "cpu" and native.instruction_set != "avx512bf16":
+    if weight_format == "bfloat16" and native.name == "cpu" and not multiplies_bfloat16(native):
         weight_format = "float16"  # Only the cache is rounded there, and to this.
     peak = _GROUP_PEAK if weight_format in CODINGS else 1
     return max(SAME_ARITHMETIC, _ROUNDINGS_PER_LAYER * peak * _ROUNDING[weight_format])

@@ -48,8 +48,8 @@ std::string Name(const std::string& check, const Matrix& matrix, int rows) {
 // Rounds a row as the kernels are meant to before they multiply it.
 std::vector<double> AsStaged(const Context& context, const float* row, const Matrix& matrix) {
   std::vector<double> staged(row, row + matrix.inputs);
-  const bool bfloat16 = matrix.format == Format::kBFloat16 && !std::strcmp(context.kernels.name, "avx512bf16");
   const std::string name = context.kernels.name;
+  const bool bfloat16 = matrix.format == Format::kBFloat16 && (name == "avx512bf16" || name == "amx");
   const bool short_sums = ValueBits(matrix.format) == 8 && (name == "avx2" || name == "avx512bw");
   for (int i = 0; i < matrix.inputs; ++i) {
     int exponent;
@@ -114,8 +114,9 @@ void CheckPacking(Context& context, Format format) {
 
 // Every height of a row tile, with tails in both other dimensions. Each row must equal itself alone.
 void CheckShapes(Context& context, Format format) {
-  for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 25, 250, 301}) {
-    const int inputs = 1 + random_engine() % 200, outputs = 1 + random_engine() % 100;
+  for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17, 25, 32, 33, 250, 301}) {
+    // Some rows are long enough to be multiplied in parts.
+    const int inputs = 1 + random_engine() % 200 + (rows == 17 ? 1400 : 0), outputs = 1 + random_engine() % 100;
     const Packed packed(context, RandomFloats(outputs * inputs), format, outputs, inputs, false);
     const std::vector<float> input = RandomFloats(rows * inputs);
     const std::vector<float> product = FastProduct(context, input, packed.matrix);

@@ -37,7 +37,8 @@ def emulated_avx512_program(name):
     program = BUILD / f"kernel-checks-emulated-{name}"
     flags = (f"-DISA={name}", '-DISA_HEADER="cpu/simd/avx512.h"', f"-I{HERE / 'emulated'}", "-Wno-psabi", *QUICK)
     flags += ("-DISA_HAS_BYTE_DOT",) if name != "avx512bw" else ()
-    flags += ("-DISA_HAS_BFLOAT16_DOT",) if name == "avx512bf16" else ()
+    flags += ("-DISA_HAS_BFLOAT16_DOT",) if name in ("avx512bf16", "amx") else ()
+    flags += ("-DISA_HAS_AMX",) if name == "amx" else ()
     planning = [unit for unit in kernel_units("") if not unit.flags and unit.source.name != "dispatch.cc"]
     kernels = [Unit(SOURCES / "cpu/kernels/table.cc", flags), Unit(HERE / "emulated/dispatch.cc", flags)]
     build(default_compiler(), CHECKS + planning + kernels, [], program, BUILD / "objects")
@@ -51,12 +52,12 @@ def assert_checks_hold(command, expected, setting=""):
     assert result.stdout.startswith(f"{expected} held ")
 
 
-@pytest.mark.parametrize("name", ["generic", "avx2", "avx512bw", "avx512", "avx512bf16", "neon"])
+@pytest.mark.parametrize("name", ["generic", "avx2", "avx512bw", "avx512", "avx512bf16", "amx", "neon"])
 def test_kernels_match_slow_ones(name):
     supported = load_library().paddle_infer_supported_instruction_sets().decode().split()
     if name == "generic" or (name in supported and not ALWAYS_EMULATE):
         command = [program_for(platform.machine())]
-    elif name.startswith("avx512"):
+    elif name.startswith(("avx512", "amx")):
         command = [emulated_avx512_program(name)]
     else:
         machine = "aarch64" if name == "neon" else "x86_64"

@@ -2,6 +2,8 @@
 // It is built with -march=native where it runs, so the preprocessor picks the widest instructions.
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -194,6 +196,30 @@ double PeakBfloat16([[maybe_unused]] int threads) {
 #endif
 }
 
+// Of Intel's matrix unit, or 0 if there is none that this process may use.
+template <bool kBytes>
+double PeakMatrixUnit([[maybe_unused]] int threads) {
+#if defined(__AMX_BF16__) && defined(__AMX_INT8__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18, kRounds = 500'000;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) return 0;
+  const double seconds = BestSeconds(threads, [](int) {
+    alignas(64) uint8_t shapes[64] = {1};
+    for (int i = 0; i < 8; ++i) shapes[16 + 2 * i] = 64, shapes[48 + i] = 16;
+    asm volatile("ldtilecfg %0" ::"m"(shapes));
+    for (int round = 0; round < kRounds; ++round) {
+      asm volatile(
+          ".irp sums, 0, 1, 2, 3\n"
+          ".if %c0\n tdpbssd %%tmm7, %%tmm6, %%tmm\\sums\n .else\n tdpbf16ps %%tmm7, %%tmm6, %%tmm\\sums\n .endif\n"
+          ".endr" ::"i"(kBytes));
+    }
+    _tile_release();
+  });
+  return 2.0 * 16 * 16 * (kBytes ? 64 : 32) * 4 * kRounds * threads / seconds;
+#else
+  return 0;
+#endif
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -203,7 +229,10 @@ int main(int argc, char** argv) {
     return 2;
   }
   const auto multiply_add = [](Floats sum, Floats a, Floats b) { return sum + a * b; };
+  const double matrix_bytes = PeakMatrixUnit<true>(threads);
   std::printf("{\"bandwidth\": %.4g, \"float32\": %.4g, \"bfloat16\": %.4g, \"int8\": %.4g, \"int4\": %.4g}\n",
-              Bandwidth(threads), PeakOperations<Floats>(threads, 1, multiply_add), PeakBfloat16(threads),
-              PeakBytes(threads, Int8Runs{}), PeakBytes(threads, Int4Runs{}));
+              Bandwidth(threads), PeakOperations<Floats>(threads, 1, multiply_add),
+              std::max(PeakBfloat16(threads), PeakMatrixUnit<false>(threads)),
+              std::max(PeakBytes(threads, Int8Runs{}), matrix_bytes),
+              std::max(PeakBytes(threads, Int4Runs{}), matrix_bytes));
 }

@@ -4,6 +4,9 @@
 
 #include "cpu/kernels/attention_tile.h"
 #include "cpu/kernels/staging.h"
+#if defined(ISA_HAS_AMX)
+#include "cpu/kernels/amx_attention.h"
+#endif
 
 namespace paddle_infer::ISA {
 
@@ -41,7 +44,7 @@ class QueryRows {
         queries_(scratch),
         merged_{queries_ + rows_ * cache_.padded_size, SummaryFloats(layer.shape.head_size)},
         tile_(merged_.From(rows_)),
-        widened_(tile_.values(Min(rows_, kAttentionRows))) {
+        widened_(tile_.values(Min(rows_, kTileRows))) {
     PrepareQueries();
     // Both ends of the visible range only ever move forward from row to row.
     keys_ = {views_[0].keys.begin, views_[rows_ - 1].keys.end};
@@ -61,7 +64,7 @@ class QueryRows {
     if (__atomic_add_fetch(&task_.split->finished, 1, __ATOMIC_ACQ_REL) < parts) return;
     task_.split->finished = 0;  // For the next layer.
     for (int chunk = chunks_.begin; chunk < chunks_.end; ++chunk) {
-      for (int row = 0; row < rows_; row += kAttentionRows) {
+      for (int row = 0; row < rows_; row += kTileRows) {
         const Range keys = KeysOfTile(chunk, row);
         if (keys.begin < keys.end) MergeTile(Kept(chunk, row), chunk, row);
       }
@@ -70,6 +73,8 @@ class QueryRows {
   }
 
  private:
+  static constexpr int kTileRows = Summarizer<Coding>::kRows;
+
   float* OutputOf(size_t token, int head) const {
     return layer_.output + (token * layer_.shape.heads + head) * layer_.shape.head_size;
   }
@@ -100,7 +105,7 @@ class QueryRows {
     }
   }
 
-  int TileRows(int row) const { return Min(kAttentionRows, rows_ - row); }
+  int TileRows(int row) const { return Min(kTileRows, rows_ - row); }
 
   // What the tile that starts at `row` sees of a chunk, counted from the chunk's start. It may be nothing.
   Range KeysOfTile(int chunk, int row) const {
@@ -120,27 +125,27 @@ class QueryRows {
     std::memcpy(merged_.values(row), later.data, sizeof(float) * TileRows(row) * later.stride);
   }
 
-  void Summarize(int index) const {
+  void Summarize(int index) {
     const Chunk<Coding> chunk = cache_.ChunkOf(index, keys_);
     if constexpr (kAttentionWidensOnce && sizeof(typename Coding::Word) == 2) {
       // The copy pays for itself from the fourth tile on.
-      if (rows_ > 3 * kAttentionRows) return SummarizeTiles<false>(index, WidenChunk(chunk, keys_, widened_));
+      if (rows_ > 3 * kTileRows) return SummarizeTiles<false>(index, WidenChunk(chunk, keys_, widened_));
     }
     SummarizeTiles<true>(index, chunk);
   }
 
   template <bool kPrefetch, typename ChunkCoding>
-  void SummarizeTiles(int index, const Chunk<ChunkCoding>& chunk) const {
-    for (int row = 0; row < rows_; row += kAttentionRows) {
+  void SummarizeTiles(int index, const Chunk<ChunkCoding>& chunk) {
+    for (int row = 0; row < rows_; row += kTileRows) {
       const Range keys = KeysOfTile(index, row);
       if (keys.begin >= keys.end) continue;
       const bool merges = !task_.split && !StartsTile(index, row);
       const Summaries target = task_.split ? Kept(index, row) : merges ? tile_ : merged_.From(row);
-      WithConstant<kAttentionRows>(TileRows(row), [&](auto rows) {
-        const auto summarize = row == 0 ? SummarizeTile<kPrefetch, rows.value, ChunkCoding>
-                                        : SummarizeTile<false, rows.value, ChunkCoding>;
-        summarize(layer_.shape, chunk, keys, queries_ + row * cache_.padded_size, views_ + row, target);
-      });
+      const auto run = [&](auto prefetches) {
+        summarizer_.template Run<prefetches.value>(layer_.shape, chunk, keys, queries_ + row * cache_.padded_size,
+                                                   views_ + row, TileRows(row), target);
+      };
+      row == 0 ? run(Constant<kPrefetch>{}) : run(Constant<false>{});
       if (merges) MergeTile(tile_, index, row);
     }
   }
@@ -191,6 +196,7 @@ class QueryRows {
   const Summaries merged_;
   const Summaries tile_;
   float* const widened_;
+  Summarizer<Coding> summarizer_;
   View views_[kMaxQueryRows];
   Range keys_;  // What any row sees.
   Range chunks_;

@@ -157,6 +157,24 @@ INLINE Floats WeighScores(Range keys, float largest, float* scores) {
   return totals;
 }
 
+// Turns the rows' scores into weights in place, and notes their largest and their totals.
+template <typename Coding>
+INLINE void Softmax(const AttentionShape& shape, const Chunk<Coding>& chunk, Range scored, const View* views, int rows,
+                    float* scores, Summaries summaries) {
+  for (int row = 0; row < rows; ++row) {
+    const View& view = views[row];
+    const Range seen = {view.keys.begin - chunk.first, view.keys.end - chunk.first};
+    if (view.biases) {
+      AddPositionBias(scored, view.biases, view.first_column + chunk.first, 2 * shape.position_bias_reach,
+                      scores + row * kChunkKeys);
+    }
+    summaries.largest(row) = MaskScores(scored, seen, shape.soft_cap * kLog2E, scores + row * kChunkKeys);
+  }
+  for (int row = 0; row < rows; ++row) {
+    Store(summaries.totals(row), WeighScores<Coding>(scored, summaries.largest(row), scores + row * kChunkKeys));
+  }
+}
+
 // `keys` count from the chunk's start and cover what the rows see of it.
 template <bool kPrefetch, int kRows, typename Coding>
 void SummarizeTile(const AttentionShape& shape, const Chunk<Coding>& chunk, Range keys, const float* queries,
@@ -170,18 +188,7 @@ void SummarizeTile(const AttentionShape& shape, const Chunk<Coding>& chunk, Rang
       ScoreKeys<kPrefetch, kRows, vectors.value>(queries, chunk, shape.head_size, key, scores);
     });
   }
-  for (int row = 0; row < kRows; ++row) {
-    const View& view = views[row];
-    const Range seen = {view.keys.begin - chunk.first, view.keys.end - chunk.first};
-    if (view.biases) {
-      AddPositionBias(scored, view.biases, view.first_column + chunk.first, 2 * shape.position_bias_reach,
-                      scores + row * kChunkKeys);
-    }
-    summaries.largest(row) = MaskScores(scored, seen, shape.soft_cap * kLog2E, scores + row * kChunkKeys);
-  }
-  for (int row = 0; row < kRows; ++row) {
-    Store(summaries.totals(row), WeighScores<Coding>(scored, summaries.largest(row), scores + row * kChunkKeys));
-  }
+  Softmax(shape, chunk, scored, views, kRows, scores, summaries);
   for (int column = 0; column < shape.head_size;) {
     // Even passes: five vectors go as three and two, not as four and a slow one.
     const int left = CeilDiv(shape.head_size - column, kLanes);
@@ -192,5 +199,19 @@ void SummarizeTile(const AttentionShape& shape, const Chunk<Coding>& chunk, Rang
     column += count * kLanes;
   }
 }
+
+// Makes the summaries of a task's tiles.
+template <typename Coding>
+struct Summarizer {
+  static constexpr int kRows = kAttentionRows;
+
+  template <bool kPrefetch, typename ChunkCoding>
+  void Run(const AttentionShape& shape, const Chunk<ChunkCoding>& chunk, Range keys, const float* queries,
+           const View* views, int rows, Summaries summaries) {
+    WithConstant<kRows>(rows, [&](auto constant) {
+      SummarizeTile<kPrefetch, constant.value>(shape, chunk, keys, queries, views, summaries);
+    });
+  }
+};
 
 }  // namespace paddle_infer::ISA

@@ -1,67 +1,16 @@
-// The matrix product over a range of rows and strips, with its bias, activation, gate and residual.
+// The matrix product over a range of rows and strips.
 #pragma once
 
-#include "cpu/kernels/functions.h"
+#include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/tiles.h"
+#if defined(ISA_HAS_AMX)
+#include "cpu/kernels/amx_product.h"
+#endif
 
 namespace paddle_infer::ISA {
 
 // How far ahead a single pass fetches the weights that it streams.
 constexpr int kStreamingDistance = 6144;
-
-// The epilogue is a few short loops over a tile's rows rather than one long one, so that the processor can
-// overlap the rows' chains of dependent instructions.
-INLINE void AddBias(const float* bias, int width, int rows, float* results) {
-  UNROLL for (int column = 0; column < kPanel; column += kLanes) {
-    const Floats addend = LoadUpTo(bias + column, width - column);
-    for (int i = column; i < rows * kPanel; i += kPanel) Store(results + i, Load(results + i) + addend);
-  }
-}
-
-INLINE void WriteRows(const float* results, int rows, int width, bool accumulate, float* output, int stride) {
-  for (int row = 0; row < rows; ++row, results += kPanel, output += stride) {
-    UNROLL for (int column = 0; column < kPanel; column += kLanes) {
-      Floats values = Load(results + column);
-      if (accumulate) values += LoadUpTo(output + column, width - column);
-      StoreUpTo(output + column, width - column, values);
-    }
-  }
-}
-
-// `results` holds the strip's first panel for some row tiles, and `gated_results` its second.
-inline void FinishTile(const Product& product, Range tile, int strip, float* results, float* gated_results) {
-  const Matrix& matrix = product.matrix;
-  const int first = strip * kPanel;
-  const int width = matrix.outputs - first;
-  const int rows = tile.end - tile.begin;
-  if (matrix.bias) {
-    AddBias(matrix.bias + first, width, rows, results);
-    if (matrix.gated) AddBias(matrix.bias + matrix.outputs + first, width, rows, gated_results);
-  }
-  if (product.activation != Activation::kNone) Activate(product.activation, results, rows * kPanel);
-  for (int i = 0; matrix.gated && i < rows * kPanel; i += kLanes) {
-    Store(results + i, Load(results + i) * Load(gated_results + i));
-  }
-  if (product.output) {
-    float* output = product.output + static_cast<size_t>(tile.begin) * matrix.outputs + first;
-    WriteRows(results, rows, width, product.accumulate, output, matrix.outputs);
-  } else {
-    // A strip of these outputs is a group of the next product's inputs.
-    StageColumn(results, product.next, tile, strip);
-  }
-}
-
-// Fetches what FinishTile will write to, while the tile is being multiplied.
-INLINE void PrefetchOutputs(const Product& product, Range tile, int strip) {
-  if (!product.output) {
-    const uint8_t* records = RecordsOf(product.next, tile.begin).Group(strip);
-    const int bytes = (tile.end - tile.begin) * StagingShapeOf(product.next.format).record_bytes;
-    return PrefetchFloats(reinterpret_cast<const float*>(records), bytes / sizeof(float));
-  }
-  for (int64_t row = tile.begin; row < tile.end; ++row) {
-    PrefetchFloats(product.output + row * product.matrix.outputs + strip * kPanel, kPanel);
-  }
-}
 
 template <Format kFormat>
 void MultiplyAs(const Product& product, Range rows, Range strips) {
@@ -73,6 +22,7 @@ void MultiplyAs(const Product& product, Range rows, Range strips) {
   const int row_tiles = CeilDiv(rows.end - rows.begin, kShape.tile_rows);
   const int lines = CeilDiv(TileBytes(kFormat) / kCacheLine, row_tiles);
   const bool single_pass = row_tiles == 1 && VectorsInAPass(kFormat, rows.end - rows.begin) == kPanelVectors;
+  const bool bypass = single_pass && BypassesCachesQuickly();
   // Short tiles are finished together, as the epilogue of one would mostly wait on its own results.
   constexpr int kFinishedRows = Max(1, kMostGroupsAtOnce / kShape.tile_rows) * kShape.tile_rows;
   alignas(kCacheLine) float results[2][kFinishedRows * kPanel];
@@ -87,7 +37,7 @@ void MultiplyAs(const Product& product, Range rows, Range strips) {
       const uint8_t* records = product.input.records + static_cast<size_t>(row) * groups * kShape.record_bytes;
       if (row_tiles > 1) PrefetchOutputs(product, {row, row + count}, strip);
       for (int panel = 0; panel < panels; ++panel) {
-        const Prefetch prefetch = {ahead, ahead < last_ahead ? lines : 0, single_pass};
+        const Prefetch prefetch = {ahead, ahead < last_ahead ? lines : 0, bypass};
         WithConstant<kShape.tile_rows>(count, [&](auto tile_rows) {
           MultiplyTile<kFormat, tile_rows.value>(records, weights + panel * panel_bytes, groups, prefetch,
                                                  results[panel] + (row - finished) * kPanel);
@@ -165,7 +115,11 @@ inline void Multiply(const Product& product, Range rows, Range strips) {
     case Format::kFloat16:
       return MultiplyFloat16(product, rows, strips);
     case Format::kBFloat16:
+#if defined(ISA_HAS_AMX)
+      return matrix_unit::MultiplyBFloat16(product, rows, strips);
+#else
       return MultiplyAs<Format::kBFloat16>(product, rows, strips);
+#endif
     case Format::kInt8:
       return MultiplyAs<Format::kInt8>(product, rows, strips);
     case Format::kInt4:

@@ -12,6 +12,14 @@ constexpr bool kStagesBFloat16 = true;
 constexpr bool kStagesBFloat16 = false;
 #endif
 
+#if defined(ISA_HAS_AMX)
+// The matrix unit takes two registers of rows. It is so fast that a block of rows must fill half of its core's 2 MB of
+// L2 cache to repay the reading of the weights.
+constexpr StagingShape kBFloat16Shape = {32, kGroup * 2, 1 << 20};
+#else
+constexpr StagingShape kBFloat16Shape = {kFloatTileRows, kGroup * (kStagesBFloat16 ? 2 : 4)};
+#endif
+
 constexpr bool kShortSums = kDotStyle == DotStyle::kShortSums;
 
 // A span is the quads of a group whose products are added up before the sums are widened.
@@ -28,7 +36,7 @@ struct IntegerRecord {
 
 constexpr StagingShape StagingShapeOf(Format format) {
   if (IsQuantized(format)) return {kIntegerTileRows, sizeof(IntegerRecord)};
-  return {kFloatTileRows, kGroup * (format == Format::kBFloat16 && kStagesBFloat16 ? 2 : 4)};
+  return format == Format::kBFloat16 ? kBFloat16Shape : StagingShape{kFloatTileRows, kGroup * 4};
 }
 
 constexpr int kMostGroupsAtOnce = 12;
@@ -172,7 +180,8 @@ struct RowRecords {
 };
 
 INLINE int TileStart(const Staged& staged, int row) {
-  return row - (IsQuantized(staged.format) ? row % kIntegerTileRows : row % kFloatTileRows);
+  if (IsQuantized(staged.format)) return row - row % kIntegerTileRows;
+  return row - (staged.format == Format::kBFloat16 ? row % kBFloat16Shape.tile_rows : row % kFloatTileRows);
 }
 
 INLINE RowRecords RecordsOf(const Staged& staged, int row) {

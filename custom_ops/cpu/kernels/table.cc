@@ -1,9 +1,14 @@
 // Compiled once for each instruction set, each time into the namespace ISA.
+#include "cpu/kernels.h"
+
+#if !defined(ISA_HAS_AMX) || defined(BUILDS_AMX) || !defined(__AVX512F__)
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/packing.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/sampling.h"
-#if defined(ISA_HAS_BYTE_DOT)
+// On the matrix unit, ordinary attention is the faster one.
+#if defined(ISA_HAS_BYTE_DOT) && !defined(ISA_HAS_AMX)
+#define ISA_ATTENDS_COARSELY
 #include "cpu/kernels/coarse_attention.h"
 #endif
 
@@ -15,9 +20,10 @@ namespace paddle_infer::ISA {
 extern const Kernels kKernels = {
     NAME_OF(ISA),       StagingShapeOf, PackPanel,          Widen,  Normalize,
     StageRow,           Multiply,       StoreKeysAndValues, Attend, DrawToken,
-#if defined(ISA_HAS_BYTE_DOT)
+#if defined(ISA_ATTENDS_COARSELY)
     coarse::KernelsFor,
 #endif
 };
 
 }  // namespace paddle_infer::ISA
+#endif

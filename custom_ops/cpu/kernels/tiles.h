@@ -6,13 +6,12 @@
 namespace paddle_infer::ISA {
 
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kWordRowBytes = kPanel * 4;  // One 32-bit word for each output of a tile.
 
 // Weights to pull into the cache while computing: `lines` of them for each group of inputs.
 struct Prefetch {
   const uint8_t* next;
   int lines;
-  bool read_once;  // Then they pass by the outer caches, which keep what the rest of the step needs.
+  bool bypass;  // They pass by the outer caches, which keep what the rest of the step needs.
 };
 
 constexpr int kStreamingRows = 4;  // More rows than this wait on arithmetic as much as on memory.
@@ -132,6 +131,7 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* records, const uint8_
   constexpr int kVectors = VectorsInAPass(kFormat, kRows);
   constexpr int kGroupBytes = kRows * StagingShapeOf(kFormat).record_bytes;
   const int lines = CeilDiv(prefetch.lines, kPanelVectors / kVectors);
+  const bool bypass = kRows <= kStreamingRows && prefetch.bypass;
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     Floats sums[kRows][kVectors];
     UNROLL for (int row = 0; row < kRows; ++row) {
@@ -143,8 +143,7 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* records, const uint8_
     const uint8_t* tile = panel;
     for (int group = 0; group < groups; ++group, inputs += kGroupBytes, tile += TileBytes(kFormat)) {
       for (int line = 0; line < lines; ++line, prefetch.next += kCacheLine) {
-        kRows <= kStreamingRows&& prefetch.read_once ? __builtin_prefetch(prefetch.next, 0, 0)
-                                                     : __builtin_prefetch(prefetch.next);
+        bypass ? __builtin_prefetch(prefetch.next, 0, 0) : __builtin_prefetch(prefetch.next);
       }
       if constexpr (IsQuantized(kFormat)) {
         AddIntegerGroup<kFormat>(inputs, tile, column, sums);

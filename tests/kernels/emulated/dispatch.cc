@@ -6,4 +6,5 @@ namespace ISA {
 extern const Kernels kKernels;
 }
 const Kernels& ActiveKernels() { return ISA::kKernels; }
+bool BypassesCachesQuickly() { return true; }
 }  // namespace paddle_infer
