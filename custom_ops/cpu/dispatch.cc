@@ -9,7 +9,7 @@
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
-#if defined(BUILDS_AMX)
+#if defined(__x86_64__)
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -41,13 +41,13 @@ extern const Kernels kKernels;
 
 namespace {
 
-#if defined(BUILDS_AMX)
+#if defined(__x86_64__)
 // Linux lets a process use the matrix unit only once it has asked, as signal stacks must then hold its registers.
 bool MayUseAmx() {
-  constexpr unsigned kBFloat16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr unsigned kBFloat16AndTiles = 1 << 22 | 1 << 24;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
   unsigned eax, ebx, ecx, edx;
-  if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || ~edx & kBFloat16TilesAndInt8) return false;
+  if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || ~edx & kBFloat16AndTiles) return false;
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
@@ -65,9 +65,7 @@ std::vector<const Kernels*> SupportedKernels() {
     if (__builtin_cpu_supports("avx512bf16")) {
       // It rounds activations, so it leads only where it was measured to be faster.
       supported.insert(__builtin_cpu_is("amd") ? supported.begin() : supported.end(), &avx512bf16::kKernels);
-#if defined(BUILDS_AMX)
       if (MayUseAmx()) supported.insert(supported.begin(), &amx::kKernels);
-#endif
     }
   }
   if (has_avx512) supported.push_back(&avx512bw::kKernels);

@@ -6,11 +6,6 @@
 
 #include "core/types.h"
 
-// A compiler without this header is too old to assemble the matrix unit's instructions.
-#if defined(__x86_64__) && defined(__linux__) && (__has_include(<amxtileintrin.h>) || __has_include(<amxintrin.h>))
-#define BUILDS_AMX
-#endif
-
 namespace paddle_infer {
 
 // Activations in the form that a matrix format multiplies: [row tile][group][row in tile][record].

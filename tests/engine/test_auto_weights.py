@@ -36,6 +36,8 @@ def half_folder(tiny_reference, tmp_path_factory):
         ("avx512bf16", {"weights": "float16"}, "float16", "float32"),
         ("avx512bf16", {"weights": "int4"}, "int4", "int8"),
         ("avx512bf16", {"backend": "portable"}, "float16", "float32"),
+        ("amx", {}, "bfloat16", "bfloat16"),
+        ("amx", {"weights": "float16"}, "float16", "float32"),
         ("avx512", {}, "float16", "float32"),
         ("avx2", {"weights": "bfloat16"}, "bfloat16", "float32"),
     ],

@@ -8,6 +8,8 @@ namespace paddle_infer::ISA::matrix_unit {
 
 constexpr int kTileRows = kBFloat16Shape.tile_rows;
 static_assert(kTileRows == 2 * kRegisterRows);
+// How far ahead a single row tile fetches the weights. Several share the job of fetching the next strip.
+constexpr int kStreamedAhead = 8192;
 
 // Fetches a range into the L2 cache, a few lines at each of `steps` steps.
 class Lookahead {
@@ -57,7 +59,7 @@ inline void MultiplyBFloat16(const Product& product, Range rows, Range strips) {
   Unit unit;
   for (int strip = strips.begin; strip < strips.end; ++strip) {
     const uint8_t* weights = matrix.tiles + strip * strip_bytes;
-    Lookahead ahead(weights + (row_tiles == 1 ? 8192 : strip_bytes), strip_bytes, row_tiles * panels * groups);
+    Lookahead ahead(weights + (row_tiles == 1 ? kStreamedAhead : strip_bytes), strip_bytes, row_tiles * panels * groups);
     for (int row = rows.begin; row < rows.end; row += kTileRows) {
       const int count = Min(kTileRows, rows.end - row);
       const uint8_t* records = RecordsOf(product.input, row).first;

@@ -1,7 +1,4 @@
 // Compiled once for each instruction set, each time into the namespace ISA.
-#include "cpu/kernels.h"
-
-#if !defined(ISA_HAS_AMX) || defined(BUILDS_AMX) || !defined(__AVX512F__)
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/packing.h"
 #include "cpu/kernels/product.h"
@@ -26,4 +23,3 @@ extern const Kernels kKernels = {
 };
 
 }  // namespace paddle_infer::ISA
-#endif

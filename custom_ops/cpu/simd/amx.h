@@ -25,32 +25,43 @@ struct alignas(64) Shapes {
 #if defined(__AVX512F__)
 namespace paddle_infer::ISA::matrix_unit {
 
-// These are assembly because GCC's intrinsics take no template constants, and do not say what memory they touch.
-INLINE void Configure(const Shapes& shapes) { asm volatile("ldtilecfg %0" ::"m"(shapes)); }
-INLINE void Release() { asm volatile("tilerelease"); }
+// These are given as bytes, as the assemblers of some supported systems do not know them. In each one's third byte,
+// 0x78 is "no register", and the low bits choose among instructions. An address is (%rax), or (%rax,%rdx).
+INLINE void Configure(const Shapes& shapes) {
+  asm volatile(".byte 0xc4, 0xe2, 0x78, 0x49, 0x00  # ldtilecfg" ::"a"(&shapes), "m"(shapes));
+}
+INLINE void Release() { asm volatile(".byte 0xc4, 0xe2, 0x78, 0x49, 0xc0  # tilerelease"); }
 
 template <int kTo>
 INLINE void ZeroRows() {
-  asm volatile("tilezero %%tmm%c0" ::"i"(kTo));
+  asm volatile(".byte 0xc4, 0xe2, 0x7b, 0x49, %c0  # tilezero" ::"i"(0xc0 | kTo << 3));
+}
+
+template <int kInstruction, int kRegister>
+INLINE void MoveRows(const void* address, ptrdiff_t stride) {
+  asm volatile(".byte 0xc4, 0xe2, %c2, 0x4b, %c3, 0x10" ::"a"(address), "d"(stride), "i"(0x78 | kInstruction),
+               "i"(0x04 | kRegister << 3)
+               : "memory");
 }
 template <int kTo>
 INLINE void LoadRows(const void* address, ptrdiff_t stride) {
-  asm volatile("tileloadd (%0,%1), %%tmm%c2" ::"r"(address), "r"(stride), "i"(kTo) : "memory");
+  MoveRows<3, kTo>(address, stride);  // tileloadd
 }
 // LoadRows, for rows that should not take others' places in the L1 cache.
 template <int kTo>
 INLINE void StreamRows(const void* address, ptrdiff_t stride) {
-  asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" ::"r"(address), "r"(stride), "i"(kTo) : "memory");
+  MoveRows<1, kTo>(address, stride);  // tileloaddt1
 }
 template <int kFrom>
 INLINE void StoreRows(void* address, ptrdiff_t stride) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(address), "r"(stride), "i"(kFrom) : "memory");
+  MoveRows<2, kFrom>(address, stride);  // tilestored
 }
 
 // sums[row][column] += left[row][word] . right[word][column], over the words. A word is a pair.
 template <int kSums, int kLeft, int kRight>
 INLINE void DotBFloat16Rows() {
-  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+  asm volatile(".byte 0xc4, 0xe2, %c0, 0x5c, %c1  # tdpbf16ps" ::"i"(0x7a ^ kRight << 3),
+               "i"(0xc0 | kSums << 3 | kLeft));
 }
 
 }  // namespace paddle_infer::ISA::matrix_unit
