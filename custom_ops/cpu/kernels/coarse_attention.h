@@ -173,7 +173,8 @@ void Attend(const AttentionLayer& layer, const CoarseTask& task) {
 
 inline const CoarseKernels* KernelsFor(Format format) {
   static constexpr CoarseKernels kBytes = {Bytes::kDepth, Measure, PackChunk<Bytes>, Attend<Bytes>};
-#if defined(ISA_HAS_BFLOAT16_DOT)
+  // On the matrix unit, ordinary attention is faster than this one in bfloat16.
+#if defined(ISA_HAS_BFLOAT16_DOT) && !defined(ISA_HAS_AMX)
   static constexpr CoarseKernels kPairs = {Pairs::kDepth, nullptr, PackChunk<Pairs>, Attend<Pairs>};
   if (format == Format::kBFloat16) return &kPairs;
 #endif

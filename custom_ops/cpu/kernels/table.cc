@@ -3,9 +3,7 @@
 #include "cpu/kernels/packing.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/sampling.h"
-// On the matrix unit, ordinary attention is the faster one.
-#if defined(ISA_HAS_BYTE_DOT) && !defined(ISA_HAS_AMX)
-#define ISA_ATTENDS_COARSELY
+#if defined(ISA_HAS_BYTE_DOT)
 #include "cpu/kernels/coarse_attention.h"
 #endif
 
@@ -17,7 +15,7 @@ namespace paddle_infer::ISA {
 extern const Kernels kKernels = {
     NAME_OF(ISA),       StagingShapeOf, PackPanel,          Widen,  Normalize,
     StageRow,           Multiply,       StoreKeysAndValues, Attend, DrawToken,
-#if defined(ISA_ATTENDS_COARSELY)
+#if defined(ISA_HAS_BYTE_DOT)
     coarse::KernelsFor,
 #endif
 };
