@@ -59,7 +59,8 @@ inline void MultiplyBFloat16(const Product& product, Range rows, Range strips) {
   Unit unit;
   for (int strip = strips.begin; strip < strips.end; ++strip) {
     const uint8_t* weights = matrix.tiles + strip * strip_bytes;
-    Lookahead ahead(weights + (row_tiles == 1 ? kStreamedAhead : strip_bytes), strip_bytes, row_tiles * panels * groups);
+    Lookahead ahead(weights + (row_tiles == 1 ? kStreamedAhead : strip_bytes), strip_bytes,
+                    row_tiles * panels * groups);
     for (int row = rows.begin; row < rows.end; row += kTileRows) {
       const int count = Min(kTileRows, rows.end - row);
       const uint8_t* records = RecordsOf(product.input, row).first;
