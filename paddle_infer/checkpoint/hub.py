@@ -4,7 +4,7 @@ import glob
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -87,25 +87,26 @@ def _fetch_folder(
 ) -> Path:
     if (folder := cached_snapshot(name, revision)) and _missing_files(name, folder, choose) == []:
         return folder
-    if commit := _unlisted_commit(name, revision):
-        return _fetch_unlisted(name, revision, commit, choose, check)
-    folder = _download(name, revision, list(SMALL_FILES))
+    unlisted = _unlisted_files(name, revision)
+    download = partial(_download_by_name, unlisted) if unlisted else _download
+    folder = download(name, revision, list(SMALL_FILES))
     if check and (folder / "config.json").exists():
         check(folder)
     for _ in range(2):  # An index comes before the shards that it names.
-        if missing := _missing_files(name, folder, choose):
-            _download(name, folder.name, missing)
+        if missing := _missing_files(name, folder, choose, unlisted):
+            download(name, folder.name, missing)
     # Without a network, the client returns whatever part it has.
-    if _missing_files(name, folder, choose) != []:
+    if _missing_files(name, folder, choose, unlisted) != []:
         raise _unreachable(name, revision)
     return folder
 
 
-def _unlisted_commit(name: str, revision: str | None) -> str | None:
-    """The commit, if the hub has the model but no listing of its files, as some mirrors do."""
+def _unlisted_files(name: str, revision: str | None) -> _Exists | None:
+    """Stands for the listing, if the hub has the model but no listing of its files, as some mirrors do."""
     with suppress(Exception):  # The download will meet the same fault, and explain it.
         commit = model_info(name, revision=revision).sha
-        return None if _is_served(lambda: list_repo_files(name, revision=commit)) else commit
+        if not _is_served(lambda: list_repo_files(name, revision=commit)):
+            return cache(lambda file: _is_served(lambda: get_hf_file_metadata(hf_hub_url(name, file, revision=commit))))
     return None
 
 
@@ -120,24 +121,13 @@ def _is_served(request: Callable[[], object]) -> bool:
     return True
 
 
-def _fetch_unlisted(
-    name: str, revision: str | None, commit: str, choose: _Chooser, check: Callable[[Path], object] | None
-) -> Path:
-    """Asks for each file by its name, as Transformers does."""
-    exists = cache(lambda file: _is_served(lambda: get_hf_file_metadata(hf_hub_url(name, file, revision=commit))))
-    if (config := next(filter(exists, SMALL_FILES), None)) is None:
+def _download_by_name(exists: _Exists, name: str, revision: str | None, files: list[str]) -> Path:
+    """As Transformers does. The first file settles the commit."""
+    if (first := next(filter(exists, files), None)) is None:
         raise CheckpointError(f"The hub lists no files of '{name}', and has no config.json of it. Give a folder.")
-    folder = Path(hf_hub_download(name, config, revision=revision)).parents[config.count("/")]
-
-    def fetch(files: list[str]) -> None:
-        for file in _absent(folder, files, exists):
-            hf_hub_download(name, file, revision=folder.name)
-
-    fetch(list(SMALL_FILES))
-    if check and (folder / "config.json").exists():
-        check(folder)
-    for _ in range(2):  # An index comes before the shards that it names.
-        fetch(_needed_files(folder, choose, exists))
+    folder = Path(hf_hub_download(name, first, revision=revision)).parents[first.count("/")]
+    for file in _absent(folder, files, exists):
+        hf_hub_download(name, file, revision=folder.name)
     return folder
 
 
@@ -214,20 +204,18 @@ def _cached_listing(name: str, revision: str | None) -> set[str] | None:
         return None
 
 
-def _missing_files(name: str, folder: Path, choose: _Chooser) -> list[str] | None:
-    """None if the repository's listing is not cached: only it tells an optional file from one not yet fetched."""
-    if (listed := _cached_listing(name, folder.name)) is None:
-        return None
-    return _absent(folder, _needed_files(folder, choose, listed.__contains__), listed.__contains__)
-
-
-def _needed_files(folder: Path, choose: _Chooser, exists: _Exists) -> list[str]:
+def _missing_files(name: str, folder: Path, choose: _Chooser, exists: _Exists | None = None) -> list[str] | None:
+    """None with neither `exists` nor a cached listing: only they tell an optional file from one not yet fetched."""
+    if exists is None:
+        if (listed := _cached_listing(name, folder.name)) is None:
+            return None
+        exists = listed.__contains__
     needed = [*SMALL_FILES, *module_files(folder, exists)]
     for weights in filter(None, choose(folder, exists)):
         needed.append(weights)
         if weights.endswith(INDEX_SUFFIX) and (folder / weights).exists():
             needed += shard_names(folder / weights)
-    return needed
+    return _absent(folder, needed, exists)
 
 
 def _absent(folder: Path, files: list[str], exists: _Exists) -> list[str]:
