@@ -112,10 +112,11 @@ void CheckPacking(Context& context, Format format) {
   }
 }
 
-// Every height of a row tile, with tails in both other dimensions. Each row must equal itself alone.
+// Every height of a vector tile and the edges of AMX's, with tails in both other dimensions. Each row must equal itself
+// alone.
 void CheckShapes(Context& context, Format format) {
   for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17, 25, 32, 33, 250, 301}) {
-    // Some rows are long enough to be multiplied in parts.
+    // One case has long rows.
     const int inputs = 1 + random_engine() % 200 + (rows == 17 ? 1400 : 0), outputs = 1 + random_engine() % 100;
     const Packed packed(context, RandomFloats(outputs * inputs), format, outputs, inputs, false);
     const std::vector<float> input = RandomFloats(rows * inputs);
